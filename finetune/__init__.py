@@ -1,0 +1,31 @@
+"""QLoRA and full fine-tuning from one command. The names in `__all__` are the whole public interface."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# Four subpackages share a verb's name. Importing one binds that name here, once, so that must happen first.
+for _subpackage in ("bench", "data", "plan", "train"):
+    importlib.import_module(f"{__name__}.{_subpackage}")
+
+from finetune.api import bench, check, data, doctor, eval, export, fetch, generate, plan, recipes, submit, sweep, train
+from finetune.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
+
+if TYPE_CHECKING:
+    from finetune.plan.schema import Plan
+    from finetune.run.result import Run
+
+__all__ = [
+    "ConfigError", "DataError", "FinetuneError", "GuardError", "Plan", "Run", "Stopped", "UsageError", "bench", "check",
+    "data", "doctor", "eval", "export", "fetch", "generate", "plan", "recipes", "submit", "sweep", "train",
+]  # fmt: skip
+
+_HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.run.result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

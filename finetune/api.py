@@ -1,0 +1,201 @@
+"""The verbs, shared by the command line and notebooks. Each imports what it needs, so `import finetune` is instant."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finetune.bench.result import Benchmark
+    from finetune.config.schema import Config
+    from finetune.data.report import DataReport
+    from finetune.findings import Finding
+    from finetune.guards.doctor import Diagnosis
+    from finetune.launch.slurm import Submission
+    from finetune.launch.sweep import Sweep
+    from finetune.plan.schema import Plan
+    from finetune.run.evaluation import Evaluation
+    from finetune.run.exported import Export
+    from finetune.run.result import Run
+
+Location = str | os.PathLike[str]
+Overrides = Mapping[str, Any]
+
+
+def train(
+    recipe: Location | None = None,
+    *,
+    data: Any = None,
+    overrides: Overrides | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Plan, guard, train, save and verify; called again, it resumes.
+
+    `data` is a path, a list, a DataFrame or a Dataset. `callback` gets each line of `metrics.jsonl` as a dict.
+    """
+    config = _config(recipe, data, overrides)
+    from finetune.launch import training
+
+    return training.train(config, quiet, callback)
+
+
+def plan(recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None) -> Plan:
+    """What would run, and whether it fits. Needs no weights and no GPU."""
+    config = _config(recipe, data, overrides)
+    from finetune.launch.prepare import plan_only, topology_of
+
+    return plan_only(config, topology_of(config))
+
+
+def data(
+    recipe: Location | None = None,
+    *,
+    data: Any = None,
+    overrides: Overrides | None = None,
+    dump: Location | None = None,
+    show: int = 3,
+) -> DataReport:
+    """What the model will see, with `show` examples spelt out. Needs only the tokenizer."""
+    config = _config(recipe, data, overrides)
+    from finetune.launch.preview import preview
+
+    return preview(config, dump, show)
+
+
+def check(
+    recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None, quiet: bool = False
+) -> tuple[Finding, ...]:
+    """Every guard, the rehearsal included, and no training. Returns the warnings."""
+    config = _config(recipe, data, overrides)
+    from finetune.launch import training
+
+    return training.check(config, quiet)
+
+
+def fetch(recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None) -> None:
+    """Download and tokenize all that the job needs, so that it can run with `HF_HUB_OFFLINE=1`."""
+    config = _config(recipe, data, overrides)
+    from finetune.launch.preview import fetch_all
+
+    fetch_all(config)
+
+
+def bench(
+    recipe: Location | None = None,
+    *,
+    data: Any = None,
+    overrides: Overrides | None = None,
+    compare: Mapping[str, Sequence[Any]] | None = None,
+    baseline: str | None = None,
+    steps: int = 8,
+    repeats: int = 1,
+    random_weights: bool = False,
+    quiet: bool = False,
+) -> Benchmark:
+    """Time the job's own steps; also each combination of the values in `compare`, and with `baseline="trl"`, trl."""
+    from finetune.config.sweep import combinations
+
+    variants = [
+        (values, _config(recipe, data, {**(overrides or {}), **values})) for values in combinations(compare or {})
+    ]
+    from finetune.bench.benchmark import benchmark
+
+    return benchmark(variants, baseline, steps, repeats, random_weights, quiet)
+
+
+def sweep(
+    recipe: Location | None = None,
+    *,
+    over: Mapping[str, Sequence[Any]],
+    data: Any = None,
+    overrides: Overrides | None = None,
+    quiet: bool = False,
+) -> Sweep:
+    """Train each combination of the values in `over`, and rank them by held-out loss."""
+    from finetune.config.sweep import combinations
+
+    jobs = [(values, _config(recipe, data, {**(overrides or {}), **values})) for values in combinations(over)]
+    from finetune.launch.sweep import run_sweep
+
+    return run_sweep(jobs, quiet)
+
+
+def submit(
+    recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None, dry_run: bool = False
+) -> Submission:
+    """The same run as a SLURM job."""
+    config = _config(recipe, data, overrides)
+    from finetune.launch import slurm
+
+    return slurm.submit(config, dry_run)
+
+
+def eval(run: Run | Location, *, data: Any = None, overrides: Overrides | None = None) -> Evaluation:
+    """Loss and exact match, tuned beside base, on the held-out split or on `data`."""
+    from finetune.config.keys import flatten
+    from finetune.run.result import existing_folder
+
+    folder, given = existing_folder(_run(run)), flatten(_with_data(data, overrides), "")
+    from finetune.run.evaluate import evaluate
+    from finetune.run.tuned import Tuned
+
+    return evaluate(Tuned(folder), given)
+
+
+def generate(run: Run | Location, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
+    """The greedy answer to a prompt, or to a list of messages."""
+    return _run(run).generate(prompt, max_new_tokens=max_new_tokens)
+
+
+def export(
+    run: Run | Location,
+    *,
+    format: str,
+    to: Location,
+    quantize: str | None = None,
+    push: str | None = None,
+    public: bool = False,
+) -> Export:
+    """A model to serve: `merged` or `gguf`. `push` names a Hub repository, which is private unless `public`."""
+    from finetune.run.result import existing_folder
+
+    folder = existing_folder(_run(run))
+    from finetune.run import export as exporting
+
+    return exporting.export(folder, format, to, quantize, push, public)
+
+
+def recipes() -> dict[str, str]:
+    """The shipped recipes, each with its description."""
+    from finetune.config import recipes as files
+
+    return {name: files.read(path)["description"] for name, path in files.shipped().items()}
+
+
+def doctor() -> Diagnosis:
+    """Check the installation."""
+    from finetune.guards.doctor import examine
+
+    return examine()
+
+
+def _config(recipe: Location | None, data: Any, overrides: Overrides | None) -> Config:
+    from finetune.config.compose import compose
+
+    return compose(recipe and os.fspath(recipe), _with_data(data, overrides))
+
+
+def _with_data(data: Any, overrides: Overrides | None) -> Overrides:
+    if data is not None and not isinstance(data, str | os.PathLike):
+        from finetune.data.sources import store_rows
+
+        data = store_rows(data)
+    return {**(overrides or {}), **({} if data is None else {"data.path": os.fspath(data)})}
+
+
+def _run(run: Run | Location) -> Run:
+    from finetune.run.result import Run
+
+    return run if isinstance(run, Run) else Run(run)

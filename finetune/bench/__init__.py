@@ -1,0 +1,1 @@
+"""Throughput, memory traces and baselines."""

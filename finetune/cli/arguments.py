@@ -1,0 +1,107 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+from typing import NoReturn
+
+from finetune.errors import ConfigError, suggest
+
+HELP = """\
+usage: finetune [COMMAND] [recipe=NAME|FILE] [key=value ...]
+
+  finetune recipe=quickstart
+  finetune model.name=Qwen/Qwen3-8B data.path=qa.csv train.epochs=2
+
+With no command it plans, guards, trains, saves and verifies; run again, it
+resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
+
+  plan      what would run, and whether it fits (no weights, no GPU)
+  data      what the model will see
+  check     every guard, and no training
+  bench     throughput and memory, beside trl if you like
+  fetch     download what the job needs, to run it offline
+  submit    the same run as a SLURM job
+  eval      loss and exact match of a run, beside its base model
+  generate  an answer from a run, or a chat with it
+  export    a run as a merged model or as GGUF
+  recipes   list the recipes, or show one
+  doctor    check the installation
+
+Common keys: method, data.max_length, train.lr, train.batch_size, output.
+All keys: docs/configuration.md. A command's options: finetune COMMAND --help
+"""
+
+COMMANDS = (
+    "train",
+    "plan",
+    "data",
+    "check",
+    "bench",
+    "fetch",
+    "submit",
+    "eval",
+    "generate",
+    "export",
+    "recipes",
+    "doctor",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    command = "train"
+    if argv and "=" not in argv[0] and not argv[0].startswith("-"):
+        command, *argv = argv
+        if command not in COMMANDS:
+            raise ConfigError(
+                f"Unknown command {command}.", f"{suggest(command, COMMANDS)} For a recipe: recipe={command}"
+            )
+    arguments = _parser(command).parse_intermixed_args(argv)
+    arguments.command = command
+    return arguments
+
+
+def _parser(command: str) -> _Parser:
+    parser = _Parser(prog=f"finetune {command}", allow_abbrev=False)
+    add = parser.add_argument
+    if command in ("eval", "generate", "export"):
+        add("run", help="a run folder")
+    if command not in ("generate", "export", "recipes", "doctor"):
+        add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
+    if command in ("train", "plan", "data", "bench", "eval", "export", "doctor"):
+        add("--json", action="store_true", help="print one JSON object, and nothing else")
+    if command == "train":
+        add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    elif command == "data":
+        add("--dump", metavar="FILE", help="write each example's input_ids and labels as JSON Lines")
+    elif command == "bench":
+        parser.epilog = "Comma-separated values are compared side by side: method=lora,qlora launch.processes=1,2"
+        add("--baseline", choices=["trl"], help="also time SFTTrainer, at its defaults and at its best")
+        add("--steps", type=_positive, default=8, help="timed steps, after the warm-up (default: 8)")
+        add("--repeats", type=_positive, default=1, help="alternating runs, whose median is reported (default: 1)")
+        add("--random-weights", action="store_true", help="the real shape, with no download")
+    elif command == "submit":
+        add("--dry-run", action="store_true", help="print the batch script, and submit nothing")
+    elif command == "generate":
+        add("prompt", nargs="?", help="leave it out to chat")
+        add("--max-new-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
+    elif command == "export":
+        add("--format", required=True, choices=["merged", "gguf"])
+        add("--to", required=True, metavar="PATH", help="a new folder; for gguf, also a new .gguf file")
+        add("--quantize", metavar="TYPE", help="for gguf: f16 (default), q8_0, or a type of llama-quantize")
+        add("--push", metavar="REPO", help="also upload it to this Hub repository, privately")
+        add("--public", action="store_true", help="make the repository public")
+    elif command == "recipes":
+        add("name", nargs="?", help="print this recipe")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return int(text)

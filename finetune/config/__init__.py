@@ -1,0 +1,1 @@
+"""The typed schema, and how recipes and overrides compose into it."""

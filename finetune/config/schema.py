@@ -1,0 +1,331 @@
+"""Every key, its type and its default. docs/configuration.md is generated from here."""
+
+from __future__ import annotations
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from finetune.errors import ConfigError, suggest
+from finetune.findings import GUARDS
+
+RECIPE_FORMAT = 1
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    """Accept `a,b` and `[a, b]` as typed in a shell."""
+    if not isinstance(value, str):
+        return () if value is None else value
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    return tuple(item.strip().strip("'\"") for item in value.split(",") if item.strip())
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_boolean)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Auto = Literal["auto"]
+Method = Literal["qlora", "lora", "lora8bit", "full"]
+Strategy = Literal["single", "ddp", "zero2", "zero3", "zero3_offload"]
+Dtype = Literal["bf16", "fp16", "fp32"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Model(Frozen):
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hub id, a model folder, or an earlier run to go on from."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    chat_template: str | None = None
+    """`chatml`, `plain` or a Jinja file, in place of the model's own."""
+    new_tokens: Names = ()
+    """Tokens to add to the vocabulary. Their embeddings are trained under every method."""
+    shape: dict[str, Any] | None = None
+    """The model's `config.json`, for planning without access to it. `model=NAME` sets it; `model.name` discards it."""
+
+
+class Lora(Frozen):
+    r: Count = 16
+    """The rank."""
+    alpha: Positive = 32
+    """The update is scaled by `alpha / r`."""
+    dropout: Share = 0
+    """Above 0, results depend on packing and on the number of devices."""
+    targets: Names = ()
+    """Layer names, such as `q_proj,v_proj`. By default every linear layer in the blocks, but no router or expert."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(r)` instead."""
+    dora: bool = False
+    """Learn each row's magnitude apart from its direction."""
+
+
+class Source(Frozen):
+    path: str | None = None
+    """A file, folder, glob or Hub data set. By default a bundled sample."""
+    text: str | None = None
+    """The column of plain text."""
+    prompt: str | None = None
+    """The column of prompts."""
+    prompt_template: str | None = None
+    """A prompt built from columns: `Context: {context} Question: {question}`."""
+    response: str | None = None
+    """The column of answers."""
+    messages: str | None = None
+    """The column of conversations."""
+    system: str | None = None
+    """A system prompt for conversations that have none."""
+    encoding: str | None = None
+    """The text encoding, such as `cp1250`. Detected by default."""
+    delimiter: str | None = None
+    """The table's delimiter: one character, or `tab`. Detected by default."""
+    subset: str | None = None
+    """The sheet of a workbook, or the configuration of a Hub data set."""
+    split: str = "train"
+    """The split of a Hub data set."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            return value and codecs.lookup(value).name
+        except LookupError:
+            raise ValueError("Input should be an encoding such as utf-8 or cp1252") from None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = "\t" if value in ("tab", "\\t") else value
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("Input should be one character, or tab")
+        return value
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        rivals = ("text", "messages", "prompt", "prompt_template"), ("text", "messages", "response"), ("text", "system")
+        for keys in rivals:
+            given = [f"data.{key}" for key in keys if getattr(self, key) is not None]
+            if len(given) > 1:
+                raise ConfigError(f"{given[0]} contradicts {given[1]}.", f"Keep one; {given[0]}=null clears the first.")
+        return self
+
+
+class WeightedSource(Source):
+    path: str
+    weight: Positive = 1
+
+
+class Data(Source):
+    mix: tuple[WeightedSource, ...] = ()
+    """Several sources in place of `data.path`, each with a `weight` and any of the keys above."""
+    eval_path: str | None = None
+    """Held-out data, read like `data.path`."""
+    eval_split: str = "test"
+    """The split to read when `data.eval_path` is a Hub data set."""
+    eval_fraction: Share = 0
+    """The share of the data to hold out."""
+    max_length: Count | Auto = "auto"
+    """Tokens per example. `auto` is 2,048, or the model's context if that is shorter."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """What happens to a longer conversation. Longer text is cut into blocks."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """Stop at a malformed row, or skip and count it."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.mix and self.path:
+            raise ConfigError("data.mix contradicts data.path.", "List that path in data.mix too.")
+        if self.eval_path and self.eval_fraction:
+            raise ConfigError("data.eval_path contradicts data.eval_fraction.", "Set data.eval_fraction=0.")
+        if self.max_length == 1:
+            raise ConfigError("data.max_length=1 leaves nothing to predict.", "Set it to 2 or more.")
+        return self
+
+
+class Train(Frozen):
+    epochs: Positive = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Overrides `epochs`, and repeats the data as needed."""
+    batch_size: Count = 16
+    """Examples per optimizer step, over all devices together."""
+    lr: Positive | Auto = "auto"
+    """The peak learning rate. `auto` is 2e-4 for adapters and 2e-5 for `full`."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup: NonNegative = 0.03
+    """Warm-up as a share of the steps if below 1, and otherwise as a number of steps."""
+    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = "adamw"
+    """PyTorch's fused AdamW, or one from bitsandbytes."""
+    weight_decay: NonNegative = 0
+    """Applies to matrices, not to norms or biases."""
+    max_grad_norm: NonNegative = 1
+    """Clip the gradient to this norm; 0 switches clipping off."""
+    router_loss: NonNegative = 0
+    """The weight of a mixture of experts' load-balancing loss."""
+    seed: Whole = 0
+    """Fixes the adapter's start, the order of examples and the held-out split."""
+    pack_tokens: Count | Auto = "auto"
+    """Tokens per forward pass. A longer example gets its own pass."""
+    recompute: Whole | Literal["auto", "all", "none"] = "auto"
+    """How many layers recompute their activations in the backward pass."""
+    offload_activations: bool | Auto = "auto"
+    """Keep the inputs of recomputed layers in host memory."""
+    share_prefix: bool = True
+    """Compute a prefix common to a pack's examples once."""
+    save_every: Count | None = None
+    """Write a checkpoint every this many steps."""
+    save_minutes: Positive | None = 15
+    """Write a checkpoint when the last is this old."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints to keep."""
+
+
+class Eval(Frozen):
+    every: Count | None = None
+    """Evaluate every this many steps, besides before the first and after the last."""
+    per_epoch: Count | None = None
+    """Evaluate this many times an epoch."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a better held-out loss."""
+    keep_best: bool = False
+    """Save the weights with the best held-out loss, not the last ones."""
+    samples: Whole = 2
+    """Prompts answered before and after training, for the report."""
+
+
+class Track(Frozen):
+    tensorboard: bool = False
+    """Log to `logs/tensorboard` in the run folder."""
+    wandb: str | None = None
+    """The Weights & Biases project to log to."""
+    mlflow: str | None = None
+    """The MLflow experiment to log to."""
+
+
+class Guards(Frozen):
+    skip: Names = ()
+    """Guards to switch off, by name."""
+    stall_minutes: Positive = 30
+    """How long the ranks may go without progress."""
+
+    @field_validator("skip")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in GUARDS:
+                raise ConfigError(f"guards.skip names no guard: {name}.", suggest(name, GUARDS))
+        return names
+
+
+class Launch(Frozen):
+    processes: Count | Auto = "auto"
+    """Ranks on this machine. `auto` is one per GPU, or one on a CPU."""
+    nodes: Count = 1
+    """Machines in the job. Run the same command on each."""
+    node_rank: Whole | None = None
+    """This machine's place among them, from 0."""
+    address: str | None = None
+    """The first machine's host name or address."""
+    port: Annotated[Count, Field(lt=65536)] = 29500
+    """The port on which several machines meet."""
+    hostfile: str | None = None
+    """One host a line, optionally with `slots=N`, in place of the four keys above `launch.port`."""
+
+
+class Slurm(Frozen):
+    partition: str | None = None
+    """The partition for `finetune submit`."""
+    account: str | None = None
+    """The account to charge."""
+    time: str = "04:00:00"
+    """The time limit of each attempt; the job requeues itself until it is done."""
+    signal_seconds: Count = 300
+    """How long before the limit to save and requeue."""
+    container: str | None = None
+    """An Apptainer image to run in."""
+
+
+class Config(Frozen):
+    format: Annotated[int, Field(ge=1, le=RECIPE_FORMAT)] = RECIPE_FORMAT
+    """The version of the recipe format."""
+    description: str = ""
+    """One line for `finetune recipes`."""
+    method: Method = "qlora"
+    """Adapters on 4-, 16- or 8-bit weights, or all weights."""
+    precision: Dtype | Auto = "auto"
+    """The compute dtype. Every other dtype follows from it."""
+    strategy: Strategy | Auto = "auto"
+    """How devices share the work. `auto` is the fastest that fits."""
+    hardware: str = "auto"
+    """`auto`, `cpu`, or count and card, such as `4x3080`."""
+    miniature: bool = False
+    """Run the same architecture and plan, shrunk, with random weights, on this machine."""
+    output: str | None = None
+    """The run folder. By default one under `runs/`, named after the job."""
+    model: Model = Model()
+    lora: Lora = Lora()
+    data: Data = Data()
+    train: Train = Train()
+    eval: Eval = Eval()
+    track: Track = Track()
+    guards: Guards = Guards()
+    launch: Launch = Launch()
+    slurm: Slurm = Slurm()
+
+    @property
+    def learning_rate(self) -> float:
+        if self.train.lr != "auto":
+            return self.train.lr
+        return 2e-5 if self.method == "full" else 2e-4
+
+    def updated(self, values: dict[str, Any]) -> Config:
+        """A validated copy with some dotted keys changed."""
+        tree = self.model_dump(exclude_unset=True)
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[name] = value
+        return Config.model_validate(tree)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        several_ranks = self.launch.processes not in ("auto", 1) or self.launch.nodes > 1
+        if self.strategy == "single" and several_ranks:
+            raise ConfigError("strategy=single contradicts launching several ranks.", "Set strategy=auto.")
+        if self.eval.every and self.eval.per_epoch:
+            raise ConfigError("eval.every contradicts eval.per_epoch.", "Keep one; eval.per_epoch=null clears it.")
+        if self.train.offload_activations is True and self.train.recompute in ("none", 0):
+            raise ConfigError(
+                "train.offload_activations=true contradicts train.recompute=none: only recomputed layers offload.",
+                "Set train.recompute=all.",
+            )
+        for key in ("patience", "keep_best"):
+            if getattr(self.eval, key) and not (self.data.eval_path or self.data.eval_fraction):
+                raise ConfigError(f"eval.{key} needs held-out data.", "Set data.eval_fraction or data.eval_path.")
+        if self.eval.patience and not (self.eval.every or self.eval.per_epoch):
+            raise ConfigError("eval.patience needs evaluations during training.", "Set eval.every or eval.per_epoch.")
+        return self

@@ -1,0 +1,115 @@
+"""Tokenize each source once, in parallel, into flat memory-mapped files that any run with the same key shares."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import track
+
+from finetune.config.schema import Data, Source
+from finetune.data.encode import INDEX_COLUMNS, Encoded, Encoder
+from finetune.data.scan import bad_row, scan
+from finetune.data.tally import Tally
+from finetune.data.tokenizer import TokenizerSetup
+from finetune.files import atomic, cache_folder, digest, file_digest, remove
+from finetune.lifeline import die_with_parent
+
+_FORMAT = 1
+_BATCHES_WORTH_WORKERS = 8
+_MAX_WORKERS = 16
+
+_encoder: Encoder
+
+
+class CacheEntry:
+    """One source. `scan` needs no tokenizer; `encode` finishes the entry."""
+
+    def __init__(self, files: list[Path], source: Source, data: Data, max_length: int, setup: TokenizerSetup) -> None:
+        self.files, self._source, self._data, self._max_length, self._setup = files, source, data, max_length, setup
+        options = source.model_dump(include=set(Source.model_fields) - {"path"})
+        self.content = digest([file_digest(file) for file in files])
+        settings = (options, max_length, data.overlong, data.on_bad_row, [file.suffixes for file in files])
+        self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
+
+    def scan(self, stack: ExitStack) -> None:
+        if not self.folder.exists():
+            self._spool = stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
+            self._tally, self._batches = scan(self.files, self._source, self._data.on_bad_row == "skip", self._spool)
+
+    def encode(self) -> Tally:
+        with FileLock(f"{self.folder}.lock"):
+            if not self.folder.exists():
+                for abandoned in self.folder.parent.glob(f".{self.folder.name}.*"):
+                    remove(abandoned)
+                with atomic(self.folder) as partial:
+                    self._write(partial)
+        return Tally.model_validate_json((self.folder / "tally.json").read_bytes())
+
+    def _write(self, folder: Path) -> None:
+        folder.mkdir()
+        console = Console(stderr=True)
+        shown = self._batches > 2 and (console.is_terminal or console.is_jupyter)
+        batches = track(
+            self._encoded(), "Tokenizing", self._batches, console=console, transient=True, disable=not shown
+        )
+        with ExitStack() as stack:
+            ids, mask, index = (stack.enter_context((folder / name).open("wb")) for name in ("ids", "mask", "index"))
+            for batch in batches:
+                if batch.refused and self._data.on_bad_row == "error":
+                    raise bad_row(self.files[batch.refused[0]], batch.refused[1])
+                ids.write(batch.ids)
+                mask.write(batch.mask)
+                index.write(batch.index)
+                self._tally.absorb(batch.tally)
+        (folder / "tally.json").write_text(self._tally.model_dump_json(), encoding="utf-8")
+
+    def _encoded(self) -> Iterator[Encoded]:
+        global _encoder  # forked workers inherit it, and share its memory
+        _encoder = Encoder(self._setup.tokenizer, self._max_length, self._data.overlong == "drop")
+        batches = (pickle.load(self._spool) for _ in range(self._batches))
+        if self._batches < _BATCHES_WORTH_WORKERS or sys.platform != "linux":
+            yield from map(_encode, batches)
+            return
+        workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),)) as pool:
+            pending: deque[Future[Encoded]] = deque()
+            for batch in batches:
+                pending.append(pool.submit(_encode, batch))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+
+def _start_worker(parent: int) -> None:
+    die_with_parent(parent)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def _encode(batch: bytes) -> Encoded:
+    return _encoder.encode(pickle.loads(batch))
+
+
+class TokenStore:
+    """A finished entry, read-only."""
+
+    def __init__(self, folder: Path) -> None:
+        index = np.fromfile(folder / "index", np.int64).reshape(-1, len(INDEX_COLUMNS))
+        self.columns = dict(zip(INDEX_COLUMNS, index.T, strict=True))
+        self.starts = np.concatenate([[0], np.cumsum(self.columns["length"])])
+        self.ids = np.memmap(folder / "ids", np.int32, "r") if len(index) else np.zeros(0, np.int32)
+        self.mask = np.memmap(folder / "mask", np.bool_, "r") if len(index) else np.zeros(0, np.bool_)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1

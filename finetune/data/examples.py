@@ -1,0 +1,144 @@
+"""The tokenized examples of a job: which are trained on, which are held out, and which make up step k."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.config.schema import Frozen
+from finetune.data.cache import TokenStore
+
+Integers = NDArray[np.integer[Any]]
+IGNORED = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    ids: Integers
+    supervised: NDArray[np.bool_]
+    origin: str = ""
+
+    @property
+    def labels(self) -> Integers:
+        return np.where(self.supervised, self.ids, IGNORED)
+
+    def last_answer(self) -> tuple[list[int], list[int]]:
+        """The ids before the last supervised span, and the span."""
+        end = int(np.flatnonzero(self.supervised)[-1]) + 1
+        start = int(np.flatnonzero(~self.supervised[:end])[-1]) + 1
+        return self.ids[:start].tolist(), self.ids[start:end].tolist()
+
+
+class Part(Frozen):
+    cache: Path
+    files: tuple[str, ...]
+    weight: float | None = None
+
+
+class Corpus(Frozen):
+    """All that a rank needs to find the examples."""
+
+    train: tuple[Part, ...]
+    held_out: Part | None
+    eval_fraction: float
+    seed: int
+
+    def everything(self) -> Examples:
+        """Every kept example of the training sources, once, in file order."""
+        return Examples(self.train)
+
+    def split(self) -> tuple[Examples, Examples]:
+        everything = self.everything()
+        held = _held_out(everything.column("prompt"), self.eval_fraction, self.seed)
+        rows = everything.rows
+        evaluation = Examples((self.held_out,)) if self.held_out else everything.select(rows[held])
+        return everything.select(_mixed(everything, rows[~held], self.seed)), evaluation
+
+
+class Examples:
+    """A selection of rows from several token stores, numbered as if they were one."""
+
+    def __init__(self, parts: tuple[Part, ...], stores: list[TokenStore] | None = None) -> None:
+        self.parts = parts
+        self.stores = stores or [TokenStore(part.cache) for part in parts]
+        self.bounds = np.cumsum([0, *map(len, self.stores)])
+        self.rows: Integers = np.arange(self.bounds[-1])
+
+    def select(self, rows: Integers) -> Examples:
+        selection = Examples(self.parts, self.stores)
+        selection.rows = rows
+        return selection
+
+    def column(self, name: str) -> Integers:
+        return np.concatenate([store.columns[name] for store in self.stores])[self.rows]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, position: int) -> Example:
+        part = int(np.searchsorted(self.bounds, self.rows[position], "right")) - 1
+        store, row = self.stores[part], int(self.rows[position] - self.bounds[part])
+        span = slice(store.starts[row], store.starts[row + 1])
+        origin = f"{self.parts[part].files[store.columns['file'][row]]}:{store.columns['line'][row]}"
+        return Example(np.array(store.ids[span]), np.array(store.mask[span]), origin)
+
+    def uses(self, candidates: tuple[int, ...]) -> list[int]:
+        """Those of the token ids that occur in the sources."""
+        found: set[int] = set()
+        for store in self.stores:
+            for start in range(0, len(store.ids), 1 << 24):
+                piece = store.ids[start : start + (1 << 24)]
+                found.update(np.unique(piece[np.isin(piece, candidates)]).tolist())
+        return sorted(found)
+
+
+class Order:
+    """Step k's examples depend on the seed, the epoch and the position, and on nothing else."""
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        self._examples, self._batch_size, self._seed = examples, batch_size, seed
+        self._steps_per_epoch = math.ceil(len(examples) / batch_size)
+        self._epoch = -1
+
+    def step(self, step: int) -> list[Example]:
+        epoch, position = divmod(step - 1, self._steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, shuffled(len(self._examples), self._seed, epoch)
+        start = position * self._batch_size
+        return [self._examples[int(index)] for index in self._shuffled[start : start + self._batch_size]]
+
+
+def shuffled(count: int, *seed: int) -> Integers:
+    """From raw bits, whose stream NumPy promises never to change, so that old checkpoints resume in order."""
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
+
+
+def _held_out(prompts: Integers, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Examples with the same prompt land on the same side, and at least one prompt stays for training."""
+    if not fraction:
+        return np.zeros(len(prompts), np.bool_)
+    _, first, group, sizes = np.unique(prompts, return_index=True, return_inverse=True, return_counts=True)
+    order = np.argsort(first)[shuffled(len(sizes), seed, 2**31)]
+    wanted = max(1, round(fraction * len(prompts)))
+    taken = min(int(np.searchsorted(np.cumsum(sizes[order]), wanted)) + 1, len(sizes) - 1)
+    return np.isin(group, order[:taken])
+
+
+def _mixed(everything: Examples, rows: Integers, seed: int) -> Integers:
+    """Each source gets its weight's share of an epoch. Smaller ones repeat, so that none loses an example."""
+    if everything.parts[0].weight is None:
+        return rows
+    groups = np.split(rows, np.searchsorted(rows, everything.bounds[1:-1]))
+    weighted = [(group, part.weight or 1) for group, part in zip(groups, everything.parts, strict=True) if len(group)]
+    scale = max(len(group) / weight for group, weight in weighted)
+    repeated = [np.resize(group[shuffled(len(group), seed)], round(scale * weight)) for group, weight in weighted]
+    return np.sort(np.concatenate(repeated))

@@ -1,0 +1,77 @@
+"""A config to its tokenized corpus, with the account of every row."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.config.schema import Config, Source
+from finetune.data.cache import CacheEntry
+from finetune.data.examples import Corpus, Part
+from finetune.data.report import DataReport, Reading, build_report
+from finetune.data.sources import find_files
+from finetune.data.tokenizer import TokenizerSetup, Vocabulary
+from finetune.errors import DataError
+from finetune.hub import ModelFiles
+
+_COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages")
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    corpus: Corpus
+    vocabulary: Vocabulary
+    report: DataReport
+    content: str
+    """Changes when the files' bytes do."""
+    setup: TokenizerSetup
+
+
+def prepare_data(config: Config, files: ModelFiles, max_length: int) -> PreparedData:
+    data, setup = config.data, TokenizerSetup(files, config.model)
+    notes: list[str] = []
+    sources = _sources(config)
+    entries = [CacheEntry(find_files(source, notes.append), source, data, max_length, setup) for source in sources]
+    with ExitStack() as stack:
+        for entry in entries:
+            entry.scan(stack)
+        readings = [Reading(entry.files, entry.encode()) for entry in entries]
+    weights = [source.weight for source in data.mix] or [None]
+    parts = [Part(cache=entry.folder, files=tuple(map(str, entry.files))) for entry in entries]
+    corpus = Corpus(
+        train=tuple(part.replace(weight=weight) for part, weight in zip(parts, weights, strict=False)),
+        held_out=parts[-1] if data.eval_path else None,
+        eval_fraction=data.eval_fraction,
+        seed=config.train.seed,
+    )
+    report = build_report(corpus, readings, setup.vocabulary, max_length, notes)
+    for reading, entry in zip(readings, entries, strict=True):
+        if not (entry.folder / "index").stat().st_size and not (reading.tally.cut_rows and report.fatal(config)):
+            reasons = "; ".join(reading.describe(reading.tally.dropped)) or "it has no rows"
+            fix = f"Set data.max_length={reading.tally.longest}." if reading.tally.cut_rows else "Check the file."
+            raise DataError(f"Nothing is left to learn from in {_names(entry.files)}.", fix, reasons)
+    return PreparedData(corpus, setup.vocabulary, report, "+".join(entry.content for entry in entries), setup)
+
+
+def _sources(config: Config) -> list[Source]:
+    """The training sources, then the held-out one. A mixed source inherits what it does not set."""
+    data = config.data
+    shared = data.model_dump(include=set(Source.model_fields))
+    if data.path is None and not data.mix:  # a recipe's column names are for the user's file, not for the sample
+        sample = shared | dict.fromkeys((*_COLUMN_KEYS, "encoding", "delimiter"))
+        sources = [Source(**sample)]
+    else:
+        sources = []
+        for source in data.mix:
+            own = source.model_dump(exclude_defaults=True, exclude={"weight"})
+            columns = dict.fromkeys(_COLUMN_KEYS) if own.keys() & set(_COLUMN_KEYS) else {}
+            sources.append(Source(**(shared | columns | own)))
+        sources = sources or [Source(**shared)]
+    if data.eval_path:
+        sources.append(Source(**(shared | {"path": data.eval_path, "split": data.eval_split})))
+    return sources
+
+
+def _names(files: list[Path]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")

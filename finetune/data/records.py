@@ -1,0 +1,47 @@
+"""What every reader yields, and the limits that keep a broken file from exhausting memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+MAX_RECORD = 16 * 2**20
+MAX_DEPTH = 100
+
+Note = Callable[[str], None]
+
+
+class Record(NamedTuple):
+    line: int
+    fields: dict[str, Any]
+
+
+class Document(NamedTuple):
+    """A stretch of a plain-text file."""
+
+    line: int
+    text: str
+    is_last: bool
+
+
+class Malformed(Exception):
+    """A row that cannot be used. Readers yield it when they can go on after it, and raise it when they cannot."""
+
+    def __init__(self, what: str, fix: str, line: int = 0) -> None:
+        super().__init__(what, fix, line)
+        self.what, self.fix, self.line = what, fix, line
+
+
+Row = Record | Document | Malformed
+
+
+def too_large(line: int) -> Malformed:
+    return Malformed("a record is over 16 MiB", "Split it, or look there for a quote that never closes.", line)
+
+
+@lru_cache(maxsize=4096)
+def canonical(name: str) -> str:
+    """A column name without case, padding or separators, so that ` User Prompt` is `user_prompt`."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())

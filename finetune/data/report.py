@@ -1,0 +1,187 @@
+"""What the model will see, in numbers, and the findings that follow from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from finetune.config.schema import Config, Frozen
+from finetune.data.examples import Corpus, Example
+from finetune.data.tally import Reasons, Tally, total
+from finetune.data.tokenizer import Vocabulary
+from finetune.display import Displayable, count, fields, printable
+from finetune.findings import Finding
+
+_FILE_NOTES_SHOWN = 8
+_CHARACTERS_SHOWN = 600
+
+
+@dataclass(frozen=True)
+class Reading:
+    files: list[Path]
+    tally: Tally
+
+    def describe(self, reasons: Reasons) -> list[str]:
+        described = []
+        for reason, found in reasons.items():
+            places = [
+                f"{self.files[file].name}, line {', '.join(str(line) for _, line in group)}"
+                for file, group in itertools.groupby(found.places, key=lambda place: place[0])
+            ]
+            more = ", …" if found.count > len(found.places) else ""
+            described.append(f"{count(found.count, 'row')}: {reason} ({'; '.join(places)}{more})")
+        return described
+
+
+class Shown(Frozen):
+    origin: str
+    spans: tuple[tuple[str, bool], ...]
+    """Text, and whether it is supervised."""
+
+
+class DataReport(Displayable, Frozen):
+    """Counts cover the training sources, before the held-out split and before mixing repeats any."""
+
+    kind: Literal["chat", "text"]
+    rows: int
+    kept: int
+    dropped: int
+    truncated: int
+    examples: int
+    """More than `kept` where long text is cut into blocks or a conversation is split."""
+    tokens: int
+    supervised_tokens: int
+    train_examples: int
+    eval_examples: int
+    duplicates: int
+    overlap: int
+    max_length: int
+    histogram: tuple[tuple[int, int], ...]
+    """The upper length of each bucket, and its count."""
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    shown: tuple[Shown, ...] = ()
+
+    def fatal(self, config: Config) -> bool:
+        return any(finding.fatal and finding.guard not in config.guards.skip for finding in self.findings)
+
+    def headline(self) -> str:
+        share = self.supervised_tokens / max(self.tokens, 1)
+        held_out = f", {self.eval_examples:,} held out" if self.eval_examples else ""
+        return (
+            f"{count(self.train_examples, 'example')}{held_out}; {count(self.tokens, 'token')}, {share:.0%} supervised"
+        )
+
+    def __rich__(self) -> RenderableType:
+        tallest = max((size for _, size in self.histogram), default=1)
+        bars = [f"≤ {top:>6,} {'█' * -(-40 * size // tallest)} {size:,}" for top, size in self.histogram]
+        rows: list[tuple[str, str | Text]] = [
+            ("Rows", f"{self.rows:,} read, {self.kept:,} kept, {self.dropped:,} dropped, {self.truncated:,} truncated"),
+            ("Examples", self.headline()),
+            ("Repeats", f"{count(self.duplicates, 'duplicate')}; {self.overlap:,} held-out prompts also trained on"),
+            ("Lengths", "\n".join(bars)),
+            *(("Note", note) for note in self.notes),
+            *(("Warning", str(finding)) for finding in self.findings if not finding.fatal),
+        ]
+        legend = [Text("\nThe model learns what is between ⟦ and ⟧.")] if self.shown else []
+        return Group(fields(rows), *legend, *map(_highlighted, self.shown))
+
+
+def build_report(
+    corpus: Corpus, readings: list[Reading], vocabulary: Vocabulary, max_length: int, notes: list[str]
+) -> DataReport:
+    tally = Tally()
+    for reading in readings[: len(corpus.train)]:
+        tally.absorb(reading.tally)
+    everything = corpus.everything()
+    train, held_out = corpus.split() if len(everything) else (everything, everything)
+    lengths = everything.column("length")
+    tops, sizes = np.unique(np.minimum(2 ** np.ceil(np.log2(lengths)), max_length), return_counts=True)
+    is_chat = any(reading.tally.conversations for reading in readings)
+    notes = [*notes, *_notes(readings)]
+    if is_chat and vocabulary.template == "plain":
+        notes.append("Chats use the plain format ('### User:', '### Assistant:'), which is saved with the model.")
+    report = DataReport(
+        kind="chat" if is_chat else "text",
+        rows=tally.rows,
+        kept=tally.rows - total(tally.dropped),
+        dropped=total(tally.dropped),
+        truncated=total(tally.truncated),
+        examples=len(everything),
+        tokens=int(lengths.sum()),
+        supervised_tokens=int(everything.column("supervised").sum()),
+        train_examples=len(train),
+        eval_examples=len(held_out),
+        duplicates=len(everything) - len(np.unique(everything.column("content"))),
+        overlap=int(np.isin(held_out.column("prompt"), train.column("prompt")).sum()),
+        max_length=max_length,
+        histogram=tuple((int(top), int(size)) for top, size in zip(tops, sizes, strict=True)),
+        notes=tuple(notes),
+        findings=(),
+    )
+    return report.replace(findings=tuple(_findings(report, tally, readings, vocabulary)))
+
+
+def show(example: Example, tokenizer: Any) -> Shown:
+    edges = [0, *(np.flatnonzero(np.diff(example.supervised)) + 1), len(example.ids)]
+    spans = [(tokenizer.decode(example.ids[a:b]), bool(example.supervised[a])) for a, b in itertools.pairwise(edges)]
+    return Shown(origin=example.origin, spans=tuple(spans))
+
+
+def _notes(readings: list[Reading]) -> Iterator[str]:
+    for reading in readings:
+        by_text: dict[str, list[str]] = {}
+        for file, text in reading.tally.file_notes:
+            by_text.setdefault(text, []).append(reading.files[file].name)
+        for text, names in by_text.items():
+            more = f" and {len(names) - _FILE_NOTES_SHOWN} more" if len(names) > _FILE_NOTES_SHOWN else ""
+            yield f"{', '.join(names[:_FILE_NOTES_SHOWN])}{more}: {text}"
+        yield from (f"dropped {text}" for text in reading.describe(reading.tally.dropped))
+        yield from (f"truncated {text}" for text in reading.describe(reading.tally.truncated))
+        yield from reading.describe(reading.tally.remarks)
+
+
+def _findings(report: DataReport, tally: Tally, readings: list[Reading], vocabulary: Vocabulary) -> Iterator[Finding]:
+    if tally.lost_tokens > tally.answer_tokens / 4 or tally.cut_rows > tally.conversations / 2:
+        yield Finding(
+            "answers_cut",
+            f"data.max_length={report.max_length} cuts away too much of the answers.",
+            f"{tally.cut_rows:,} of {tally.conversations:,} conversations are longer, and "
+            f"{tally.lost_tokens / tally.answer_tokens:.0%} of the answer tokens would be lost",
+            f"Set data.max_length={tally.longest}, which holds them all.",
+        )
+    if found := [text for reading in readings for text in reading.describe(reading.tally.control_tokens)]:
+        fix = "If it is not meant as a control token, remove it from the text."
+        yield Finding("control_tokens", "Cells hold text that becomes a control token.", "\n".join(found), fix, False)
+    if report.duplicates > report.examples / 10:
+        evidence = f"{report.duplicates:,} of {report.examples:,}"
+        yield Finding("duplicates", "Many examples repeat another.", evidence, "Remove them unless it is meant.", False)
+    if report.overlap:
+        evidence = f"{report.overlap:,} of {report.eval_examples:,} held-out prompts"
+        fix = "Remove them from one side, or evaluation will flatter the model."
+        yield Finding("overlap", "Held-out prompts are also trained on.", evidence, fix, False)
+    if report.kind == "text" and vocabulary.was_chat_model:
+        yield Finding(
+            "text_on_chat_model",
+            "This is an instruct model, but plain text is trained, and later continued, without its chat template.",
+            "every token is supervised, and nothing is marked as a question or an answer",
+            "To teach answers, use two columns: data.prompt=question data.response=answer.",
+            False,
+        )
+
+
+def _highlighted(shown: Shown) -> Text:
+    text = Text(f"\n{shown.origin}\n", style="")
+    text.stylize("bold")
+    for span, supervised in shown.spans:
+        half = _CHARACTERS_SHOWN // 2
+        span = printable(span if len(span) <= _CHARACTERS_SHOWN else f"{span[:half]} […] {span[-half:]}")
+        text.append(f"⟦{span}⟧" if supervised else span, "green" if supervised else "dim")
+    return text

@@ -1,0 +1,122 @@
+"""From what the user named (a file, folder, glob, Hub data set or Python object) to a list of local files."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from finetune.config.schema import Source
+from finetune.data.records import Note
+from finetune.errors import DataError, nearest, suggest
+from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
+from finetune.hub import offline
+
+SAMPLE = Path(__file__).with_name("sample.csv")
+
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db", re.I)
+_SPLIT_NAME = re.compile(r"(^|[-._/ ])(train|training|test|validation|valid|val|dev|eval)([-._/ 0-9]|$)")
+
+
+def find_files(source: Source, note: Note) -> list[Path]:
+    if source.path is None:
+        note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
+        return [SAMPLE]
+    path = Path(source.path).expanduser()
+    if path.is_file():
+        files = [path]
+    elif path.is_dir():
+        files = _folder_files(path, source, note)
+    elif glob.has_magic(source.path):
+        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]  # noqa: PTH207
+    elif is_hub_id(source.path):
+        files = _hub_files(source.path, source)
+    else:
+        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        match = nearest(path.name, siblings)
+        fix = f"Did you mean {path.with_name(match)}?" if match else f"Check the path; it is relative to {Path.cwd()}."
+        raise DataError(f"There is no file {source.path}.", fix)
+    if not files:
+        raise DataError(f"No data files are at {source.path}.", "Check data.path.")
+    for file in files:
+        if not os.access(file, os.R_OK):
+            raise DataError(f"{file} cannot be read.", "Give this user permission to read it.")
+    return files
+
+
+def is_hub_id(name: str) -> bool:
+    file_like = re.search(r"\.(csv|tsv|jsonl?|parquet|xlsx|txt|gz|md)$", name, re.I)
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not file_like and not Path(name).parent.exists()
+
+
+def store_rows(data: Any) -> Path:
+    """Write a list, DataFrame or Dataset as JSON Lines, so that it is read, cached and resumed like any file."""
+    if hasattr(data, "to_dict") and hasattr(data, "isna"):
+        data = data.astype(object).where(~data.isna(), None).to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        fix = 'Pass a path, a list of dicts or strings, a DataFrame, or one split, as in dataset["train"].'
+        raise DataError(f"A {type(data).__name__} cannot be used as data.", fix)
+    partial = cache_folder("rows") / f".{uuid.uuid4().hex}"
+    with partial.open("w", encoding="ascii") as file:
+        for row in data:
+            row = {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
+            file.write(json.dumps(row, default=_jsonable) + "\n")
+    return partial.replace(partial.with_name(f"{file_digest(partial)}.jsonl"))
+
+
+def _jsonable(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _folder_files(folder: Path, source: Source, note: Note) -> list[Path]:
+    relative = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    visible = [path for path in relative if not any(part.startswith((".", "~$", "__")) for part in path.parts)]
+    files = [path for path in visible if not _NOT_DATA.fullmatch(path.name)]
+    card = folder / "README.md"
+    has_configs = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.M)
+    if has_configs or any(_SPLIT_NAME.search(path.as_posix()) for path in files):
+        chosen = [Path(name) for name in _split_files(str(folder), source) if not _NOT_DATA.fullmatch(Path(name).name)]
+        if len(chosen) < len(files):
+            note(
+                f"{folder}: its {source.split!r} split is read, {len(chosen)} of {len(files)} files; a glob reads all."
+            )
+        return chosen
+    return [folder / path for path in files]
+
+
+def _hub_files(name: str, source: Source) -> list[Path]:
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    listing = cache_folder("hub-data") / f"{digest(name, source.subset, source.split)}.json"
+    if offline():
+        files = [Path(file) for file in read_json(listing)] if listing.exists() else []
+        if not files or not all(file.exists() for file in files):
+            fix = "Run `finetune fetch` with the same settings on a machine with network access."
+            raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)
+        return files
+    remote = [HfFileSystem().resolve_path(url) for url in _split_files(name, source)]
+    local = [hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision) for at in remote]
+    write_json(listing, local)
+    return [Path(file) for file in local]
+
+
+def _split_files(name: str, source: Source) -> list[str]:
+    """`datasets` knows the Hub's layout. The files are then read by our readers, which leave values as typed."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    try:
+        splits = datasets.load_dataset_builder(name, source.subset).config.data_files
+    except Exception as error:  # it raises a dozen unrelated types
+        fix = "Check data.path and data.subset, the network, and your access. For local files, use a glob."
+        raise DataError(f"{name} could not be opened as a data set.", fix, redact(str(error))[:500]) from None
+    if source.split not in splits:
+        fix = f"Set data.split or data.eval_split. {suggest(source.split, map(str, splits))}"
+        raise DataError(f"{name} has no split {source.split!r}.", fix)
+    return list(splits[source.split])

@@ -1,0 +1,57 @@
+"""What happened to the rows of one source. Nothing is dropped or changed without being counted here."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+_PLACES_KEPT = 10
+
+Place = tuple[int, int]
+"""A file's index in its source, and a line."""
+
+
+class Occurrences(BaseModel):
+    count: int = 0
+    places: list[Place] = []
+
+
+Reasons = dict[str, Occurrences]
+
+
+class Tally(BaseModel):
+    rows: int = 0
+    conversations: int = 0
+    dropped: Reasons = {}
+    truncated: Reasons = {}
+    control_tokens: Reasons = {}
+    remarks: Reasons = {}
+    file_notes: list[tuple[int, str]] = []
+    answer_tokens: int = 0
+    """Supervised tokens of conversations, before any cut."""
+    lost_tokens: int = 0
+    cut_rows: int = 0
+    longest: int = 0
+    """The longest conversation, before any cut."""
+
+    def absorb(self, other: Tally) -> None:
+        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.longest = max(self.longest, other.longest)
+        for name in ("dropped", "truncated", "control_tokens", "remarks"):
+            for reason, found in getattr(other, name).items():
+                mine = getattr(self, name).setdefault(reason, Occurrences())
+                mine.count += found.count
+                mine.places = (mine.places + found.places)[:_PLACES_KEPT]
+
+
+def record(reasons: Reasons, reason: str, place: Place) -> None:
+    if reason not in reasons:
+        reasons[reason] = Occurrences()
+    found = reasons[reason]
+    found.count += 1
+    if len(found.places) < _PLACES_KEPT:
+        found.places.append(place)
+
+
+def total(reasons: Reasons) -> int:
+    return sum(found.count for found in reasons.values())

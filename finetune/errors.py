@@ -1,0 +1,73 @@
+"""Every failure a user can meet: its cause, its fix and its exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class FinetuneError(Exception):
+    """The base of every error raised on purpose."""
+
+    exit_code = 1
+
+    def __init__(self, what: str, fix: str = "", evidence: str = "", guard: str | None = None) -> None:
+        super().__init__(what, fix, evidence, guard)
+        self.what, self.fix, self.evidence, self.guard = what, fix, evidence, guard
+
+    def __str__(self) -> str:
+        return explain(self.what, self.evidence, self.fix, self.guard)
+
+
+class UsageError(FinetuneError):
+    """The user must change something; nothing was trained."""
+
+    exit_code = 2
+
+
+class ConfigError(UsageError):
+    """A key, a value or a recipe is wrong."""
+
+
+class DataError(UsageError):
+    """The data cannot be read, or would teach the wrong thing."""
+
+
+class GuardError(FinetuneError):
+    """A guard stopped the run."""
+
+    exit_code = 3
+
+
+class Stopped(FinetuneError):
+    """A signal stopped the run; the same call resumes it."""
+
+    def __init__(self, signal: int, what: str, fix: str = "Run the same command again to resume.") -> None:
+        super().__init__(what, fix)
+        self.signal, self.exit_code = signal, 128 + signal
+
+
+def explain(what: str, evidence: str, fix: str, guard: str | None) -> str:
+    switch = f"{guard} (switch off with guards.skip={guard})" if guard else ""
+    details = (("evidence", evidence), ("fix", fix), ("guard", switch))
+    return "\n".join([what, *(f"  {label}: " + text.replace("\n", "\n    ") for label, text in details if text)])
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.5)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A fix for a misspelt name: the nearest choice, then all of them."""
+    choices = list(choices)
+    match = nearest(word, choices)
+    return (f"Did you mean {match}? " if match else "") + f"Choose from: {', '.join(choices)}."
+
+
+def missing_extra(feature: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{feature} needs a package that is not installed.",
+        f"In your checkout, run: pip install -c constraints.txt '.[{extra}]'",
+    )

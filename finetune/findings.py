@@ -1,0 +1,62 @@
+"""The guards by name, and the one format in which they report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from finetune.errors import FinetuneError, explain
+
+# name: (when it runs, what it catches). docs/guards.md is generated from this table.
+GUARDS: dict[str, tuple[str, str]] = {
+    "answers_cut": ("data", "`data.max_length` cuts over half of the conversations, or a quarter of the answer tokens"),
+    "control_tokens": ("data", "warns of control-token text, such as `</s>`, inside a cell"),
+    "duplicates": ("data", "warns when over a tenth of the examples repeat another"),
+    "overlap": ("data", "warns of evaluation prompts that are also in the training data"),
+    "text_on_chat_model": ("data", "warns that a text column trains an instruct model without its chat template"),
+    "learning_rate": ("preflight", "a rate above 1e-2; for `full`, warns above 1e-3"),
+    "context_length": ("preflight", "`data.max_length` beyond the model's context"),
+    "fits": ("preflight", "a plan that needs more device memory than there is"),
+    "host_memory": ("preflight", "a plan that needs more RAM than the machine or its container has"),
+    "disk": ("preflight", "too little room for the download, the checkpoints and the saved model"),
+    "shared_memory": ("preflight", "a `/dev/shm` too small for several GPUs, as Docker's default is"),
+    "versions": ("preflight", "a library outside the supported range"),
+    "agreement": ("rehearsal", "nodes whose plan, data or library versions differ"),
+    "all_reduce": ("rehearsal", "a collective that hangs or adds wrongly; retried once without peer-to-peer"),
+    "missing_weights": ("rehearsal", "weights that the checkpoint lacks and transformers would fill at random"),
+    "dtypes": ("rehearsal", "a parameter, buffer or block input whose dtype is not the plan's"),
+    "untrained_tokens": ("rehearsal", "tokens in the data whose embeddings are untrained and frozen"),
+    "fast_paths": ("rehearsal", "packed attention, shared prefixes or the chunked loss disagreeing with the model"),
+    "gradients": ("rehearsal", "a non-finite loss, or a trainable tensor with no gradient, in the heaviest pass"),
+    "rehearsal": (
+        "rehearsal",
+        "running out of memory, or failing to evaluate or save; skipping it skips the above two",
+    ),
+    "weights_move": ("in flight", "a first update that changes nothing"),
+    "non_finite": ("in flight", "three non-finite steps in a row or within twenty; a single one is never applied"),
+    "divergence": ("in flight", "five steps in a row with twice the starting loss, and 2 above it"),
+    "loss_scale": ("in flight", "fp16 gradients that overflow even at a loss scale of 1"),
+    "stall": ("in flight", "no progress for `guards.stall_minutes`; the stacks go to `logs/`"),
+    "saved_model": ("at the end", "a saved model that is incomplete, non-finite, unchanged or unlike the trained one"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    guard: str
+    what: str
+    evidence: str
+    fix: str
+    fatal: bool = True
+
+    def __str__(self) -> str:
+        return explain(self.what, self.evidence, self.fix, self.guard)
+
+
+def enforce(findings: Iterable[Finding], skip: Iterable[str], error: type[FinetuneError]) -> list[Finding]:
+    """Raise the first fatal finding whose guard is on, and return the warnings."""
+    active = [finding for finding in findings if finding.guard not in skip]
+    for finding in active:
+        if finding.fatal:
+            raise error(finding.what, finding.fix, finding.evidence, finding.guard)
+    return active

@@ -1,0 +1,101 @@
+"""What can be known to fail before any weight is downloaded or loaded."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from finetune.config.schema import Config
+from finetune.errors import missing_extra
+from finetune.findings import Finding
+from finetune.hub import ModelFiles, missing_weights
+from finetune.plan.hardware import GIB
+from finetune.plan.precision import is_zero
+from finetune.plan.schema import Plan
+
+LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "deepspeed")
+_SHARED_MEMORY_PER_GPU = GIB // 4
+
+
+def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
+    """These need nothing of the machine that will train, so a login node can run them."""
+    usual = "2e-5" if config.method == "full" else "2e-4"
+    rate, fix = config.learning_rate, f"Set train.lr={usual}, the usual rate for method={config.method}."
+    if rate > 1e-2:
+        yield Finding("learning_rate", f"train.lr={rate:g} would destroy the model.", "it is above 1e-2", fix)
+    elif rate > 1e-3 and config.method == "full":
+        yield Finding("learning_rate", f"train.lr={rate:g} may erase pretraining.", "it is above 1e-3", fix, False)
+    context, length = plan.facts.context, plan.workload.max_length
+    if context and length > context:
+        what = f"data.max_length={length} is beyond the model's context."
+        yield Finding("context_length", what, f"it has {context} positions", f"Set data.max_length={context} or less.")
+    if not plan.fits:
+        yield Finding(
+            "fits",
+            f"This job does not fit {plan.hardware}.",
+            f"it needs {plan.memory.required_gib:.1f} GiB per device, and {plan.memory.usable_gib:.1f} GiB is usable",
+            "\n".join(["Any one of these fits:", *plan.alternatives]) if plan.alternatives else "Use a smaller model.",
+        )
+
+
+def check_machine(plan: Plan, shared_memory: Path = Path("/dev/shm")) -> Iterator[Finding]:
+    yield from check_versions(plan)
+    limit = plan.hardware.host_gib
+    if limit and plan.memory.host_gib > limit:
+        yield Finding(
+            "host_memory",
+            "This job needs more RAM than it may use, so the kernel would kill it.",
+            f"it needs {plan.memory.host_gib:.1f} GiB, and the machine or its container allows {limit:.1f} GiB",
+            "Raise the limit, or use fewer ranks, no offload or method=qlora.",
+        )
+    ranks = plan.world_size // plan.nodes
+    if plan.hardware.kind == "cuda" and ranks > 1 and shared_memory.exists():
+        free = shutil.disk_usage(shared_memory).free
+        if free < ranks * _SHARED_MEMORY_PER_GPU:
+            what = f"/dev/shm is too small for {ranks} GPUs to talk through."
+            fix = "Start Docker with --shm-size=8g; on Kubernetes, mount an emptyDir with medium: Memory there."
+            yield Finding("shared_memory", what, f"it has {free / 2**20:.0f} MiB free", fix)
+
+
+def check_disk(plan: Plan, files: ModelFiles, output: Path | None) -> Iterator[Finding]:
+    needs = [(files.folder, plan.memory.download_gib)] if missing_weights(files.folder) else []
+    if output:
+        written = sum(file.stat().st_size for file in (output / "checkpoints").glob("*/*")) / GIB
+        needs.append(
+            (next(path for path in (output, *output.parents) if path.exists()), plan.memory.disk_gib - written)
+        )
+    for path, _ in needs:
+        needed = sum(size for other, size in needs if other.stat().st_dev == path.stat().st_dev)
+        if needed > (free := shutil.disk_usage(path).free / GIB):
+            yield Finding(
+                "disk",
+                f"The disk that holds {path} is too small for this run.",
+                f"{needed:.1f} GiB is needed, and {free:.1f} GiB is free",
+                "Free some space, move output or HF_HOME to another disk, or set train.keep_checkpoints=1.",
+            )
+
+
+def check_versions(plan: Plan | None = None) -> Iterator[Finding]:
+    installed = versions()
+    if plan and is_zero(plan.strategy) and "deepspeed" not in installed:
+        raise missing_extra(f"strategy={plan.strategy} (DeepSpeed)", "deepspeed")
+    for requirement in map(Requirement, metadata.requires("finetune-launcher") or []):
+        used = requirement.name != "deepspeed" or plan is None or is_zero(plan.strategy)
+        found = installed.get(requirement.name)
+        if used and found and not requirement.specifier.contains(found, prereleases=True):
+            what, wanted = f"{requirement.name} {found} is not supported.", f"{requirement.name}{requirement.specifier}"
+            yield Finding("versions", what, f"finetune needs {wanted}", f"Run: pip install '{wanted}'")
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for name in ("finetune-launcher", *LIBRARIES):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found

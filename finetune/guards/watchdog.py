@@ -1,0 +1,57 @@
+"""Watch each step's numbers for a run that has gone wrong."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from finetune.findings import Finding
+
+_BASELINE_STEPS = 3
+_NON_FINITE_LIMIT, _NON_FINITE_WINDOW = 3, 20
+_DIVERGED_STEPS = 5
+
+
+class Watchdog(BaseModel):
+    """Saved in each checkpoint, so that a resumed run is judged as an uninterrupted one is."""
+
+    first_losses: list[float] = []
+    non_finite_steps: list[int] = []
+    high_steps: int = 0
+
+    def trusts(self, step: int) -> bool:
+        """Whether the weights after this step may replace an older checkpoint."""
+        return not self.high_steps and step not in self.non_finite_steps
+
+    def observe(self, step: int, loss: float, grad_norm: float, rows: list[str], last: bool) -> Iterator[Finding]:
+        where = f"step {step}: loss {loss:.4g}, gradient norm {grad_norm:.4g}; its rows are {', '.join(rows[:32])}"
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            self.non_finite_steps = [seen for seen in self.non_finite_steps if seen > step - _NON_FINITE_WINDOW] + [
+                step
+            ]
+            persistent = len(self.non_finite_steps) >= _NON_FINITE_LIMIT
+            what = "The loss or gradient keeps turning non-finite." if persistent else "A non-finite step was skipped."
+            fix = "Look at those rows, lower train.lr, or leave fp16 for precision=bf16 or fp32."
+            yield Finding("non_finite", what, where, fix, persistent)
+            return
+        start = statistics.mean(self.first_losses or [loss])
+        is_high = loss > max(2 * start, start + 2)
+        # The first steps set the baseline, unless one has already blown up.
+        if len(self.first_losses) < _BASELINE_STEPS and not is_high:
+            self.first_losses.append(loss)
+        self.high_steps = self.high_steps + 1 if is_high else 0
+        if self.high_steps >= (2 if last else _DIVERGED_STEPS):
+            yield Finding("divergence", f"The run diverged from a loss of {start:.3g}.", where, "Lower train.lr.")
+
+
+def scale_collapsed(step: int, rows: list[str]) -> Finding:
+    evidence = f"step {step} overflows even at a loss scale of 1; its rows are {', '.join(rows[:32])}"
+    return Finding("loss_scale", "fp16 cannot hold this run's gradients.", evidence, "Set precision=bf16 or fp32.")
+
+
+def weights_stuck(step: int, rate: float) -> Finding:
+    evidence = f"no master weight changed in step {step}, at a rate of {rate:g}"
+    return Finding("weights_move", "The optimizer does not move the weights.", evidence, "Raise train.lr.")

@@ -1,0 +1,123 @@
+"""A model's files, from a folder or the Hub. The parent fetches them, so ranks never need the network or a token."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.errors import UsageError
+from finetune.files import digest, file_digest, read_json, redact
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+_SAMPLED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    """The Hub id, or the folder's absolute path."""
+    folder: Path
+    commit: str | None = None
+    adapter: Path | None = None
+    """An earlier run's adapter on this model, to go on from."""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        has_own = self.adapter and (self.adapter / "tokenizer_config.json").exists()
+        return self.adapter if self.adapter and has_own else self.folder
+
+    def tokenizer_digest(self) -> str:
+        paths = [path for path in sorted(self.tokenizer_folder.iterdir()) if _matches(path.name, _SMALL_FILES)]
+        return digest([(path.name, file_digest(path)) for path in paths if "index" not in path.name])
+
+    def weights_digest(self) -> str:
+        adapter = self.adapter and [file_digest(path) for path in weight_files(self.adapter)]
+        return digest(self.commit or [_sample(path) for path in weight_files(self.folder)], adapter)
+
+
+def locate(name: str, revision: str | None = None) -> ModelFiles:
+    """Config and tokenizer, without the weights."""
+    path = Path(name).expanduser().absolute()
+    if (path / "summary.json").exists() or (path / "plan.json").exists():
+        path = path / "model"
+    if (path / "adapter_config.json").exists():
+        adapter = read_json(path / "adapter_config.json")
+        base = locate(adapter["base_model_name_or_path"], adapter.get("revision"))
+        return ModelFiles(base.name, base.folder, base.commit, path)
+    if (path / "config.json").exists():
+        return ModelFiles(str(path), path)
+    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"There is no model at {path}.", "Point model.name at a folder that holds config.json.")
+    folder = _download(name, revision, _SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise UsageError(f"{name} has no config.json.", "Name a transformers model, not a GGUF file or an adapter.")
+    return ModelFiles(name, folder, folder.name)
+
+
+def fetch_weights(files: ModelFiles) -> None:
+    for patterns in (("model*.safetensors",), ("pytorch_model*.bin",)):
+        if files.commit and missing_weights(files.folder):
+            _download(files.name, files.commit, patterns, progress=True)
+    if missing := missing_weights(files.folder):
+        fix = "Run `finetune fetch` with the same settings on a machine with network access."
+        raise UsageError(f"{missing} of {files.name} is missing.", fix if files.commit else "Copy it there.")
+
+
+def missing_weights(folder: Path) -> str | None:
+    """The name of a weight file that should be there and is not."""
+    absent = "model.safetensors"
+    for single in ("pytorch_model.bin", "model.safetensors"):
+        index = folder / f"{single}.index.json"
+        wanted = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [single]
+        lacking = [name for name in wanted if not (folder / name).exists()]
+        if not lacking:
+            return None
+        absent = lacking[0]
+    return absent
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin"))
+
+
+def offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...], progress: bool = False) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    (enable_progress_bars if progress and os.isatty(2) else disable_progress_bars)()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        fix = f"Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
+        raise UsageError(f"{name} is a gated model, and you have no access.", fix) from None
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"{name} has no revision {revision}.", "Correct model.revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        fix = "Check the spelling of model.name. For a private model, run `hf auth login` or set HF_TOKEN."
+        raise UsageError(f"{name} is neither a folder nor a model on the Hub.", fix) from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        if offline():
+            wanted = "config.json" if patterns == _SMALL_FILES else "model.safetensors"
+            fix = "Run `finetune fetch` with the same settings on a machine with network access."
+            raise UsageError(f"HF_HUB_OFFLINE is set, and {wanted} of {name} is not in the cache.", fix) from None
+        fix = "Check the spelling of model.name, the network, and your access (`hf auth login` or HF_TOKEN)."
+        raise UsageError(f"Could not get {name} from the Hub.", fix, redact(str(error)).splitlines()[0]) from None
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
+def _sample(path: Path) -> str:
+    """Tells checkpoints apart without reading hundreds of gigabytes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        pieces = [os.pread(file.fileno(), _SAMPLED_BYTES, size * eighth // 8) for eighth in range(8)]
+    return digest(size, hashlib.sha256(b"".join(pieces)).hexdigest())

@@ -1,0 +1,45 @@
+"""`accelerate launch`, bound to our parent's life and, on one machine, to the loopback interface."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import yaml
+
+from finetune.lifeline import die_with_parent
+from finetune.run.job import STOP_SIGNALS, Mailbox
+
+
+def main(mailbox: Path, settings_file: Path) -> int:
+    die_with_parent(int(os.environ["FINETUNE_PARENT"]))
+    os.environ["FINETUNE_PARENT"] = str(os.getpid())
+    # On these, torch's agent would kill the ranks before they have saved.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    from accelerate.commands.launch import launch_command, launch_command_parser
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from finetune.model.upstream import let_accelerate_use_a_held_port
+    from finetune.train.group import LOOPBACK, loopback_store
+
+    settings = yaml.safe_load(settings_file.read_text())
+    port = settings["main_process_port"]
+    if settings["machine_rank"] == 0 and settings["main_process_ip"] in LOOPBACK:
+        store = loopback_store(port)  # port 0 takes a free one and holds it, so two runs cannot collide
+        port = store.port
+        let_accelerate_use_a_held_port()
+    arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
+    try:
+        launch_command(launch_command_parser().parse_args([*arguments, "-m", "finetune.train.rank", str(mailbox)]))
+    except ChildFailedError as failed:
+        for rank, failure in failed.failures.items():
+            Mailbox(mailbox, f"rank-{rank}").post("exit", code=failure.exitcode)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main(Path(sys.argv[1]), Path(sys.argv[2])))

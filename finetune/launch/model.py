@@ -1,0 +1,97 @@
+"""Find the model a config names, and its facts, importing torch only for what is not cached yet."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from finetune.config.schema import Config, Lora, Model
+from finetune.errors import ConfigError
+from finetune.files import atomic, cache_folder, digest, read_json, write_text
+from finetune.hub import ModelFiles, locate
+from finetune.plan.facts import Facts
+
+_FORMAT = 1
+_DEFAULT_LENGTH = 2048
+
+Shape = Path | dict[str, Any]
+
+
+def shape_of(model: Model) -> Shape:
+    """The stored shape if there is one, which needs no network, and else the folder that holds the config."""
+    return model.shape or locate(model.name, model.revision).folder
+
+
+def facts_of(shape: Shape, model: Model) -> Facts:
+    path = cache_folder("facts") / f"{_key(shape, model, sorted(Facts.model_fields))}.json"
+    if not path.exists():
+        from finetune.model.inspect import read_facts
+
+        write_text(path, read_facts(shape, model.trust_remote_code).model_dump_json())
+    return Facts.model_validate_json(path.read_bytes())
+
+
+def miniature_of(shape: Shape, model: Model) -> Path:
+    folder = cache_folder("miniatures") / _key(shape, model)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            from finetune.model.miniature import write_miniature
+
+            with atomic(folder) as partial:
+                write_miniature(shape, partial, model.trust_remote_code)
+    return folder
+
+
+def max_length_of(config: Config, shape: Shape) -> int:
+    """From the raw config, so that the data is read, and its errors are reported, before torch is imported."""
+    if config.data.max_length != "auto":
+        return config.data.max_length
+    settings = _settings(shape)
+    settings = settings.get("text_config") or settings
+    contexts = (settings.get(key) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    return min([_DEFAULT_LENGTH, *(context for context in contexts if context and context > 1)])
+
+
+def continuing(config: Config, files: ModelFiles) -> Config:
+    """To go on from an adapter, take over its shape."""
+    if files.adapter is None:
+        return config
+    if config.method == "full":
+        fix = f"Merge it first: finetune export {files.adapter.parent} --format merged --to FOLDER"
+        raise ConfigError(f"method=full cannot start from the adapter {files.adapter}.", fix)
+    saved = read_json(files.adapter / "adapter_config.json")
+    targets = saved["target_modules"]
+    if isinstance(targets, str):  # the pattern that `model/adapters.py` writes
+        targets = targets.rpartition("(")[2].rstrip(")").replace("\\", "").split("|")
+    shape = {"r": saved["r"], "alpha": saved["lora_alpha"], "rslora": saved["use_rslora"], "dora": saved["use_dora"]}
+    for key, value in shape.items():
+        if getattr(config.lora, key) not in (value, getattr(Lora(), key)):
+            raise ConfigError(
+                f"lora.{key} contradicts the adapter to go on from, which has {value}.", f"Remove lora.{key}."
+            )
+    changes = {f"lora.{key}": value for key, value in shape.items()} | {"lora.targets": sorted(targets)}
+    if (description := files.adapter / "finetune.json").exists():
+        vocabulary = read_json(description)["vocabulary"]
+        inherited = [vocabulary["added"][str(token)] for token in vocabulary["trained_ids"]]
+        if set(config.model.new_tokens) - set(inherited):
+            raise ConfigError(
+                "model.new_tokens cannot be added to an existing adapter.", "Start from its merged export."
+            )
+        changes["model.new_tokens"] = inherited
+    return config.updated(changes)
+
+
+def _settings(shape: Shape) -> dict[str, Any]:
+    try:
+        return shape if isinstance(shape, dict) else dict(read_json(shape / "config.json"))
+    except ValueError as error:
+        raise ConfigError(f"{shape}/config.json is not valid JSON.", "Download the model again.", str(error)) from None
+
+
+def _key(shape: Shape, model: Model, *more: Any) -> str:
+    return digest(
+        _FORMAT, _settings(shape), model.trust_remote_code, version("transformers"), version("finetune-launcher"), more
+    )

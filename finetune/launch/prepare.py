@@ -1,0 +1,158 @@
+"""Everything the parent works out before a rank starts, cheapest first: hardware, files, data, plan, preflight."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.config.keys import flatten
+from finetune.config.schema import Config
+from finetune.data.prepare import PreparedData, prepare_data
+from finetune.errors import DataError, UsageError
+from finetune.files import digest
+from finetune.findings import Finding, enforce
+from finetune.guards import preflight
+from finetune.hub import ModelFiles, locate
+from finetune.launch.miniature import shrink
+from finetune.launch.model import continuing, facts_of, max_length_of, shape_of
+from finetune.launch.topology import Topology, find_topology
+from finetune.plan.alternatives import plan_with_alternatives
+from finetune.plan.choose import Problem
+from finetune.plan.facts import Workload
+from finetune.plan.hardware import Hardware, described, detect, this_cpu
+from finetune.plan.schema import Plan
+from finetune.run.job import Job
+
+# What may change when a run resumes. Paths are here because content, not location, identifies a job.
+_NOT_IDENTITY = re.compile(
+    r"format|description|strategy|hardware|output|(eval|track|guards|launch|slurm)\..*"
+    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)"
+    r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|save_every|save_minutes|keep_checkpoints)"
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    requested: Config
+    """As the user gave it. `problem.config` is what runs."""
+    problem: Problem
+    plan: Plan
+    files: ModelFiles
+    data: PreparedData
+    warnings: list[Finding]
+
+    def job(self) -> Job:
+        config, identity = self.problem.config, self.identity()
+        name = re.sub(r"[^\w.-]+", "-", self.requested.model.name.rstrip("/").rpartition("/")[2]).lower()
+        output = self.requested.output or f"runs/{name}-{config.method}-{digest(identity)[:8]}"
+        return Job(
+            config=config,
+            plan=self.plan,
+            files=self.files,
+            corpus=self.data.corpus,
+            vocabulary=self.data.vocabulary,
+            is_chat=self.data.report.kind == "chat",
+            identity=identity,
+            output=Path(output).expanduser().absolute(),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        config = self.problem.config
+        keys = flatten(self.requested.model_dump(mode="json"), "")
+        settings = {key: value for key, value in keys.items() if not _NOT_IDENTITY.fullmatch(key)}
+        return settings | {
+            "train.lr": config.learning_rate,
+            "data.max_length": self.plan.workload.max_length,
+            "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
+            "data.path (content)": self.data.content,
+            "model.name (weights)": self.files.weights_digest(),
+            "model.chat_template (with the tokenizer)": self.data.setup.identity,
+        }
+
+
+def prepare(requested: Config, topology: Topology, on_this_machine: bool = True) -> Prepared:
+    """`on_this_machine=False` plans for the hardware that the config names, as a login node must."""
+    config, hardware, notes = _settle(requested, topology, on_this_machine)
+    config, files, data = read_data(config)
+    warnings = enforce(data.report.findings, config.guards.skip, DataError)
+    problem = _problem(config, files.folder, _measured(data), hardware, topology)
+    plan = plan_with_alternatives(problem)
+    plan = plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
+    warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
+    if on_this_machine:
+        warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
+    return Prepared(requested, problem, plan, files, data, warnings)
+
+
+def plan_only(requested: Config, topology: Topology) -> Plan:
+    config, hardware, notes = _settle(requested, topology, on_this_machine=False)
+    shape = shape_of(config.model)
+    length = max_length_of(config, shape)
+    workload = Workload(max_length=length, longest=length, mean=length, trained_tokens=len(config.model.new_tokens))
+    if config.data.path or config.data.mix:
+        try:
+            config, _, data = read_data(config)
+            workload = _measured(data)
+        except UsageError as error:
+            if type(error) is not UsageError:  # only a missing tokenizer is no obstacle to planning
+                raise
+            notes.append(f"The data could not be tokenized: {error.what}")
+    plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology))
+    notes += [f"{found.what} {found.fix}" for found in preflight.check_settings(config, plan) if found.guard != "fits"]
+    return plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
+
+
+def topology_of(config: Config) -> Topology:
+    launch = config.launch.replace(nodes=1, hostfile=None) if config.miniature else config.launch
+    return find_topology(launch, os.environ)
+
+
+def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
+    files = locate(config.model.name, config.model.revision)
+    config = continuing(config, files)
+    return config, files, prepare_data(config, files, max_length_of(config, files.folder))
+
+
+def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:
+    named = described(config.hardware) if config.hardware != "auto" else None
+    if topology.slots and config.launch.processes == "auto":
+        config = config.updated({"launch.processes": topology.slots})
+    if named and not (on_this_machine or config.miniature):
+        return config, named, []
+    here = this_cpu() if config.hardware == "cpu" else detect()
+    if config.miniature:
+        config, note = shrink(config, here)
+        return config, here, [note]
+    if named and named.kind != here.kind:
+        raise UsageError(
+            f"This job is meant for {named}, and this machine has no GPU.",
+            "Add miniature=true to try it shrunk, run `finetune plan` with the same settings to see the plan, or "
+            "`finetune submit` to send it to a cluster. hardware=cpu runs it here at full size, very slowly.",
+            " ".join(here.notes),
+        )
+    is_other = named and (named.count, named.tflops, round(named.usable_gib / here.usable_gib)) != (
+        here.count,
+        here.tflops,
+        1,
+    )
+    return config, here, [f"The recipe is meant for {named}; it is replanned for {here}."] if is_other else []
+
+
+def _measured(data: PreparedData) -> Workload:
+    train, held_out = data.corpus.split()
+    lengths = train.column("length")
+    return Workload(
+        max_length=data.report.max_length,
+        longest=int(lengths.max(initial=held_out.column("length").max(initial=2))),
+        mean=float(lengths.sum() / max(len(train), 1)),
+        supervised_share=data.report.supervised_tokens / max(data.report.tokens, 1),
+        examples=len(train),
+        trained_tokens=len(data.vocabulary.trained_ids),
+    )
+
+
+def _problem(config: Config, shape: Any, workload: Workload, hardware: Hardware, topology: Topology) -> Problem:
+    return Problem(config, facts_of(shape, config.model), workload, hardware, topology.nodes, topology.ranks)

@@ -1,0 +1,56 @@
+"""The verbs that stop before any rank starts: `finetune data` and `finetune fetch`."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+from finetune.config.schema import Config
+from finetune.data.examples import Examples
+from finetune.data.prepare import PreparedData
+from finetune.data.report import DataReport, show
+from finetune.errors import DataError, UsageError
+from finetune.files import atomic
+from finetune.findings import enforce
+from finetune.hub import ModelFiles, fetch_weights
+from finetune.launch.miniature import shrink
+from finetune.launch.model import facts_of
+from finetune.launch.prepare import read_data
+from finetune.plan.hardware import detect
+
+
+def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown: int) -> DataReport:
+    config, _, data = _read(config)
+    warnings = enforce(data.report.findings, config.guards.skip, DataError)
+    examples = data.corpus.everything()
+    if dump is not None:
+        _dump(examples, Path(dump).expanduser())
+    spread = np.unique(np.linspace(0, len(examples) - 1, examples_shown, dtype=int))
+    shown = tuple(show(examples[int(index)], data.setup.tokenizer) for index in spread)
+    return data.report.replace(shown=shown, findings=tuple(warnings))
+
+
+def fetch_all(config: Config) -> None:
+    config, files, _ = _read(config)
+    facts_of(files.folder, config.model)
+    fetch_weights(files)
+
+
+def _read(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
+    return read_data(shrink(config, detect())[0] if config.miniature else config)
+
+
+def _dump(examples: Examples, path: Path) -> None:
+    if path.exists() and not (path.is_file() and _is_dump(path)):
+        raise UsageError(f"{path} exists, and is not an earlier dump.", "Choose another name for --dump.")
+    with atomic(path) as partial, partial.open("w") as file:
+        for example in examples:
+            file.write(json.dumps({"input_ids": example.ids.tolist(), "labels": example.labels.tolist()}) + "\n")
+
+
+def _is_dump(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(14) in (b"", b'{"input_ids": ')

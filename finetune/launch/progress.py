@@ -1,0 +1,102 @@
+"""What the user sees of a run: a bar on a terminal or in a notebook, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.text import Text
+
+from finetune.display import duration, fields, printable
+from finetune.findings import Finding
+from finetune.launch.prepare import Prepared
+from finetune.run.job import Event
+
+_PHASES = {"loading": "Loading the model", "rehearsing": "Rehearsing", "saving": "Saving the model and reading it back"}
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Reporter:
+    def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        self.console = Console(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False)
+        self._live = not quiet and (self.console.is_terminal or self.console.is_jupyter)
+        if not self._live:
+            self.console.width = 10_000  # a log is searched, so its lines must not be wrapped
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._bar: tuple[Progress, TaskID] | None = None
+        self._notebook: Any = None
+        self._phase, self._steps, self._printed_at = "", 0, 0.0
+
+    def introduce(self, prepared: Prepared, output: object = None) -> None:
+        plan, report = prepared.plan, prepared.data.report
+        self._steps = plan.steps or 0
+        rows = [*plan.brief(), ("Data", report.headline()), *([("Output", str(output))] if output else [])]
+        self.show([*rows, *(("Note", note) for note in (*plan.notes, *report.notes))])
+        for warning in prepared.warnings:
+            self.warn(warning)
+
+    def show(self, rows: list[tuple[str, str]]) -> None:
+        if self._live:
+            self.console.print(fields(rows))
+        else:
+            self.say("\n".join(f"{label:<8} " + text.replace("\n", "\n" + " " * 9) for label, text in rows))
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def warn(self, finding: Finding) -> None:
+        self.say(f"Warning: {finding}", "yellow")
+
+    def on(self, event: Event) -> None:
+        if event["kind"] == "phase" and event["from"] == "rank-0" and event["phase"] != self._phase:
+            self._phase = event["phase"]
+            if self._phase in _PHASES:
+                self.close()
+                self.say(f"{_PHASES[self._phase]}…", "dim")
+        elif event["kind"] == "stopping":
+            self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
+        elif event["kind"] == "metrics" and "eval_loss" in event["metrics"]:
+            self.say(f"step {event['metrics']['step']}  held-out loss {_number(event['metrics']['eval_loss'])}")
+        elif event["kind"] == "metrics":
+            self._advance(event["metrics"])
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar[0].stop()
+        self._bar = None
+
+    def _advance(self, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
+        speed = sum(line["tokens"] for line in self._recent) / seconds
+        left = duration((self._steps - step) * seconds / len(self._recent))
+        status = f"loss {_number(metrics['loss'])}  {speed:,.0f} tokens/s  {left} left"
+        if self.console.is_jupyter and self._live:
+            self._update_cell(
+                f"<progress value={step} max={self._steps}></progress> step {step}/{self._steps} {status}"
+            )
+        elif self._live:
+            if self._bar is None:
+                progress = Progress(
+                    BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"), console=self.console
+                )
+                self._bar = progress, progress.add_task("", total=self._steps)
+                progress.start()
+            self._bar[0].update(self._bar[1], completed=step, description=status)
+        elif step == self._steps or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            self.say(f"step {step}/{self._steps}  {status}")
+
+    def _update_cell(self, html: str) -> None:
+        """rich's live display would need ipywidgets."""
+        from IPython.display import HTML, display
+
+        self._notebook = self._notebook or display(HTML(html), display_id=True)
+        self._notebook.update(HTML(html))
+
+
+def _number(value: float | None) -> str:
+    return "non-finite" if value is None else f"{value:.4f}"

@@ -1,0 +1,195 @@
+"""The parent's side of a run: claim the folder, launch, retry what can be retried, and record how it ended."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from finetune.config.schema import Config
+from finetune.errors import FinetuneError, Stopped, UsageError
+from finetune.files import remove, write_json, write_text
+from finetune.findings import Finding, enforce
+from finetune.guards.preflight import check_disk, versions
+from finetune.hub import fetch_weights
+from finetune.launch.diagnosis import diagnose, ran_out_of_memory
+from finetune.launch.prepare import Prepared, prepare, topology_of
+from finetune.launch.progress import Reporter
+from finetune.launch.ranks import run_ranks
+from finetune.launch.topology import Topology
+from finetune.plan.choose import tightened
+from finetune.plan.schema import Execution, Plan
+from finetune.run import checkpoints
+from finetune.run.folder import FORMAT, RunFolder
+from finetune.run.job import Event, Job
+from finetune.run.report import write_report
+from finetune.run.result import Run, describe
+
+Callback = Callable[[dict[str, Any]], object]
+
+_MAX_ATTEMPTS = 4
+
+
+class Session:
+    """One launch of a prepared job, and all that its ranks reported."""
+
+    def __init__(self, prepared: Prepared, topology: Topology, reporter: Reporter, callback: Callback | None = None):
+        self.prepared, self.topology, self.reporter, self.plan = prepared, topology, reporter, prepared.plan
+        self.findings, self.notes = list(prepared.warnings), list[str]()
+        self.events: list[Event] = []
+        self._callback = callback
+
+    def launch(self, job: Job) -> None:
+        fetch_weights(job.files)
+        env: dict[str, str] = {}
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            try:
+                ending = run_ranks(job.replace(plan=self.plan), self.topology, self._listen, env)
+            finally:
+                self.reporter.close()
+            if (error := diagnose(ending, job)) is None:
+                return
+            may_retry = (
+                self.topology.is_whole_job and attempt < _MAX_ATTEMPTS and ending.phase in ("loading", "rehearsing")
+            )
+            if may_retry and error.guard == "all_reduce" and not env:
+                env = {"NCCL_P2P_DISABLE": "1"}
+                self.note("The ranks could not add a tensor together; trying again without peer-to-peer.")
+            elif may_retry and ran_out_of_memory(ending) and (plan := self._tighter(job)):
+                self.plan = plan
+                settings = "; ".join(
+                    f"{key} {plan.reasons[key].split(':')[0]}" for key in ("strategy", "pack_tokens", "recompute")
+                )
+                self.note(f"The rehearsal ran out of memory; trying a tighter plan ({settings}).")
+            else:
+                raise error
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self.reporter.say(text)
+
+    def reported(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["kind"] == kind]
+
+    def peak_memory_gib(self) -> float | None:
+        return max((event["peak_gib"] for event in self.reported("memory")), default=None)
+
+    def _tighter(self, job: Job) -> Plan | None:
+        problem = self.prepared.problem
+        if job.resume and job.config.train.optimizer != "adamw":  # its state is tied to the strategy
+            problem = dataclasses.replace(problem, config=problem.config.updated({"strategy": self.plan.strategy}))
+        return tightened(problem, self.plan)
+
+    def _listen(self, event: Event) -> None:
+        self.reporter.on(event)
+        if event["kind"] == "metrics" and self._callback:
+            try:
+                self._callback(event["metrics"])
+            except Exception as error:
+                self._callback = None
+                self.note(f"The callback raised {error!r}; the run goes on without it.")
+        elif event["kind"] == "warning":
+            self.findings.append(Finding(**{field.name: event[field.name] for field in dataclasses.fields(Finding)}))
+            self.reporter.warn(self.findings[-1])
+        elif event["kind"] == "note":
+            self.note(event["text"])
+        elif event["kind"] == "execution":
+            self.plan = self.plan.replace(execution=Execution(**event["execution"]))
+        elif event["kind"] not in ("beat", "metrics"):
+            self.events.append(event)
+
+
+def train(config: Config, quiet: bool = False, callback: Callback | None = None) -> Run:
+    topology = topology_of(config)
+    reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
+    job = prepared.job()
+    folder, session = RunFolder(job.output), Session(prepared, topology, reporter, callback)
+    folder.refuse_if_foreign(job.identity)
+    if folder.is_finished():
+        reporter.say(f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output.")
+        return Run(job.output)
+    enforce(check_disk(job.plan, job.files, job.output if topology.leads else None), job.config.guards.skip, UsageError)
+    if not topology.leads:
+        session.launch(job)
+        return Run(job.output)
+    with folder.locked():
+        folder.refuse_if_foreign(job.identity)  # again, now that nobody else can claim it
+        reporter.introduce(prepared, job.output)
+        layout = checkpoints.optimizer_layout(config.train.optimizer, job.plan)
+        resume = checkpoints.newest_sound(folder.checkpoints, layout, session.note)
+        step = checkpoints.read_progress(resume).step if resume else 0
+        if resume:
+            reporter.say(f"Resuming after step {step}.")
+        folder.begin(config, job.identity, job.corpus.split()[1], step)
+        write_text(folder.path / "plan.json", job.plan.model_dump_json(indent=2))
+        try:
+            session.launch(job.replace(resume=resume))
+        except (FinetuneError, KeyboardInterrupt) as error:
+            with suppress(OSError):  # a full disk must not hide the error that says so
+                _record(
+                    folder,
+                    session,
+                    error if isinstance(error, FinetuneError) else Stopped(signal.SIGINT, "Interrupted."),
+                )
+            raise
+        _record(folder, session, None)
+    reporter.show(describe(Run(job.output)))
+    return Run(job.output)
+
+
+def check(config: Config, quiet: bool = False) -> tuple[Finding, ...]:
+    """Every guard, and no training. The run folder is left alone."""
+    topology = topology_of(config)
+    reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
+    job, session = prepared.job(), Session(prepared, topology, reporter)
+    RunFolder(job.output).refuse_if_foreign(job.identity)
+    enforce(check_disk(job.plan, job.files, job.output), job.config.guards.skip, UsageError)
+    reporter.introduce(prepared)
+    launch_aside(session, job.replace(mode="check"))
+    reporter.say(f"Every guard passed. Peak memory was {session.peak_memory_gib() or 0:.2f} GiB per device.", "green")
+    return tuple(session.findings)
+
+
+def launch_aside(session: Session, job: Job) -> None:
+    """In a scratch folder, which is kept for its logs only if something fails."""
+    scratch = Path(tempfile.mkdtemp(prefix=f"finetune-{job.mode}-"))
+    session.launch(job.replace(output=scratch))
+    remove(scratch)
+
+
+def _record(folder: RunFolder, session: Session, error: FinetuneError | None) -> None:
+    metrics, plan, done = folder.metrics(), session.plan, session.reported("done")
+    steps = [line for line in metrics if "loss" in line]
+    evaluations = {line["step"]: line["eval_loss"] for line in metrics if "eval_loss" in line}
+    saved_step = steps[-1]["step"] if steps else 0
+    if done and session.prepared.requested.eval.keep_best:
+        saved_step = done[0]["best_step"] or saved_step
+    summary = {
+        "format": FORMAT,
+        "status": "finished" if error is None else "stopped" if isinstance(error, Stopped) else "failed",
+        "steps": steps[-1]["step"] if steps else 0,
+        "world_size": plan.world_size,
+        "strategy": plan.strategy,
+        "tokens_per_second": sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps)
+        if steps
+        else None,
+        "peak_memory_gib": session.peak_memory_gib(),
+        # On a CPU the whole process is measured, so the overhead is part of the prediction.
+        "predicted_memory_gib": plan.memory.peak_gib if plan.hardware.kind == "cuda" else plan.memory.required_gib,
+        "loss": steps[-1]["loss"] if steps else None,
+        "eval_loss": evaluations.get(saved_step),
+        "saved_step": None if error else saved_step,
+        "error": error and str(error),
+        "findings": [dataclasses.asdict(finding) for finding in session.findings],
+        "notes": session.notes,
+        "samples": [event["sample"] for event in session.reported("sample")],
+        "data": session.prepared.data.report.model_dump(mode="json", exclude={"findings", "shown"}),
+        "versions": versions(),
+    }
+    write_text(folder.path / "plan.json", plan.model_dump_json(indent=2))
+    write_report(folder, summary)
+    write_json(folder.summary_file, summary)

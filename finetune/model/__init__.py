@@ -1,0 +1,1 @@
+"""Load, quantize, adapt, attend, score, save. The only package that casts."""

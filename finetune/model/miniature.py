@@ -1,0 +1,74 @@
+"""The real architecture, shrunk, with random weights: a checkpoint that takes the same path as the real one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from finetune.data.sources import SAMPLE
+from finetune.model import structure
+
+LAYERS, HIDDEN, CONTEXT = 2, 64, 512
+
+_SIZES = {
+    "num_hidden_layers": LAYERS,
+    "hidden_size": HIDDEN,
+    "word_embed_proj_dim": HIDDEN,
+    "num_attention_heads": 4,
+    "head_dim": 16,
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+}
+
+
+def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    real = structure.load_config(source, trust_remote_code).get_text_config()
+    tokenizer = stand_in_tokenizer()
+    settings = real.to_dict()
+    sizes = _SIZES | {"max_position_embeddings": CONTEXT, "vocab_size": len(tokenizer)}
+    if settings.get("num_key_value_heads"):
+        sizes["num_key_value_heads"] = 2 if real.num_key_value_heads < real.num_attention_heads else 4
+    for name, size in sizes.items():
+        if settings.get(name := real.attribute_map.get(name, name)):
+            settings[name] = size
+    if kinds := settings.get("layer_types"):
+        settings["layer_types"] = (list(dict.fromkeys(kinds)) * LAYERS)[:LAYERS]
+    settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    quantization = settings.pop("quantization_config", None)
+    write_random(type(real).from_dict(settings), folder, tokenizer, quantization, trust_remote_code)
+
+
+def write_random(
+    config: Any,
+    folder: Path,
+    tokenizer: Any,
+    quantization: dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        structure.build(config, trust_remote_code).save_pretrained(folder)
+    if quantization:
+        from finetune.model import quantized  # noqa: F401  (imports bitsandbytes without its network call)
+
+        options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization), "device_map": "cpu"}
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, disable_mmap=True, **options)
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def stand_in_tokenizer() -> Any:
+    """Byte-level, so that it reads any text, with merges learned from the bundled sample."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=768, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(SAMPLE.read_text(encoding="utf-8").splitlines(), trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

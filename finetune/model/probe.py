@@ -1,0 +1,49 @@
+"""Look at what a network computes, to compare one way of running it with another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.data.packs import Pack
+from finetune.model.load import gathered
+from finetune.model.network import Network
+
+Forward = Callable[[Pack], tuple[Tensor, Tensor]]
+
+
+class Outputs(NamedTuple):
+    states: Tensor
+    """What the head is given at each supervised position."""
+    loss: float
+
+    def differences(self, other: Outputs) -> tuple[float, float]:
+        """Relative, in states and in loss. The median ignores the odd token that rounding sends to another expert."""
+        errors = (self.states - other.states).norm(dim=-1) / other.states.norm(dim=-1).clamp(min=1e-9)
+        return errors.median().item(), abs(self.loss - other.loss) / max(other.loss, 1)
+
+
+@torch.no_grad()
+def observe(network: Network, forward: Forward, packs: Sequence[Pack]) -> Outputs:
+    inputs: list[Tensor] = []
+    hook = network.head.register_forward_pre_hook(lambda _module, args: inputs.append(args[0][0].float().cpu()))
+    network.eval()
+    try:
+        total = sum(forward(pack)[1].item() for pack in packs)
+    finally:
+        network.train()
+        hook.remove()
+    states = [hidden[pack.predicting] for hidden, pack in zip(inputs, packs, strict=False)]
+    # A model that multiplies by its head's weight without calling the module shows only its loss.
+    return Outputs(torch.cat(states) if states else torch.ones(1, 1), total / sum(len(pack.targets) for pack in packs))
+
+
+@torch.no_grad()
+def embedding_norms(network: Network) -> Tensor:
+    layer = network.base.get_input_embeddings()
+    table = (layer.token_adapter.base_layer if hasattr(layer, "token_adapter") else layer).weight
+    with gathered(table):
+        return torch.cat([rows.float().norm(dim=1) for rows in table.split(4096)]).cpu()

@@ -1,0 +1,118 @@
+"""4- and 8-bit weights: how they are made, how they are stored, and how they become dense again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from finetune.model import structure
+from finetune.model.dtypes import TORCH
+from finetune.model.upstream import import_bitsandbytes, keep_4bit_layout
+from finetune.plan.precision import Precision
+
+bnb: Any = import_bitsandbytes()
+
+
+def quantization_config(precision: Precision, skipped: list[str]) -> Any:
+    if precision.method == "lora8bit":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=TORCH[precision.compute],
+        llm_int8_skip_modules=skipped,
+    )
+
+
+def conform(model: nn.Module, precision: Precision) -> None:
+    """Give 4-bit layers the plan's dtypes, whatever a pre-quantized checkpoint chose. The bytes do not change."""
+    keep_4bit_layout(model)
+    if precision.storage is None:
+        return
+    storage, compute = TORCH[precision.storage], TORCH[precision.compute]
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.weight.data = module.weight.data.view(-1).view(storage).view(-1, 1)
+            module.quant_storage = module.weight.quant_storage = storage
+            module.compute_dtype = module.weight.quant_state.dtype = compute
+
+
+@contextmanager
+def quantizing_experts(precision: Precision) -> Iterator[None]:
+    """transformers leaves three-dimensional expert tensors in 16 bits. This packs each one as it is loaded."""
+    packed: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def pack(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or not structure.is_expert_tensor(module, parameter):
+            return None
+        data, unpack = pack_experts(parameter.data, precision)
+        packed.append((module, name, unpack))
+        replacement = nn.Parameter(data, requires_grad=False)
+        replacement._is_hf_initialized = True  # type: ignore[attr-defined]
+        return replacement
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(pack)
+    try:
+        yield
+    finally:
+        handle.remove()
+    for module, name, unpack in packed:
+        parametrize.register_parametrization(module, name, unpack, unsafe=True)
+
+
+def pack_experts(weight: Tensor, precision: Precision) -> tuple[Tensor, nn.Module]:
+    if precision.storage is None:
+        data, scales, _ = bnb.functional.int8_vectorwise_quant(weight.flatten(0, 1).to(torch.float16))
+        return data, _Dense8bit(scales, weight.shape, weight.dtype)
+    data, state = bnb.functional.quantize_4bit(
+        weight, compress_statistics=True, quant_type="nf4", quant_storage=TORCH[precision.storage]
+    )
+    return data, _Dense4bit(state)
+
+
+class _Dense4bit(nn.Module):
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+
+    def forward(self, packed: Tensor) -> Tensor:
+        return bnb.functional.dequantize_4bit(packed.data, self.state)  # type: ignore[no-any-return]
+
+
+class _Dense8bit(nn.Module):
+    def __init__(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.scales, self.shape, self.dtype = scales, shape, dtype
+
+    def forward(self, packed: Tensor) -> Tensor:
+        return _from_int8(packed, self.scales, self.dtype).view(self.shape)
+
+
+def is_quantized(module: nn.Module) -> bool:
+    return isinstance(module, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
+
+
+def is_packed(name: str, parameter: nn.Parameter) -> bool:
+    return isinstance(parameter, bnb.nn.Params4bit | bnb.nn.Int8Params) or ".parametrizations." in name
+
+
+def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    """As outputs by inputs."""
+    if isinstance(layer, bnb.nn.Linear4bit):
+        return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)  # type: ignore[no-any-return]
+    if isinstance(layer, bnb.nn.Linear8bitLt):
+        return _from_int8(layer.weight.data, layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB, dtype)
+    weight: Tensor = layer.weight
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def _from_int8(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows.to(dtype).mul_(scales.unsqueeze(1) / 127)

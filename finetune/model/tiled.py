@@ -1,0 +1,96 @@
+"""Attention on a CPU as plain matrix products over tiles of queries.
+
+PyTorch's CPU flash kernel gains nothing from bf16 hardware; matrix products do. Like flash attention, this skips
+what the causal mask hides and keeps no scores for the backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.model.layout import Layout, Segment, visible
+
+_TILE = 128
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    keys: slice
+    probabilities: Tensor
+
+
+class TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+        kv_heads = k.shape[1]
+        groups = q.shape[1] // kv_heads
+        q, k, v = _by_kv_head(q, kv_heads), _by_kv_head(k, kv_heads), _by_kv_head(v, kv_heads)
+        output = q.new_empty(*q.shape[:2], v.shape[2])
+        for segment in layout.segments:
+            keys, values = _seen(k, segment), _seen(v, segment)
+            for tile in _tiles(q, keys, segment, groups, layout, scale, window):
+                output[:, tile.rows] = tile.probabilities @ values[:, tile.keys]
+        ctx.save_for_backward(q, k, v)
+        ctx.settings = groups, layout, scale, window
+        return _by_token(output, groups)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
+        q, k, v = ctx.saved_tensors
+        groups, layout, scale, window = ctx.settings
+        grad, grad_q = _by_kv_head(grad, len(k)), torch.empty_like(q)
+        grad_k, grad_v = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
+        for segment in layout.segments:
+            keys, values = _seen(k, segment), _seen(v, segment)
+            for rows, seen, probabilities in _tiles(q, keys, segment, groups, layout, scale, window):
+                grad_scores = torch._softmax_backward_data(
+                    grad[:, rows] @ values[:, seen].mT, probabilities, -1, q.dtype
+                )
+                grad_q[:, rows] = grad_scores @ keys[:, seen]
+                _accumulate(grad_k, grad_scores.mT @ q[:, rows], segment, seen)
+                _accumulate(grad_v, probabilities.mT @ grad[:, rows], segment, seen)
+        grad_k, grad_v = grad_k.mul_(scale).to(k.dtype), grad_v.to(v.dtype)
+        return _by_token(grad_q.mul_(scale), groups), grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None, None
+
+
+def _tiles(
+    q: Tensor, keys: Tensor, segment: Segment, groups: int, layout: Layout, scale: float, window: int | None
+) -> Iterator[_Tile]:
+    for start in range(segment.start, segment.end, _TILE):
+        end = min(start + _TILE, segment.end)
+        size, last = end - start, segment.prefix + end - segment.start
+        first = max(0, last - size - window + 1) if window else 0
+        rows = slice(start * groups, end * groups)
+        scores = torch.baddbmm(q.new_empty(()), q[:, rows], keys[:, first:last].mT, beta=0, alpha=scale)
+        masked = last - first if window else size
+        if (shape := (size, masked, window, groups)) not in layout.masks:
+            hidden = ~visible(size, masked, window, q.device).repeat_interleave(groups, 0)
+            layout.masks[shape] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        scores[:, :, -masked:] += layout.masks[shape]
+        yield _Tile(rows, slice(first, last), scores.softmax(-1))
+
+
+def _seen(tensor: Tensor, segment: Segment) -> Tensor:
+    own = tensor[:, segment.start : segment.end]
+    return torch.cat([tensor[:, : segment.prefix], own], 1) if segment.prefix else own
+
+
+def _accumulate(total: Tensor, part: Tensor, segment: Segment, seen: slice) -> None:
+    shared = max(segment.prefix - seen.start, 0)
+    if shared:
+        total[:, seen.start : segment.prefix] += part[:, :shared]
+    offset = segment.start - segment.prefix
+    total[:, offset + seen.start + shared : offset + seen.stop] += part[:, shared:]
+
+
+def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
+    """The query heads that share a key head become consecutive rows, so one product serves them all."""
+    return tensor.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
+
+
+def _by_token(tensor: Tensor, groups: int) -> Tensor:
+    return tensor.unflatten(1, (-1, groups)).transpose(0, 1).flatten(1, 2).contiguous()

@@ -1,0 +1,1 @@
+"""Hardware, precision, memory and strategy: plain data in, plain data out."""

@@ -1,0 +1,74 @@
+"""When a job does not fit: the smallest changes that would, each one planned in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from finetune.errors import ConfigError
+from finetune.plan.choose import Problem, make_plan
+from finetune.plan.hardware import cards, described
+from finetune.plan.schema import Plan
+
+_LENGTH_STEP = 128
+
+
+def plan_with_alternatives(problem: Problem) -> Plan:
+    plan = make_plan(problem)
+    return plan if plan.fits else plan.replace(alternatives=tuple(_alternatives(problem)))
+
+
+def longest_context(problem: Problem, limit: int) -> int | None:
+    """The longest example that fits, to the nearest 128 tokens."""
+    low, high = 0, limit // _LENGTH_STEP
+    while low < high:
+        middle = (low + high + 1) // 2
+        length = middle * _LENGTH_STEP
+        workload = problem.workload.replace(max_length=length, longest=length, mean=min(problem.workload.mean, length))
+        low, high = (middle, high) if make_plan(replace(problem, workload=workload)).fits else (low, middle - 1)
+    return low * _LENGTH_STEP or None
+
+
+def _alternatives(problem: Problem) -> Iterator[str]:
+    config, hardware = problem.config, problem.hardware
+    pinned = {
+        "strategy": config.strategy,
+        "train.pack_tokens": config.train.pack_tokens,
+        "train.recompute": config.train.recompute,
+        "train.offload_activations": config.train.offload_activations,
+        "precision": config.precision,
+    }
+    freed = {key: "auto" for key, value in pinned.items() if value != "auto"}
+    singly = [text for key in freed if (text := _tried(problem, {key: "auto"}))]
+    yield from singly or filter(None, [(len(freed) > 1 and _tried(problem, freed)) or None])
+    if length := longest_context(problem, problem.workload.longest - 1):
+        yield f"data.max_length={length}"
+    changes: list[dict[str, Any]] = [{"method": "qlora"}]
+    if config.method == "full":
+        changes = [{"train.optimizer": "adamw_8bit"}, {"method": "lora"}, *changes]
+    if hardware.kind == "cuda":
+        changes.append({"strategy": "zero3_offload"})
+    yield from filter(None, (_tried(problem, change) for change in changes))
+    # More of the same card where it is a known one, and otherwise the smallest known cards that do.
+    same = [name for name, card in cards().items() if card["name"] == hardware.name]
+    by_size = sorted(cards(), key=lambda name: float(cards()[name]["usable_gib"]))
+    counts = [count for count in (1, 2, 4, 8, 16, 32) if count >= hardware.count]
+    more = [f"{count}x{name}" for name in same for count in counts if count <= 8]
+    for specs in (more, [f"{count}x{name}" for count in counts for name in by_size]):
+        found = (_tried(replace(problem, hardware=described(spec)), {"hardware": spec}) for spec in specs)
+        if text := next(filter(None, found), None):
+            yield text
+            return
+
+
+def _tried(problem: Problem, changes: dict[str, Any]) -> str | None:
+    try:
+        plan = make_plan(replace(problem, config=problem.config.updated(changes)))
+    except ConfigError:
+        return None
+    if not plan.fits or plan.memory.host_gib > (plan.hardware.host_gib or plan.memory.host_gib):
+        return None
+    host = f", with {plan.memory.host_gib:.0f} GiB of host RAM" if plan.strategy == "zero3_offload" else ""
+    settings = " ".join(f"{key}={value}" for key, value in changes.items())
+    return f"{settings} ({plan.memory.required_gib:.1f} GiB per device{host})"

@@ -1,0 +1,113 @@
+"""Every dtype of a run, decided once. Nothing else in the project chooses one."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from finetune.config.schema import Dtype, Frozen, Method, Strategy
+from finetune.errors import ConfigError
+from finetune.plan.facts import Facts
+from finetune.plan.hardware import Hardware
+
+BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "uint8": 1}
+
+
+def is_zero(strategy: Strategy) -> bool:
+    return strategy.startswith("zero")
+
+
+def shards_weights(strategy: Strategy) -> bool:
+    return strategy.startswith("zero3")
+
+
+class Precision(Frozen):
+    """One regime under every strategy: parameters and activations in `compute`, updates on fp32 masters, no autocast."""
+
+    method: Method
+    strategy: Strategy
+    compute: Dtype
+    masters: Literal["fp32"] = "fp32"
+    gradients: Dtype
+    """Where they accumulate over passes."""
+    storage: Literal["uint8", "bf16", "fp16", "fp32"] | None
+    """What 4-bit weights are packed into."""
+    loss_scaling: bool
+    fp32_modules: tuple[str, ...] = ()
+    """Modules that the architecture itself keeps in fp32."""
+    reason: str
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        storage = (self.compute if shards_weights(self.strategy) else "uint8") if self.method == "qlora" else None
+        rules = {
+            "fp16, and only fp16, scales the loss": self.loss_scaling == (self.compute == "fp16"),
+            "an engine would cast 4-bit storage of any other dtype": self.storage == storage,
+            "ZeRO holds every parameter in one dtype": not (is_zero(self.strategy) and self.fp32_modules),
+            "gradients accumulate in fp32 or, under ZeRO, in the engine's dtype": self.gradients == "fp32"
+            or (is_zero(self.strategy) and self.gradients == self.compute),
+            "ZeRO-3 cannot shard 8-bit layers": not (self.method == "lora8bit" and shards_weights(self.strategy)),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError(broken[0])
+        return self
+
+
+def plan_precision(
+    method: Method,
+    strategy: Strategy,
+    hardware: Hardware,
+    facts: Facts,
+    requested: Dtype | Literal["auto"] = "auto",
+    lean_gradients: bool = False,
+) -> Precision:
+    compute, reason = _compute(hardware, requested)
+    if method == "lora8bit" and shards_weights(strategy):
+        raise ConfigError(
+            f"method=lora8bit cannot run under strategy={strategy}: bitsandbytes keeps each 8-bit weight whole, "
+            "so nothing would be sharded.",
+            "Use method=qlora, or strategy=ddp or zero2.",
+        )
+    if compute == "fp16" and hardware.kind == "cpu" and is_zero(strategy):
+        raise ConfigError("DeepSpeed does not run fp16 on a CPU.", "Set precision=bf16 or fp32, or strategy=ddp.")
+    if facts.quantized_bits and method != (needed := "qlora" if facts.quantized_bits == 4 else "lora8bit"):
+        what = (
+            f"This checkpoint is already quantized to {facts.quantized_bits} bits, which method={method} cannot train."
+        )
+        raise ConfigError(what, f"Set method={needed}, or name the unquantized model.")
+    kept = facts.fp32_always + (facts.fp32_under_fp16 if compute == "fp16" else ())
+    return Precision(
+        method=method,
+        strategy=strategy,
+        compute=compute,
+        gradients=compute if lean_gradients and is_zero(strategy) else "fp32",
+        storage=(compute if shards_weights(strategy) else "uint8") if method == "qlora" else None,
+        loss_scaling=compute == "fp16",
+        fp32_modules=() if is_zero(strategy) or compute == "fp32" else kept,
+        reason=reason,
+    )
+
+
+def merged_dtype(trained_in: Dtype) -> Dtype:
+    """Served models are 16-bit, in the dtype the adapter was trained against where that was one."""
+    return "bf16" if trained_in == "fp32" else trained_in
+
+
+def _compute(hardware: Hardware, requested: Dtype | Literal["auto"]) -> tuple[Dtype, str]:
+    if requested == "bf16" and hardware.kind == "cuda" and not hardware.native_bf16:
+        raise ConfigError(f"precision=bf16 cannot run on {hardware.name}, which has no bf16.", "Set precision=auto.")
+    if requested != "auto":
+        return requested, "as requested"
+    if hardware.native_bf16:
+        return "bf16", "the device has it natively"
+    if hardware.kind == "cuda":
+        return "fp16", "the card has no bf16, so the loss is scaled"
+    return "fp32", "this CPU has no native bf16"
+
+
+def runnable_dtype(compute: Dtype, strategy: Strategy, here: Hardware) -> Dtype:
+    """A dtype chosen for other hardware, or the other 16-bit one where this machine cannot run it."""
+    if here.kind == "cpu":
+        return "bf16" if compute == "fp16" and is_zero(strategy) else compute
+    return "fp16" if compute == "bf16" and not here.native_bf16 else compute

@@ -1,0 +1,135 @@
+"""The frozen plan from which every library's settings are derived."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from finetune.config.schema import Frozen, Method, Strategy
+from finetune.data.packs import Packing
+from finetune.display import Displayable, count, duration, fields
+from finetune.plan.facts import Facts, Workload
+from finetune.plan.hardware import Hardware
+from finetune.plan.precision import Precision
+
+Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
+
+_BAR = 40
+_PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine", "overhead")
+
+
+class Execution(Frozen):
+    """How a step is carried out. None of it changes what is learned."""
+
+    pack_tokens: int
+    recompute: int
+    """Layers, counted from the first."""
+    offload_activations: bool = False
+    mlp_slice: int | None = None
+    """Tokens that an MLP takes at a time."""
+    head_rows: int
+    """Positions whose logits exist at a time."""
+    attention: Attention
+    share_prefix: bool
+    fused: bool = True
+    """False leaves the loss and the norms to the model's own code."""
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.pack_tokens, self.attention != "model", self.share_prefix)
+
+
+class Memory(Frozen):
+    """Per device. The parts from weights to engine add up to the peak of a step."""
+
+    weights_gib: float
+    adapters_gib: float
+    gradients_gib: float
+    optimizer_gib: float
+    activations_gib: float
+    loss_gib: float
+    engine_gib: float
+    step_gib: float
+    loading_gib: float
+    saving_gib: float
+    peak_gib: float
+    overhead_gib: float
+    required_gib: float
+    usable_gib: float
+    host_gib: float
+    """For all ranks of one machine."""
+    download_gib: float
+    disk_gib: float
+    """For the run folder."""
+
+
+class Plan(Displayable, Frozen):
+    format: int = 1
+    model: str
+    method: Method
+    fits: bool
+    strategy: Strategy
+    world_size: int
+    nodes: int
+    precision: Precision
+    parameters: int
+    trainable_parameters: int
+    steps: int | None
+    steps_per_epoch: int | None
+    batch_size: int
+    learning_rate: float
+    execution: Execution
+    memory: Memory
+    reasons: dict[str, str]
+    estimated_seconds: tuple[float, float] | None
+    """For the run, or for one step if their number is unknown."""
+    alternatives: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    hardware: Hardware
+    workload: Workload
+    facts: Facts
+
+    def brief(self) -> list[tuple[str, str]]:
+        precision, memory = self.precision, self.memory
+        frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
+        steps = f"{count(self.steps, 'step')} of " if self.steps else ""
+        return [
+            ("Model", f"{self.model} ({_short(self.parameters)} parameters)"),
+            ("Method", f"{self.method}, training {_short(self.trainable_parameters)} parameters"),
+            ("Dtypes", f"{frozen}{precision.compute} compute, {precision.gradients} gradients, fp32 master weights"),
+            ("Devices", f"{self.hardware}; {self.strategy} on {count(self.world_size, 'rank')}"),
+            ("Memory", f"{memory.required_gib:.1f} of {memory.usable_gib:.1f} GiB per device, predicted"),
+            ("Steps", f"{steps}{count(self.batch_size, 'example')}, peak rate {self.learning_rate:g}"),
+        ]
+
+    def __rich__(self) -> RenderableType:
+        memory = self.memory
+        scale = _BAR / max(memory.usable_gib, memory.required_gib)
+
+        def bar(gib: float) -> str:
+            return f"{gib:7.2f} GiB {'█' * round(gib * scale)}"
+
+        parts = [(f"  {part}", bar(getattr(memory, f"{part}_gib"))) for part in _PARTS]
+        totals = [("  required", bar(memory.required_gib)), ("  usable", bar(memory.usable_gib).replace("█", "░"))]
+        rest = [
+            ("Peaks", f"{memory.step_gib:.2f} GiB of tensors in a step, {memory.loading_gib:.2f} while loading, "
+                      f"{memory.saving_gib:.2f} while saving"),
+            ("Host", f"{memory.host_gib:.1f} GiB of RAM; {memory.download_gib:.1f} GiB to download and "
+                     f"{memory.disk_gib:.1f} GiB of disk for the run"),
+            *((key, reason) for key, reason in self.reasons.items()),
+        ]  # fmt: skip
+        if self.estimated_seconds:
+            low, high = map(duration, self.estimated_seconds)
+            rest.append(("Time", f"{low} to {high}{'' if self.steps else ' a step'} (an estimate, from arithmetic)"))
+        rest += [("Note", note) for note in self.notes] + [("Would fit", change) for change in self.alternatives]
+        verdict = Text("It fits.", "bold green") if self.fits else Text("It does not fit.", "bold red")
+        return Group(fields([*self.brief(), *parts, *totals, *rest]), verdict)
+
+
+def _short(number: int) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.3g}{suffix}"
+    return str(number)

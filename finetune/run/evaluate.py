@@ -1,0 +1,124 @@
+"""Loss and exact match of a tuned model beside its base."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from finetune.config.compose import compose
+from finetune.data.examples import Example
+from finetune.data.packs import pack_all
+from finetune.data.prepare import prepare_data
+from finetune.errors import ConfigError, DataError, UsageError
+from finetune.files import digest, write_text
+from finetune.findings import enforce
+from finetune.guards.proof import probe_examples, prove_fast_paths
+from finetune.hub import ModelFiles
+from finetune.model.generate import complete
+from finetune.model.network import Network
+from finetune.plan.choose import attention_kernel
+from finetune.run.evaluation import Evaluation
+from finetune.run.tuned import Tuned
+
+_EXAMPLES_PER_PASS = 64
+_TOKENS_PER_BATCH = 16384
+# Room for an answer to run past its reference, so that a longer one is seen to be wrong.
+_SLACK_TOKENS = 8
+
+
+def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
+    examples, notes, name = _examples(tuned, overrides)
+    pairs = [example.last_answer() for example in examples] if tuned.saved.is_chat else []
+    expected = [_text(tuned, answer) for _, answer in pairs]
+    scores: dict[str, Any] = {}
+    answers: dict[str, list[str]] = {}
+    for prefix in ("", "base_"):
+        with tuned.loaded(tuned=not prefix) as model:
+            loss, answers[prefix] = _score(tuned, model, examples, pairs, "Base" if prefix else "Tuned")
+        matches = sum(found == wanted for found, wanted in zip(answers[prefix], expected, strict=True))
+        scores |= {
+            f"{prefix}loss": loss if math.isfinite(loss) else None,
+            f"{prefix}perplexity": math.exp(loss) if loss < 700 else None,
+            f"{prefix}exact_match": matches / len(pairs) if pairs else None,
+        }
+    path = tuned.folder.path / "eval" / f"{name}.jsonl" if pairs else None
+    if path:
+        rows = zip(examples, pairs, expected, answers[""], answers["base_"], strict=True)
+        lines = (
+            {"source": example.origin, "prompt": _text(tuned, prompt), "expected": wanted, "prediction": found,
+             "base_prediction": base, "correct": found == wanted}
+            for example, (prompt, _), wanted, found, base in rows
+        )  # fmt: skip
+        write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+    return Evaluation(examples=len(examples), predictions=path, notes=notes, **scores)
+
+
+def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example], tuple[str, ...], str]:
+    if foreign := [key for key in overrides if not key.startswith("data.")]:
+        raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", "Only data.* keys apply.")
+    if "data.path" not in overrides:
+        if overrides:
+            raise ConfigError(f"{next(iter(overrides))} does not apply to the held-out split.", "Add data.path=FILE.")
+        if not (examples := tuned.folder.held_out()):
+            raise UsageError("This run held no data out.", "Name a file to evaluate on: data.path=FILE.")
+        return examples, (), "held-out"
+    own = {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
+    saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
+    config = compose(tuned.folder.path / "config.yaml", {**own, **saved_tokenizer, **overrides})
+    length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
+    data = prepare_data(config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length)
+    enforce(data.report.findings, config.guards.skip, DataError)
+    if data.report.kind == "chat" and not tuned.saved.is_chat:
+        raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")
+    name = f"{Path(config.data.path or '').stem.strip('*.')}-{digest(data.corpus.train[0].cache.name)[:6]}"
+    return list(data.corpus.everything()), data.report.notes, name
+
+
+@torch.no_grad()
+def _score(
+    tuned: Tuned, model: Any, examples: list[Example], pairs: list[tuple[list[int], list[int]]], label: str
+) -> tuple[float, list[str]]:
+    facts = tuned.plan.facts
+    kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
+    network = Network(model, facts, tuned.plan.execution.replace(recompute=0, attention=kernel), tuned.device)
+    network.calibrate(network)
+    list(prove_fast_paths(network, network, probe_examples(examples[0], facts.context), tuned.precision.compute, bool))
+    network.eval()
+    groups = [examples[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(examples), _EXAMPLES_PER_PASS)]
+    packs = (pack for group in _shown(groups, f"{label}: loss") for pack in pack_all(group, network.execution.packing))
+    loss = sum(network(pack)[1].item() for pack in packs) / sum(int(example.supervised.sum()) for example in examples)
+
+    network.configure(network.execution.replace(attention="model"))
+    answers = [""] * len(pairs)
+    for batch in _shown(list(_batches(pairs)), f"{label}: answers"):
+        limit = max(len(pairs[index][1]) for index in batch) + _SLACK_TOKENS
+        completions = complete(model, [pairs[index][0] for index in batch], list(tuned.saved.stop_ids), limit)
+        for index, ids in zip(batch, completions, strict=True):
+            answers[index] = _text(tuned, ids)
+    return loss, answers
+
+
+def _batches(pairs: list[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
+    """Of similar length, so that little is padding."""
+    order = sorted(range(len(pairs)), key=lambda index: -sum(map(len, pairs[index])))
+    while order:
+        size = min(max(_TOKENS_PER_BATCH // sum(map(len, pairs[order[0]])), 1), _EXAMPLES_PER_PASS)
+        yield order[:size]
+        del order[:size]
+
+
+def _shown(items: list[Any], label: str) -> Any:
+    console = Console(stderr=True)
+    return track(items, label, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _text(tuned: Tuned, ids: list[int]) -> str:
+    ids = ids[:-1] if ids and ids[-1] in tuned.saved.stop_ids else ids
+    return str(tuned.tokenizer.decode(ids, skip_special_tokens=True)).strip()

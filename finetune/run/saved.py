@@ -1,0 +1,68 @@
+"""`model/finetune.json` and the model card: what a saved model needs beyond its weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import yaml
+
+from finetune.config.schema import Dtype, Frozen
+from finetune.data.tokenizer import Vocabulary
+from finetune.files import write_text
+from finetune.guards.preflight import versions
+from finetune.run.job import Job
+
+
+class SavedModel(Frozen):
+    format: int = 1
+    base: str
+    revision: str | None
+    is_chat: bool
+    system: str | None
+    stop_ids: tuple[int, ...]
+    compute: Dtype
+    vocabulary: Vocabulary
+
+    @classmethod
+    def read(cls, folder: Path) -> SavedModel:
+        saved = cls.model_validate_json((folder / "finetune.json").read_bytes())
+        return saved.replace(vocabulary=saved.vocabulary.replace(folder=folder))
+
+
+def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
+    saved = SavedModel(
+        base=job.files.name,
+        revision=job.files.commit,
+        is_chat=job.is_chat,
+        system=job.config.data.system,
+        stop_ids=tuple(stop_ids),
+        compute=job.plan.precision.compute,
+        vocabulary=job.vocabulary.replace(folder=Path()),
+    )
+    write_text(folder / "finetune.json", saved.model_dump_json(indent=2))
+    write_text(folder / "README.md", _card(job))
+    return saved
+
+
+def _card(job: Job) -> str:
+    config, is_adapter = job.config, job.config.method != "full"
+    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    header |= {"base_model": job.files.name} if job.files.commit else {}
+    recipe = config.model_dump(mode="json", exclude_defaults=True, include={"method", "lora", "data", "train"})
+    for source in (data := recipe.get("data", {}), *data.get("mix", [])):  # a card gets published; its paths need not
+        source |= {key: Path(source[key]).name for key in ("path", "eval_path") if source.get(key, "").startswith("/")}
+    settings = yaml.safe_dump({"method": config.method} | recipe, sort_keys=False, allow_unicode=True)
+    loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    base = job.files.name if job.files.commit else Path(job.files.name).name
+    return "\n".join([
+        f"---\n{yaml.safe_dump(header)}---\n",
+        f"# {base}, fine-tuned\n",
+        f"Trained with `finetune` ({config.method}, {job.plan.precision.compute}) on {job.plan.workload.examples:,} "
+        f"examples. Base revision: {job.files.commit or 'a local folder'}.\n",
+        f"## Use\n\n    from {loader[0]} import {loader[1]}\n    model = {loader[1]}.from_pretrained(FOLDER)\n",
+        "## Recipe\n",
+        *(f"    {line}" for line in settings.splitlines()),
+        "\n## Versions\n",
+        *(f"- {name} {version}" for name, version in versions().items()),
+        "",
+    ])  # fmt: skip

@@ -1,0 +1,89 @@
+"""A finished run's model, loaded on this machine to answer and to be scored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from finetune.config.compose import compose
+from finetune.data.chat import ChatFormat
+from finetune.data.conversations import Message
+from finetune.data.tokenizer import load_tokenizer
+from finetune.errors import UsageError
+from finetune.hub import ModelFiles, fetch_weights, locate
+from finetune.model.build import load_saved, release
+from finetune.model.generate import complete
+from finetune.plan.hardware import detect
+from finetune.plan.precision import plan_precision, runnable_dtype
+from finetune.run.folder import RunFolder
+from finetune.run.saved import SavedModel
+
+
+class Tuned:
+    def __init__(self, folder: RunFolder) -> None:
+        if not folder.model.is_dir():
+            raise UsageError(f"{folder.path} has no trained model yet.", "Run its command again, which finishes it.")
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.folder, self.plan, self.saved = folder, folder.plan(), SavedModel.read(folder.model)
+        self.config = compose(folder.path / "config.yaml")
+        self.is_adapter = self.plan.method != "full"
+        self.tokenizer = load_tokenizer(folder.model, self.config.model.trust_remote_code)
+        self.hardware = hardware = detect()
+        self.device = torch.device(hardware.kind)
+        compute = runnable_dtype(self.saved.compute, "single", hardware)
+        self.precision = plan_precision(self.plan.method, "single", hardware, self.plan.facts, compute)
+
+    def base_files(self) -> ModelFiles:
+        files = locate(self.saved.base, self.saved.revision)
+        fetch_weights(files)
+        return files
+
+    def load(self, tuned: bool = True) -> Any:
+        """As it was trained: a QLoRA adapter sits on 4-bit weights."""
+        vocabulary, whole = self.saved.vocabulary, tuned and not self.is_adapter
+        model, _ = load_saved(
+            self.folder.model if whole else self.base_files().folder,
+            self.folder.model if tuned and self.is_adapter else None,
+            vocabulary.replace(new_ids=()) if whole else vocabulary,
+            self.plan.facts,
+            self.precision,
+            self.device,
+            self.config.model.trust_remote_code,
+        )
+        model.generation_config.eos_token_id = list(self.saved.stop_ids)
+        return model
+
+    @contextmanager
+    def loaded(self, tuned: bool = True) -> Iterator[Any]:
+        model = self.load(tuned)
+        try:
+            yield model
+        finally:
+            release(model)
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """With the training template and system prompt; or plain, if that is how it was trained."""
+        if not self.saved.is_chat:
+            text, bos = messages[-1]["content"], self.tokenizer.bos_token
+            return list(self.tokenizer.encode(text, add_special_tokens=not (bos and text.startswith(bos))))
+        if self.saved.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.saved.system}, *messages]
+        return list(self.tokenizer.encode(ChatFormat(self.tokenizer).prompt(messages), add_special_tokens=False))
+
+    def answer(
+        self, model: Any, messages: list[Message], max_new_tokens: int, write: Callable[[str], object] | None
+    ) -> str:
+        prompt, context = self.prompt_ids(messages), self.plan.facts.context
+        if not prompt or len(prompt) >= (context or len(prompt) + 1):
+            raise UsageError(f"The prompt has {len(prompt)} tokens, and the model reads 1 to {context}.", "Change it.")
+        streamer = None
+        if write:
+            streamer = transformers.TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+            streamer.on_finalized_text = lambda text, stream_end=False: write(text)
+        (ids,) = complete(model, [prompt], list(self.saved.stop_ids), max_new_tokens, streamer)
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))

@@ -1,0 +1,71 @@
+"""Write and read checkpoints. Tensors are whole and pass through rank 0, so no rank count or shared disk is baked in."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from finetune.files import atomic
+from finetune.run.checkpoints import Progress, checksum, read_progress
+from finetune.train.engine import Engine, Named
+
+_SHARD_BYTES = 2 * 2**30
+
+
+def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
+    if not engine.group.leads:
+        for tensors in (engine.masters(), engine.moments()):
+            for _ in tensors:  # each is a collective
+                pass
+        return
+    with atomic(folder) as partial:
+        partial.mkdir()
+        files = write_shards(engine.masters(), partial, "weights") + write_shards(
+            engine.moments(), partial, "optimizer"
+        )
+        sums = {file.name: checksum(file) for file in files}
+        progress = engine.progress.model_copy(update={"layout": layout, "checksums": sums})
+        (partial / "state.json").write_text(progress.model_dump_json(indent=2))
+
+
+def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = False) -> bool:
+    """Rank 0's `folder` decides, for other nodes may not see it. False if there is none."""
+    group = engine.group
+    progress: Progress | None = group.gather(read_progress(folder) if folder and group.leads else None)[0]
+    if progress is None:
+        return False
+    with ExitStack() as stack:
+        paths = [folder / name for name in progress.checksums] if folder and group.leads else []
+        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+        def fetch(name: str) -> Tensor:
+            engine.on_pass()
+            return group.share(holders[name].get_tensor(name) if group.leads else None)
+
+        engine.restore(fetch, engine.progress if weights_only else progress, weights_only)
+    return True
+
+
+def write_shards(tensors: Named, folder: Path, prefix: str) -> list[Path]:
+    files: list[Path] = []
+    pending: dict[str, Tensor] = {}
+    size = 0
+
+    def flush() -> None:
+        files.append(folder / f"{prefix}-{len(files):05}.safetensors")
+        save_file(pending, files[-1])
+        pending.clear()
+
+    for name, tensor in tensors:
+        pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        if (size := size + tensor.nbytes) >= _SHARD_BYTES:
+            flush()
+            size = 0
+    if pending:
+        flush()
+    return files

@@ -1,0 +1,73 @@
+"""What every stage on a rank shares: the job, its group, and the way back to the parent."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import resource
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.errors import GuardError
+from finetune.findings import Finding, enforce
+from finetune.plan.hardware import GIB
+from finetune.run.folder import RunFolder
+from finetune.run.job import Job, Mailbox
+from finetune.train.group import Group
+
+
+class Context:
+    def __init__(self, job: Job, group: Group, mailbox: Mailbox) -> None:
+        self.job, self.config, self.plan, self.group, self.mailbox = job, job.config, job.plan, group, mailbox
+        self.folder = RunFolder(job.output)
+        self.examples, self.held_out = job.corpus.split()
+        self._last_beat = 0.0
+        self._stop_watching = group.watch_neighbour(self._node_lost) if job.plan.nodes > 1 else lambda: None
+
+    def guards(self, name: str) -> bool:
+        return name not in self.config.guards.skip
+
+    def enforce(self, findings: Iterable[Finding]) -> None:
+        for warning in enforce(findings, self.config.guards.skip, GuardError):
+            self.tell("warning", **dataclasses.asdict(warning))
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        """For what all ranks agree on, so that the user reads it once."""
+        if self.group.leads:
+            self.mailbox.post(kind, **fields)
+
+    def enter(self, phase: str) -> None:
+        self.mailbox.post("phase", phase=phase)
+
+    def beat(self) -> None:
+        if time.monotonic() - self._last_beat > min(10, 6 * self.config.guards.stall_minutes):
+            self._last_beat = time.monotonic()
+            self.mailbox.post("beat")
+
+    def peak_memory_gib(self) -> float:
+        """The largest over ranks. A collective."""
+        return self.group.largest(peak_memory_gib(self.group.device))[0]
+
+    def end_collectives(self) -> None:
+        """From here on each rank may exit in its own time."""
+        self._stop_watching()
+        self.group.largest(0)
+
+    def _node_lost(self, reason: str) -> None:
+        self.mailbox.post("error", type="PeerLost", message=reason)
+        os._exit(1)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Tensors on a GPU; the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / GIB
+    status = Path("/proc/self/status")  # on Linux, getrusage would count what the parent held when it forked
+    if found := re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else ""):
+        return int(found[1]) * 1024 / GIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / GIB

@@ -1,0 +1,88 @@
+"""Save the model, read it back, and only then give it its name."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from finetune.data.packs import make_pack
+from finetune.data.tokenizer import load_tokenizer
+from finetune.files import atomic, remove
+from finetune.guards.proof import probe_examples
+from finetune.guards.saved import check_files, check_outputs
+from finetune.model.build import load_saved, release
+from finetune.model.generate import complete
+from finetune.model.network import Network
+from finetune.model.probe import observe
+from finetune.model.save import collect, write_model
+from finetune.plan.hardware import GIB
+from finetune.plan.memory import whole_weights_bytes
+from finetune.run.saved import describe_model
+from finetune.train.context import Context
+from finetune.train.engine import Engine
+
+_SAMPLE_TOKENS = 48
+_TEXT_PROMPT_TOKENS = 24
+
+
+def finish(context: Context, engine: Engine) -> None:
+    job, plan, network = context.job, context.plan, engine.network
+    probe = [make_pack([example]) for example in probe_examples(context.examples[0], plan.facts.context)]
+    in_memory = observe(network, engine.forward, probe)
+    state = collect(network, engine.masters(), keep=context.group.leads)
+    context.tell("memory", peak_gib=context.peak_memory_gib())
+    context.end_collectives()
+    if not context.group.leads:
+        return
+    remove(context.folder.model)  # from an attempt that was killed between this save and its summary
+    with atomic(context.folder.model) as folder:
+        stop_ids = write_model(folder, network.model, state, job.files, job.vocabulary, job.is_chat)
+        describe_model(folder, job, stop_ids)
+        context.beat()
+        context.enforce(check_files(folder, state, job.files.folder))
+        del state
+        engine.release()
+        if whole_weights_bytes(plan.facts, plan.precision) / GIB > 0.9 * plan.memory.usable_gib:
+            context.tell("note", text="The model does not fit one device, so its files were checked but not run.")
+        elif context.guards("saved_model") or context.config.eval.samples:
+            reloaded, missing = _reload(context, folder)
+            execution = network.execution.replace(recompute=0)
+            tuned = Network(reloaded, plan.facts, execution, context.group.device)
+            tuned.calibrate(tuned)
+            context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, missing, plan.precision.compute))
+            tuned.configure(execution.replace(attention="model"))
+            _sample(context, tuned.eval().model, stop_ids)
+
+
+def _reload(context: Context, saved: Path | None) -> tuple[Any, list[str]]:
+    job, plan = context.job, context.plan
+    base, adapter = (saved, None) if saved and plan.method == "full" else (job.files.folder, saved)
+    vocabulary = job.vocabulary.replace(new_ids=()) if base == saved else job.vocabulary
+    trusted = job.config.model.trust_remote_code
+    return load_saved(base, adapter, vocabulary, plan.facts, plan.precision, context.group.device, trusted)
+
+
+def _sample(context: Context, model: Any, stop_ids: list[int]) -> None:
+    source, job = context.held_out if len(context.held_out) else context.examples, context.job
+    examples = [source[index] for index in range(min(context.config.eval.samples, len(source)))]
+    if not examples:
+        return
+    if job.is_chat:
+        pairs = [example.last_answer() for example in examples]
+    else:
+        cuts = [min(_TEXT_PROMPT_TOKENS, len(example.ids) // 2) for example in examples]
+        pairs = [
+            (e.ids[:cut].tolist(), e.ids[cut:][:_SAMPLE_TOKENS].tolist()) for e, cut in zip(examples, cuts, strict=True)
+        ]
+    prompts = [prompt for prompt, _ in pairs]
+    after = complete(model, prompts, stop_ids, _SAMPLE_TOKENS)
+    if context.plan.method == "full":
+        release(model)
+        model, _ = _reload(context, None)
+    with nullcontext() if context.plan.method == "full" else model.disable_adapter():
+        before = complete(model, prompts, stop_ids, _SAMPLE_TOKENS)
+    tokenizer = load_tokenizer(job.vocabulary.folder, job.config.model.trust_remote_code)
+    for (prompt, expected), old, new in zip(pairs, before, after, strict=True):
+        texts = tokenizer.batch_decode([prompt, expected, old, new], skip_special_tokens=True)
+        context.tell("sample", sample=dict(zip(("prompt", "expected", "before", "after"), texts, strict=True)))

@@ -1,0 +1,53 @@
+"""A rank's entry point: `python -m finetune.train.rank MAILBOX`. It reports to the parent and never to the terminal."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from finetune.errors import FinetuneError
+from finetune.files import redact
+from finetune.lifeline import die_with_parent
+from finetune.run.job import STOP_SIGNALS, Job, Mailbox
+
+
+def main(folder: Path) -> int:
+    die_with_parent(int(os.environ["FINETUNE_PARENT"]))
+    name = f"rank-{os.environ.get('RANK', 0)}"
+    mailbox = Mailbox(folder, name)
+    for number in STOP_SIGNALS:  # a scheduler signals every process; the parent turns that into an orderly stop
+        signal.signal(number, signal.SIG_IGN)
+    job = Job.model_validate_json((folder / "job.json").read_bytes())
+    log = (job.output / "logs" / f"{name}.log").open("a")
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)
+    mailbox.post("hello", pid=os.getpid())
+    try:
+        from finetune.train.context import Context
+        from finetune.train.group import Group
+        from finetune.train.stages import run_rank
+
+        run_rank(Context(job, Group.join(job.plan.hardware.kind), mailbox))
+    except Exception as error:
+        fields = {"message": redact(str(error))[:2000], "type": type(error).__name__}
+        if isinstance(error, FinetuneError):
+            fields |= {"what": error.what, "fix": error.fix, "evidence": error.evidence, "guard": error.guard or ""}
+        trace = redact(traceback.format_exc())
+        try:
+            print(trace, file=sys.stderr, flush=True)
+        finally:  # the disk that holds the log may be the one that is full
+            mailbox.post("error", **fields)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    code = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(code)  # an orderly exit would wait on collectives that a failed peer never joins

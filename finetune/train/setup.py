@@ -1,0 +1,86 @@
+"""Check that the ranks agree and can talk, then build the model and its engine."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from finetune.findings import Finding
+from finetune.guards.audit import audit_model, auditing_activations
+from finetune.guards.preflight import versions
+from finetune.guards.weights import check_complete
+from finetune.model.build import build_network
+from finetune.plan.precision import is_zero
+from finetune.train.context import Context
+from finetune.train.engine import Engine, ReplicatedEngine
+
+_ALL_REDUCE_SECONDS = 120
+_ALL_REDUCE_VALUES = 1 << 20
+
+
+def check_group(context: Context) -> None:
+    group, plan = context.group, context.plan
+    if group.size != plan.world_size:
+        raise RuntimeError(f"The launcher started {group.size} ranks, and the plan has {plan.world_size}.")
+    if group.size > 1 and context.guards("all_reduce"):
+        context.enforce(_check_all_reduce(context))
+    own = (
+        context.job.identity | versions() | plan.execution.model_dump() | plan.precision.model_dump(exclude={"reason"})
+    )
+    # The loop takes its collective decisions from these.
+    schedule = context.config.model_dump(include={"eval": True, "guards": {"skip"}, "train": {"save_every"}})
+    first, *others = group.gather(own | schedule)
+    for rank, other in enumerate(others, 1):
+        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+            evidence = "\n".join(
+                f"{key}: {first.get(key)} on rank 0, {other.get(key)} on rank {rank}" for key in differing
+            )
+            fix = "Run the same command, data and installation everywhere; on unlike cards, set those keys yourself."
+            context.enforce([Finding("agreement", "The nodes were not given the same job.", evidence, fix)])
+
+
+def start_engine(context: Context) -> Engine:
+    job, config, plan, group = context.job, context.config, context.plan, context.group
+    torch.manual_seed(config.train.seed)
+    engine: Engine
+    if is_zero(plan.strategy):
+        from finetune.train import zero
+
+        with zero.loading(plan, config.train):
+            network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)
+        engine = zero.ZeroEngine(network, group, plan, config.train)
+    else:
+        network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)
+        engine = ReplicatedEngine(network, group, plan.precision, config.train)
+    engine.on_pass = context.beat
+    context.enforce(check_complete(missing))
+    context.enforce(audit_model(network, plan.precision))
+    with auditing_activations(network, plan.precision, context.enforce):
+        if not network.calibrate(engine.forward):
+            what = "This model treats its logits in a way that the chunked loss cannot, so it holds them all."
+            evidence = "they are neither scaled nor capped alike"
+            context.enforce(
+                [Finding("fast_paths", what, evidence, "Lower train.pack_tokens if memory runs out.", False)]
+            )
+    return engine
+
+
+def _check_all_reduce(context: Context) -> Iterator[Finding]:
+    group, total = context.group, list[float]()
+
+    def reduce() -> None:
+        values = group.add(torch.full((_ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device))
+        total.extend((values.min().item(), values.max().item()))
+
+    started, worker = time.monotonic(), threading.Thread(target=reduce, daemon=True)
+    worker.start()
+    worker.join(_ALL_REDUCE_SECONDS)
+    expected, seconds = group.size * (group.size + 1) / 2, time.monotonic() - started
+    print(f"all-reduce of {4 * _ALL_REDUCE_VALUES} bytes took {seconds:.3f} s")
+    if total != [expected, expected]:
+        evidence = f"the sum is {total}, not {expected}" if total else f"there was no result after {seconds:.0f} s"
+        fix = "Set NCCL_P2P_DISABLE=1; between machines, check NCCL_SOCKET_IFNAME and the firewall."
+        yield Finding("all_reduce", "The ranks cannot add a tensor together.", evidence, fix)

@@ -1,0 +1,83 @@
+"""A rank's work from top to bottom: build, audit, rehearse, step, save, verify."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from finetune.data.packs import pack_all
+from finetune.guards.audit import audit_model, auditing_activations
+from finetune.plan.flops import pack_flops
+from finetune.train import rehearsal
+from finetune.train.checkpoint import load_checkpoint
+from finetune.train.context import Context
+from finetune.train.engine import Engine
+from finetune.train.finish import finish
+from finetune.train.loop import Loop
+from finetune.train.setup import check_group, start_engine
+from finetune.train.trackers import Trackers
+
+
+def run_rank(context: Context) -> None:
+    engine = ready_engine(context)
+    signal = 0
+    if context.job.mode == "train":
+        signal = _train(context, engine)
+    elif context.job.mode == "bench":
+        _time_steps(context, engine)
+    else:
+        context.tell("memory", peak_gib=context.peak_memory_gib())
+    context.mailbox.post("done", signal=signal, step=engine.progress.step, best_step=engine.progress.best_step)
+
+
+def ready_engine(context: Context) -> Engine:
+    context.enter("loading")
+    check_group(context)
+    engine = start_engine(context)
+    network, precision = engine.network, context.plan.precision
+    context.enter("rehearsing")
+    rehearsal.check_vocabulary(context, engine)
+    if context.guards("rehearsal"):
+        rehearsal.prove(context, engine)
+    with auditing_activations(network, precision, context.enforce):
+        engine.idle_step()
+    context.enforce(audit_model(network, precision, engine.own_masters()))
+    if context.guards("rehearsal"):
+        rehearsal.rehearse(context, engine)
+    engine.reset()
+    return engine
+
+
+def _train(context: Context, engine: Engine) -> int:
+    load_checkpoint(engine, context.job.resume)
+    trackers = Trackers(context)
+    context.enter("training")
+    try:
+        signal = Loop(context, engine, trackers.log).run()
+    finally:
+        trackers.close()
+    if signal:
+        context.end_collectives()
+    else:
+        context.enter("saving")
+        finish(context, engine)
+    return signal
+
+
+def _time_steps(context: Context, engine: Engine) -> None:
+    """The run's own steps, guards included, with no evaluation and no checkpoint."""
+    loop, plan = Loop(context, engine, lambda _: None), context.plan
+    adapters = None if plan.method == "full" else plan.trainable_parameters
+    context.enter("training")
+    for step in range(1, loop.steps + 1):
+        started = time.perf_counter()
+        loop.step(step)
+        context.group.largest(context.mailbox.stop_requested(), False)
+        if context.group.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds, examples = time.perf_counter() - started, loop.order.step(step)
+        packs = pack_all(examples, engine.network.execution.packing)
+        flops = sum(pack_flops(pack, plan.facts, adapters) for pack in packs)
+        context.tell("timing", seconds=seconds, tokens=sum(len(example.ids) for example in examples), flops=flops)
+    context.tell("memory", peak_gib=context.peak_memory_gib())

@@ -1,0 +1,131 @@
+"""ZeRO stages 2 and 3, on DeepSpeed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from finetune.config.schema import Train
+from finetune.data.packs import Pack
+from finetune.model.network import Network
+from finetune.model.upstream import skip_deepspeed_shm_build
+from finetune.plan.engine import deepspeed_config
+from finetune.plan.precision import shards_weights
+from finetune.plan.schema import Plan
+from finetune.train.engine import Engine, Fetch, Named, state_tensors
+from finetune.train.group import Group
+from finetune.train.optimizer import make_optimizer, parameter_groups
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq")
+
+
+@contextmanager
+def loading(plan: Plan, train: Train) -> Iterator[None]:
+    """Under ZeRO-3, an unquantized model that is loaded inside this goes straight into its shards."""
+    skip_deepspeed_shm_build()
+    deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
+    sharded = shards_weights(plan.strategy) and plan.method in ("lora", "full")
+    _registered = HfDeepSpeedConfig(deepspeed_config(plan, train)) if sharded else None  # held by a weak reference
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+
+
+class ZeroEngine(Engine):
+    lockstep = True
+
+    def __init__(self, network: Network, group: Group, plan: Plan, train: Train) -> None:
+        super().__init__(network, group, plan.precision, train)
+        self._trainable, self._stage3 = network.trainable(), shards_weights(plan.strategy)
+        if self._stage3:
+            # A block is gathered as one, so nothing inside it (a choice of experts, a loop over slices) can differ
+            # between ranks in the collectives it causes. The same goes for peft's wrappers around embeddings.
+            for module in (*network.blocks, network.head, network.base.get_input_embeddings()):
+                fragments.set_z3_leaf_module(module, True)
+        if plan.strategy == "zero3_offload" and train.optimizer == "adamw" and _cpu_adam_is_built():
+            groups = parameter_groups(self._trainable.values(), train.weight_decay)
+            self.optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=0.0)
+        else:
+            self.optimizer = make_optimizer(self._trainable.values(), train)
+        self._engine, *_ = deepspeed.initialize(
+            model=network, optimizer=self.optimizer, config=deepspeed_config(plan, train)
+        )
+
+    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        return self._engine(pack)  # type: ignore[no-any-return]
+
+    def masters(self) -> Named:
+        return ((name, fragments.safe_get_full_fp32_param(parameter)) for name, parameter in self._trainable.items())
+
+    def moments(self) -> Named:
+        if self.train.optimizer != "adamw":
+            yield from ((name, self.group.share(own, rank)) for name, rank, own in self._shard_moments())
+            return
+        for name, parameter in self._trainable.items():
+            yield from (
+                (f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key)) for key in _ADAM_STATE
+            )
+
+    def release(self) -> None:
+        self._engine.destroy()
+        super().release()
+
+    def _backward(self, objective: Tensor, scale: float, last: bool) -> None:
+        if self.precision.loss_scaling:
+            self._engine.optimizer.loss_scale = scale
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(objective * self.group.size)  # DeepSpeed averages over ranks
+
+    def _update(self, scale: float) -> float:
+        self._engine.step()
+        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    def _load_masters(self, fetch: Fetch) -> None:
+        for name, parameter in self._trainable.items():
+            if self._stage3:
+                fragments.safe_set_local_fp32_param(parameter, self._own_shard(parameter, fetch(name)))
+            else:
+                fragments.safe_set_full_fp32_param(parameter, fetch(name))
+
+    def _load_moments(self, fetch: Fetch) -> None:
+        if self.train.optimizer != "adamw":
+            for name, _, own in self._shard_moments():
+                value = fetch(name)
+                if own is not None:
+                    own.copy_(value)
+            return
+        for name, parameter in self._trainable.items():
+            for key in _ADAM_STATE:
+                value = fetch(f"{name}/{key}")
+                if self._stage3:
+                    fragments.safe_set_local_optimizer_state(parameter, self._own_shard(parameter, value), key)
+                else:
+                    fragments.safe_set_full_optimizer_state(parameter, value, key)
+
+    def _shard_moments(self) -> Iterator[tuple[str, int, Tensor | None]]:
+        """Every rank's state tensors in turn, with the tensor itself on the rank that owns it."""
+        states = enumerate(self.optimizer.state.values())
+        own = {f"{index}/{key}": value for index, state in states for key, value in state_tensors(state)}
+        for rank, names in enumerate(self.group.gather(list(own))):
+            yield from ((f"rank{rank}/{name}", rank, own[name] if rank == self.group.rank else None) for name in names)
+
+    def _own_shard(self, parameter: Any, whole: Tensor) -> Tensor:
+        size = parameter.ds_tensor.ds_numel
+        own = whole.flatten()[size * self.group.rank : size * (self.group.rank + 1)]
+        return nn.functional.pad(own, (0, size - len(own)))
+
+
+def _cpu_adam_is_built() -> bool:
+    """It is faster than PyTorch's, but takes minutes to compile, so it is used only where it was built ahead."""
+    from deepspeed.git_version_info import installed_ops
+
+    return bool(installed_ops.get("cpu_adam"))
