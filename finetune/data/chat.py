@@ -142,6 +142,12 @@ class ChatFormat:
         return all(f"{_MARK}{number}" in text for number in (1, 2, 3))
 
 
+def added_bos(tokenizer: Any) -> str:
+    """The token that the tokenizer puts before plain text, if it has that habit."""
+    adds_one = tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return str(tokenizer.bos_token) if adds_one else ""
+
+
 def uses_tools(conversation: Conversation) -> bool:
     messages, tools = conversation
     return bool(tools) or any("tool_calls" in message or message["role"] == "tool" for message in messages)

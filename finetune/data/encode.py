@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.chat import ChatFormat, uses_tools
+from finetune.data.chat import ChatFormat, added_bos, uses_tools
 from finetune.data.conversations import Conversation
 from finetune.data.records import Document, Malformed
 from finetune.data.scan import Item, skip_reason
@@ -50,8 +50,7 @@ class Encoder:
         self._format = ChatFormat(tokenizer)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        bos = tokenizer.bos_token_id
-        self._bos = [bos] if bos is not None and tokenizer.encode("a")[0] == bos else []
+        self._bos = [tokenizer.bos_token_id] if added_bos(tokenizer) else []
 
     def encode(self, items: list[Item]) -> Encoded:
         out = Encoded()

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from finetune.config.schema import Frozen, Model
-from finetune.data.chat import CHATML, PLAIN, ChatFormat
+from finetune.data.chat import CHATML, PLAIN, ChatFormat, added_bos
 from finetune.errors import ConfigError, UsageError
 from finetune.files import atomic, cache_folder, digest, write_text
 from finetune.hub import ModelFiles
@@ -68,8 +68,7 @@ class TokenizerSetup:
         needed = ["<|im_start|>", "<|im_end|>"] if name == "chatml" else []
         trained = list(dict.fromkeys([*self._model.new_tokens, *(token for token in needed if token not in known)]))
         if name != "own":
-            adds_bos = tokenizer.bos_token is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            bos = "{{ bos_token }}" if adds_bos and name in ("plain", "chatml") else ""
+            bos = "{{ bos_token }}" if added_bos(tokenizer) and name in ("plain", "chatml") else ""
             tokenizer.chat_template = bos + (self._template or PLAIN)
         for token in trained:
             is_control = re.fullmatch(r"<\|.*\|>", token) is not None or token in tokenizer.get_chat_template()

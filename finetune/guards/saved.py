@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from finetune.config.schema import Dtype
 from finetune.findings import Finding
 from finetune.guards.proof import TOLERANCE
 from finetune.guards.weights import listed
-from finetune.hub import weight_files
 from finetune.model.adapters import saved_name
 from finetune.model.probe import Outputs
+from finetune.model.shards import Checkpoint
 
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
 
@@ -24,9 +24,12 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path) -> Iterato
     is_adapter = (folder / "adapter_config.json").exists()
     expected = {saved_name(name): tensor for name, tensor in trained.items()}
     sizes: dict[str, int] = {}
-    changed = not is_adapter and _differs_from(base, folder)
+    changed = False
     try:
-        for name, tensor in _tensors(folder):
+        saved = Checkpoint(folder)
+        changed = not is_adapter and _differs_from(Checkpoint(base), saved)
+        for name in saved:
+            tensor = saved[name]
             sizes[name] = tensor.numel()
             changed |= ".lora_B." in name and bool(tensor.any())
             if not tensor.numel() or not tensor.isfinite().all():
@@ -57,23 +60,8 @@ def _bad(what: str, evidence: str) -> Finding:
     return Finding("saved_model", f"The saved model {what}.", evidence, _FIX)
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-
-
-def _differs_from(base: Path, folder: Path) -> bool:
+def _differs_from(base: Checkpoint, saved: Checkpoint) -> bool:
     """True also when no tensor can be paired by name, since then nothing shows the two to be the same."""
-    readable = [path for path in weight_files(base) if path.suffix == ".safetensors"]
-    originals = {name: file for file in (safe_open(path, "pt") for path in readable) for name in file.keys()}  # noqa: SIM118
-    compared = False
-    try:
-        for name, tensor in _tensors(folder):
-            if name in originals:
-                original, compared = originals[name].get_tensor(name), True
-                if original.shape != tensor.shape or not torch.equal(torch.empty_like(tensor).copy_(original), tensor):
-                    return True
-    except (SafetensorError, OSError):
-        return True
-    return not compared
+    pairs = ((base[name], saved[name]) for name in saved if name in base)
+    same = (old.shape == new.shape and torch.equal(torch.empty_like(new).copy_(old), new) for old, new in pairs)
+    return not (next(same, False) and all(same))

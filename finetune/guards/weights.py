@@ -26,15 +26,15 @@ def check_complete(missing: list[str]) -> Iterator[Finding]:
         )
 
 
-def check_tokens(network: Network, frozen: dict[int, str]) -> Iterator[Finding]:
-    """`frozen` holds the control tokens that the data uses and no optimizer will touch."""
+def check_tokens(network: Network, used: dict[int, str], all_train: bool) -> Iterator[Finding]:
+    """`used` holds the control tokens of the data, other than those in `model.new_tokens`."""
     norms = embedding_norms(network)
-    typical = norms.median().item()
-    if untrained := [token for index, token in frozen.items() if norms[index] < _UNTRAINED * typical]:
+    floor = 0 if all_train else _UNTRAINED * norms.median().item()
+    if untrained := [token for index, token in used.items() if index >= len(norms) or norms[index] < floor]:
         yield Finding(
             "untrained_tokens",
-            "The data uses tokens whose embeddings were never trained, and the adapter leaves them frozen.",
-            f"{listed(untrained)}: under {_UNTRAINED:.0%} of the typical norm",
+            "The data uses tokens whose embeddings were never trained, and this run would not train them.",
+            f"{listed(untrained)}: absent, or under {_UNTRAINED:.0%} of the typical norm",
             f"Train them with 'model.new_tokens={','.join(untrained)}', or use the instruct model.",
         )
 

@@ -35,13 +35,21 @@ def facts_of(shape: Shape, model: Model) -> Facts:
 
 
 def miniature_of(shape: Shape, model: Model) -> Path:
-    folder = cache_folder("miniatures") / _key(shape, model)
+    return _random_checkpoint(shape, model, shrunk=True)
+
+
+def random_weights_of(shape: Shape, model: Model) -> Path:
+    return _random_checkpoint(shape, model, shrunk=False)
+
+
+def _random_checkpoint(shape: Shape, model: Model, shrunk: bool) -> Path:
+    folder = cache_folder("random") / _key(shape, model, shrunk)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            from finetune.model.miniature import write_miniature
+            from finetune.model.miniature import write_full_size, write_miniature
 
             with atomic(folder) as partial:
-                write_miniature(shape, partial, model.trust_remote_code)
+                (write_miniature if shrunk else write_full_size)(shape, partial, model.trust_remote_code)
     return folder
 
 

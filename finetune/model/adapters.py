@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from finetune.config.schema import Config
 from finetune.model import structure
 from finetune.model.load import cast_parameters, gathered, shape_of
+from finetune.model.upstream import peft_reading_gathered_tokens
 from finetune.plan.facts import Facts, lora_targets
 from finetune.plan.precision import Precision
 
@@ -37,7 +39,10 @@ def make_trainable(model: Any, config: Config, facts: Facts, precision: Precisio
         target_modules=_target_modules(model, config, facts),
         trainable_token_indices={names[table]: trained_ids for table in tables} if trained_ids else None,
     )
-    adapted = get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    with ExitStack() as stack, peft_reading_gathered_tokens():
+        for table in tables if trained_ids else []:
+            stack.enter_context(gathered(table.weight))
+        adapted = get_peft_model(model, adapter, autocast_adapter_dtype=False)
     cast_parameters(adapted, precision)
     _seed_adapter(adapted, config.train.seed)
     return adapted

@@ -12,24 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from finetune.model.quantized import dense_weight, is_quantized
 
 
-def fuse_linears(model: nn.Module) -> None:
+def fuse_linears(model: Any) -> None:
     for module in model.modules():
         if is_quantized(module):
             module.forward = partial(_frozen_forward, module)
-        elif _is_plain_lora(module):
-            module.forward = partial(_lora_forward, module)
+        elif "default" in getattr(module, "lora_A", ()) and _is_ordinary(module.base_layer):
+            if module.use_dora["default"]:
+                module.forward = partial(_dora_forward, module)
+            elif isinstance(module.lora_dropout["default"], nn.Identity):  # else peft's forward adds to the frozen node
+                module.forward = partial(_lora_forward, module)
 
 
-def _is_plain_lora(module: Any) -> bool:
-    """DoRA and dropout stay with peft's forward, on top of the frozen node."""
-    if "default" not in getattr(module, "lora_A", ()) or module.lora_variant:
-        return False
-    own_forward = type(module.base_layer).__name__ not in ("Linear", "Conv1D") and not is_quantized(module.base_layer)
-    return isinstance(module.lora_dropout["default"], nn.Identity) and not own_forward
+def _is_ordinary(layer: nn.Module) -> bool:
+    """A subclass may compute something else."""
+    return type(layer) in (nn.Linear, Conv1D) or is_quantized(layer)
 
 
 def _frozen_forward(layer: nn.Module, x: Tensor) -> Tensor:
@@ -41,6 +42,21 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
         return layer.base_layer(x)  # type: ignore[no-any-return]
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     return _FrozenLinear.apply(x, layer.base_layer, down, up, layer.scaling["default"])  # type: ignore[no-any-return]
+
+
+def _dora_forward(layer: Any, x: Tensor) -> Tensor:
+    """peft's result, without its identity matrix as wide as the input or a second dense weight."""
+    base, dropout = layer.base_layer, layer.lora_dropout["default"]
+    if layer.disable_adapters:
+        return base(x)  # type: ignore[no-any-return]
+    with torch.no_grad():
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        merged = torch.addmm(dense_weight(base, x.dtype), up, down, alpha=layer.scaling["default"])
+        norms = torch.linalg.vector_norm(merged, dim=1)
+        del merged
+    dropped, bias = dropout(x), 0 if base.bias is None else base.bias
+    output = (_lora_forward(layer, dropped) - bias) * (layer.lora_magnitude_vector["default"].weight / norms) + bias
+    return output if dropped is x else output + base(x) - base(dropped)  # type: ignore[no-any-return]
 
 
 class _FrozenLinear(torch.autograd.Function):

@@ -56,10 +56,11 @@ def cast_parameters(model: nn.Module, precision: Precision) -> None:
 @torch.no_grad()
 def add_tokens(model: Any, vocabulary: Vocabulary) -> None:
     """Each new token starts as the mean of the others, which leaves the model's predictions almost as they were."""
-    known = min(vocabulary.size - len(vocabulary.new_ids), shape_of(model.get_input_embeddings().weight)[0])
-    unseen = sorted({*vocabulary.new_ids, *range(known, vocabulary.size)})
-    if vocabulary.size > shape_of(model.get_input_embeddings().weight)[0]:
+    rows = shape_of(model.get_input_embeddings().weight)[0]
+    known, unseen = min(vocabulary.size - len(vocabulary.new_ids), rows), list(vocabulary.new_ids)
+    if max(vocabulary.trained_ids, default=0) >= rows:
         model.resize_token_embeddings(vocabulary.size, mean_resizing=False)
+        unseen = list(range(known, vocabulary.size))
     if unseen:
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
             for table in layer.parameters():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from finetune.data.sources import SAMPLE
+from finetune.data.tokenizer import load_tokenizer
 from finetune.model import structure
+from finetune.model.shards import write_checkpoint
 
 LAYERS, HIDDEN, CONTEXT = 2, 64, 512
+_NOISE = 1_000_003  # a prime, so that rows do not repeat
 
 _SIZES = {
     "num_hidden_layers": LAYERS,
@@ -41,6 +45,31 @@ def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_co
     settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     quantization = settings.pop("quantization_config", None)
     write_random(type(real).from_dict(settings), folder, tokenizer, quantization, trust_remote_code)
+
+
+def write_full_size(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
+    """For benchmarks. Written a tensor at a time from one block of noise, so a 70B needs neither the RAM nor the wait."""
+    transformers.logging.set_verbosity_error()
+    config = structure.load_config(source, trust_remote_code)
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config
+    with torch.device("meta"):
+        outline = structure.build(config, trust_remote_code)
+    generator = torch.Generator().manual_seed(0)
+    largest = max(parameter.numel() for parameter in outline.parameters())
+    noise = (torch.randn(_NOISE, generator=generator) * 0.02).bfloat16().repeat(largest // _NOISE + 2)
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in outline.named_parameters():
+            start = int(torch.randint(_NOISE, (), generator=generator))
+            values = noise[start : start + parameter.numel()].view(parameter.shape)
+            yield name, values + 1 if parameter.ndim == 1 and name.endswith("weight") else values
+
+    config.save_pretrained(folder)
+    write_checkpoint(tensors(), folder)
+    own = isinstance(source, Path) and (source / "tokenizer_config.json").exists()
+    tokenizer = load_tokenizer(source, trust_remote_code) if own and isinstance(source, Path) else stand_in_tokenizer()
+    tokenizer.save_pretrained(folder)
 
 
 def write_random(

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune.model import structure
 from finetune.model.dtypes import TORCH
-from finetune.model.upstream import import_bitsandbytes, keep_4bit_layout
+from finetune.model.upstream import import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
 from finetune.plan.precision import Precision
 
 bnb: Any = import_bitsandbytes()
@@ -35,6 +35,7 @@ def quantization_config(precision: Precision, skipped: list[str]) -> Any:
 def conform(model: nn.Module, precision: Precision) -> None:
     """Give 4-bit layers the plan's dtypes, whatever a pre-quantized checkpoint chose. The bytes do not change."""
     keep_4bit_layout(model)
+    keep_8bit_scales(model)
     if precision.storage is None:
         return
     storage, compute = TORCH[precision.storage], TORCH[precision.compute]
@@ -109,7 +110,7 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(layer, bnb.nn.Linear4bit):
         return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)  # type: ignore[no-any-return]
     if isinstance(layer, bnb.nn.Linear8bitLt):
-        return _from_int8(layer.weight.data, layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB, dtype)
+        return _from_int8(layer.weight.data, layer.state.SCB, dtype)
     weight: Tensor = layer.weight
     return weight.T if isinstance(layer, Conv1D) else weight
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def import_bitsandbytes() -> ModuleType:
@@ -13,9 +18,12 @@ def import_bitsandbytes() -> ModuleType:
     hide = "bitsandbytes" not in sys.modules and "kernels" not in sys.modules
     if hide:
         sys.modules["kernels"] = None  # type: ignore[assignment]
+    complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    complaints.disabled = True
     try:
         import bitsandbytes
     finally:
+        complaints.disabled = False
         if hide:
             del sys.modules["kernels"]
     return bitsandbytes  # type: ignore[no-any-return]
@@ -28,11 +36,36 @@ def keep_4bit_layout(model: nn.Module) -> None:
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
+def keep_8bit_scales(model: Any) -> None:
+    """On a CPU, peft's DoRA replaces an 8-bit weight with a copy that has no scales, unless the layer holds them."""
+    for module in model.modules():
+        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+            module.init_8bit_state()
+
+
 def skip_deepspeed_shm_build() -> None:
     """DeepSpeed compiles a shared-memory op at every cold start on a CPU, and a killed build stalls the next run."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def link_zero2_state(zero_optimizer: Any) -> None:
+    """ZeRO-2 links optimizer state to parameters once the first group has stepped, so later groups never get it."""
+    zero_optimizer._hp_optimizer_states_linked = False
+    zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+
+@contextmanager
+def peft_reading_gathered_tokens() -> Iterator[None]:
+    """Under ZeRO-3 peft gathers trainable tokens onto a CUDA device, even if there is none. We gather them for it."""
+    from peft.tuners.trainable_tokens import layer
+
+    original, layer.check_deepspeed_zero3_enabled = layer.check_deepspeed_zero3_enabled, lambda: False
+    try:
+        yield
+    finally:
+        layer.check_deepspeed_zero3_enabled = original
 
 
 def let_accelerate_use_a_held_port() -> None:

@@ -158,7 +158,7 @@ def _recompute_levels(problem: Problem, strategy: Strategy, offload: bool) -> li
 def _always_recomputed(problem: Problem, strategy: Strategy) -> str | None:
     if problem.facts.fused_experts and problem.config.method in ("qlora", "lora8bit"):
         return "quantized experts would otherwise stay dequantized until the backward pass"
-    if shards_weights(strategy) and (problem.facts.fused_experts or problem.config.lora.dora):
+    if shards_weights(strategy) and (problem.facts.fused_experts or problem.config.lora.dropout):
         return "autograd would otherwise hold every gathered weight until the backward pass"
     return None
 

@@ -174,7 +174,7 @@ class MemoryModel:
             else layer + self._dequantized_experts - (tokens - sliced) * self._mlp_saved - row * bool(inputs)
         )
         in_mlp = sliced * self._mlp_working + (2 + 2 * (sliced < tokens)) * row
-        weight = self._largest_in_block * self._bytes * (self._quantized + self._full + self.config.lora.dora * 3)
+        weight = self._largest_in_block * self._bytes * (self._quantized + self._full + self.config.lora.dora)
         waiting = facts.embedding * self._bytes * (self._head_trains and facts.tied)  # for the embedding's half
         in_block = (kept + rebuilt + in_mlp + weight, waiting)
         at_embedding = (row + self._head_trains * facts.embedding * self._bytes * (1 + facts.tied), waiting)
@@ -189,7 +189,7 @@ class MemoryModel:
         attention = 2 * queries + (3 * queries if repeated else 2 * keys)
         projected = facts.hidden * self._trains(lambda linear: linear.inputs == facts.hidden) * 2
         ranks = sum(target.count for target in self._targets) / facts.layers * self.config.lora.r
-        unfused = self.config.lora.dora * 3 + (self.config.lora.dropout > 0) * 1.5
+        unfused = self.config.lora.dora + (self.config.lora.dropout > 0) * 1.5
         extra = unfused * sum(target.count * (target.inputs + target.outputs) / 2 for target in self._targets)
         return norms + self._bytes * (attention + projected + ranks + extra / facts.layers)
 

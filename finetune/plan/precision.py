@@ -89,9 +89,16 @@ def plan_precision(
     )
 
 
-def merged_dtype(trained_in: Dtype) -> Dtype:
-    """Served models are 16-bit, in the dtype the adapter was trained against where that was one."""
-    return "bf16" if trained_in == "fp32" else trained_in
+def merged_dtype(trained_in: Dtype, checkpoint: str | None) -> Dtype:
+    """Served models are 16-bit: the dtype that was trained in, or else the one that rounds the checkpoint least."""
+    if trained_in != "fp32":
+        return trained_in
+    return "fp16" if checkpoint == "float16" else "bf16"
+
+
+def comparison_precision(trained: Precision, facts: Facts, hardware: Hardware) -> Precision:
+    """For holding two unquantized models against each other."""
+    return plan_precision("lora", "single", hardware, facts.replace(quantized_bits=None), trained.compute)
 
 
 def _compute(hardware: Hardware, requested: Dtype | Literal["auto"]) -> tuple[Dtype, str]:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from finetune.config.compose import compose
-from finetune.data.chat import ChatFormat
+from finetune.data.chat import ChatFormat, added_bos
 from finetune.data.conversations import Message
 from finetune.data.tokenizer import load_tokenizer
 from finetune.errors import UsageError
@@ -66,19 +66,27 @@ class Tuned:
         finally:
             release(model)
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message]) -> str:
         """With the training template and system prompt; or plain, if that is how it was trained."""
         if not self.saved.is_chat:
-            text, bos = messages[-1]["content"], self.tokenizer.bos_token
-            return list(self.tokenizer.encode(text, add_special_tokens=not (bos and text.startswith(bos))))
+            bos = added_bos(self.tokenizer)
+            return bos + str(messages[-1]["content"]).removeprefix(bos)
         if self.saved.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.saved.system}, *messages]
-        return list(self.tokenizer.encode(ChatFormat(self.tokenizer).prompt(messages), add_special_tokens=False))
+        return ChatFormat(self.tokenizer).prompt(messages)
+
+    def starts_with_bos(self) -> bool:
+        """Whether the tokenizer adds one to plain text, and the training prompts have it too."""
+        bos = added_bos(self.tokenizer)
+        return bool(bos and self.prompt([{"role": "user", "content": "a"}]).startswith(bos))
 
     def answer(
         self, model: Any, messages: list[Message], max_new_tokens: int, write: Callable[[str], object] | None
     ) -> str:
-        prompt, context = self.prompt_ids(messages), self.plan.facts.context
+        prompt, context = (
+            self.tokenizer.encode(self.prompt(messages), add_special_tokens=False),
+            self.plan.facts.context,
+        )
         if not prompt or len(prompt) >= (context or len(prompt) + 1):
             raise UsageError(f"The prompt has {len(prompt)} tokens, and the model reads 1 to {context}.", "Change it.")
         streamer = None

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from finetune.files import atomic
+from finetune.model.shards import write_shards
 from finetune.run.checkpoints import Progress, checksum, read_progress
-from finetune.train.engine import Engine, Named
-
-_SHARD_BYTES = 2 * 2**30
+from finetune.train.engine import Engine
 
 
 def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
@@ -49,23 +47,3 @@ def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = Fa
 
         engine.restore(fetch, engine.progress if weights_only else progress, weights_only)
     return True
-
-
-def write_shards(tensors: Named, folder: Path, prefix: str) -> list[Path]:
-    files: list[Path] = []
-    pending: dict[str, Tensor] = {}
-    size = 0
-
-    def flush() -> None:
-        files.append(folder / f"{prefix}-{len(files):05}.safetensors")
-        save_file(pending, files[-1])
-        pending.clear()
-
-    for name, tensor in tensors:
-        pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        if (size := size + tensor.nbytes) >= _SHARD_BYTES:
-            flush()
-            size = 0
-    if pending:
-        flush()
-    return files

@@ -16,6 +16,7 @@ from finetune.data.packs import Pack, deal, idle_pack
 from finetune.model.build import release
 from finetune.model.masters import Masters
 from finetune.model.network import Network
+from finetune.model.save import collect
 from finetune.plan.precision import Precision
 from finetune.run.checkpoints import Progress
 from finetune.train.group import Group
@@ -117,6 +118,10 @@ class Engine(ABC):
     def own_masters(self) -> list[Tensor]:
         """The fp32 tensors that this rank's optimizer updates."""
         return list(self.optimizer.state)
+
+    def collect(self) -> dict[str, Tensor]:
+        """What is to be saved, on rank 0. A collective."""
+        return collect(self.network, self.masters(), keep=self.group.leads)
 
     def release(self) -> None:
         for master in self.own_masters():

@@ -15,7 +15,7 @@ from finetune.model.build import load_saved, release
 from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import observe
-from finetune.model.save import collect, write_model
+from finetune.model.save import write_model
 from finetune.plan.hardware import GIB
 from finetune.plan.memory import whole_weights_bytes
 from finetune.run.saved import describe_model
@@ -30,7 +30,7 @@ def finish(context: Context, engine: Engine) -> None:
     job, plan, network = context.job, context.plan, engine.network
     probe = [make_pack([example]) for example in probe_examples(context.examples[0], plan.facts.context)]
     in_memory = observe(network, engine.forward, probe)
-    state = collect(network, engine.masters(), keep=context.group.leads)
+    state = engine.collect()
     context.tell("memory", peak_gib=context.peak_memory_gib())
     context.end_collectives()
     if not context.group.leads:

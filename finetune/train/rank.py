@@ -35,16 +35,20 @@ def main(folder: Path) -> int:
 
         run_rank(Context(job, Group.join(job.plan.hardware.kind), mailbox))
     except Exception as error:
-        fields = {"message": redact(str(error))[:2000], "type": type(error).__name__}
-        if isinstance(error, FinetuneError):
-            fields |= {"what": error.what, "fix": error.fix, "evidence": error.evidence, "guard": error.guard or ""}
         trace = redact(traceback.format_exc())
         try:
             print(trace, file=sys.stderr, flush=True)
         finally:  # the disk that holds the log may be the one that is full
-            mailbox.post("error", **fields)
+            mailbox.post("error", **report_of(error))
         return 1
     return 0
+
+
+def report_of(error: Exception) -> dict[str, str]:
+    fields = {"message": redact(str(error))[:2000], "type": type(error).__name__}
+    if isinstance(error, FinetuneError):
+        fields |= {"what": error.what, "fix": error.fix, "evidence": error.evidence, "guard": error.guard or ""}
+    return fields
 
 
 if __name__ == "__main__":

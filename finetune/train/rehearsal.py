@@ -16,21 +16,12 @@ from finetune.data.examples import Example, Examples
 from finetune.data.packs import Pack, pack_all
 from finetune.findings import Finding
 from finetune.guards.proof import probe_examples, prove_fast_paths
-from finetune.guards.weights import check_gradients, check_tokens, watching_gradients
-from finetune.train.checkpoint import write_shards
+from finetune.guards.weights import check_gradients, watching_gradients
+from finetune.model.shards import write_shards
 from finetune.train.context import Context
 from finetune.train.engine import Engine
 
 _TENSORS_SAVED = 8
-
-
-def check_vocabulary(context: Context, engine: Engine) -> None:
-    vocabulary = context.job.vocabulary
-    if context.config.method != "full" and context.guards("untrained_tokens"):
-        # A padding token's embedding is zero by design, and it often doubles as the last token of an example.
-        exempt = {*vocabulary.trained_ids, getattr(engine.network.base.config, "pad_token_id", None)}
-        used = context.examples.uses(tuple(token for token in vocabulary.added if token not in exempt))
-        context.enforce(check_tokens(engine.network, {token: vocabulary.added[token] for token in used}))
 
 
 def prove(context: Context, engine: Engine) -> None:

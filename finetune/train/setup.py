@@ -11,8 +11,9 @@ import torch
 from finetune.findings import Finding
 from finetune.guards.audit import audit_model, auditing_activations
 from finetune.guards.preflight import versions
-from finetune.guards.weights import check_complete
+from finetune.guards.weights import check_complete, check_tokens
 from finetune.model.build import build_network
+from finetune.model.network import Network
 from finetune.plan.precision import is_zero
 from finetune.train.context import Context
 from finetune.train.engine import Engine, ReplicatedEngine
@@ -58,6 +59,7 @@ def start_engine(context: Context) -> Engine:
     engine.on_pass = context.beat
     context.enforce(check_complete(missing))
     context.enforce(audit_model(network, plan.precision))
+    context.enforce(_check_vocabulary(context, network))
     with auditing_activations(network, plan.precision, context.enforce):
         if not network.calibrate(engine.forward):
             what = "This model treats its logits in a way that the chunked loss cannot, so it holds them all."
@@ -66,6 +68,14 @@ def start_engine(context: Context) -> Engine:
                 [Finding("fast_paths", what, evidence, "Lower train.pack_tokens if memory runs out.", False)]
             )
     return engine
+
+
+def _check_vocabulary(context: Context, network: Network) -> Iterator[Finding]:
+    vocabulary = context.job.vocabulary
+    # A padding token's embedding is zero by design, and it often doubles as the last token of an example.
+    exempt = {*vocabulary.trained_ids, getattr(network.base.config, "pad_token_id", None)}
+    used = context.examples.uses(tuple(token for token in vocabulary.added if token not in exempt))
+    return check_tokens(network, {token: vocabulary.added[token] for token in used}, context.config.method == "full")
 
 
 def _check_all_reduce(context: Context) -> Iterator[Finding]:

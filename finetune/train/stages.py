@@ -37,7 +37,6 @@ def ready_engine(context: Context) -> Engine:
     engine = start_engine(context)
     network, precision = engine.network, context.plan.precision
     context.enter("rehearsing")
-    rehearsal.check_vocabulary(context, engine)
     if context.guards("rehearsal"):
         rehearsal.prove(context, engine)
     with auditing_activations(network, precision, context.enforce):

@@ -16,11 +16,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.network import Network
-from finetune.model.upstream import skip_deepspeed_shm_build
+from finetune.model.upstream import link_zero2_state, skip_deepspeed_shm_build
 from finetune.plan.engine import deepspeed_config
 from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
-from finetune.train.engine import Engine, Fetch, Named, state_tensors
+from finetune.train.engine import Engine, Fetch, Named, Outcome, state_tensors
 from finetune.train.group import Group
 from finetune.train.optimizer import make_optimizer, parameter_groups
 
@@ -47,10 +47,7 @@ class ZeroEngine(Engine):
         super().__init__(network, group, plan.precision, train)
         self._trainable, self._stage3 = network.trainable(), shards_weights(plan.strategy)
         if self._stage3:
-            # A block is gathered as one, so nothing inside it (a choice of experts, a loop over slices) can differ
-            # between ranks in the collectives it causes. The same goes for peft's wrappers around embeddings.
-            for module in (*network.blocks, network.head, network.base.get_input_embeddings()):
-                fragments.set_z3_leaf_module(module, True)
+            _gather_by_block(network)
         if plan.strategy == "zero3_offload" and train.optimizer == "adamw" and _cpu_adam_is_built():
             groups = parameter_groups(self._trainable.values(), train.weight_decay)
             self.optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=0.0)
@@ -63,6 +60,12 @@ class ZeroEngine(Engine):
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
         return self._engine(pack)  # type: ignore[no-any-return]
 
+    def idle_step(self) -> Outcome:
+        outcome = super().idle_step()
+        if not self._stage3:
+            link_zero2_state(self._engine.optimizer)
+        return outcome
+
     def masters(self) -> Named:
         return ((name, fragments.safe_get_full_fp32_param(parameter)) for name, parameter in self._trainable.items())
 
@@ -74,6 +77,10 @@ class ZeroEngine(Engine):
             yield from (
                 (f"{name}/{key}", fragments.safe_get_full_optimizer_state(parameter, key)) for key in _ADAM_STATE
             )
+
+    def collect(self) -> dict[str, Tensor]:
+        self._engine.empty_partition_cache()  # after an evaluation, weights prefetched for a backward pass are in flight
+        return super().collect()
 
     def release(self) -> None:
         self._engine.destroy()
@@ -122,6 +129,25 @@ class ZeroEngine(Engine):
         size = parameter.ds_tensor.ds_numel
         own = whole.flatten()[size * self.group.rank : size * (self.group.rank + 1)]
         return nn.functional.pad(own, (0, size - len(own)))
+
+
+def _gather_by_block(network: Network) -> None:
+    """Then nothing inside a block (a choice of experts, a loop over slices) can differ between ranks in the
+    collectives that it causes, and our fused layers may read any of its weights."""
+    for block in network.blocks:
+        fragments.set_z3_leaf_module(block, True)
+    network.blocks[0].register_forward_pre_hook(_differentiate_input)
+    embedding = network.base.get_input_embeddings()
+    # peft's wrappers for trainable tokens read their children's weights without calling them.
+    for wrapper in (module for module in (embedding, network.head) if hasattr(module, "token_adapter")):
+        for parameter in wrapper.parameters():
+            deepspeed.zero.register_external_parameter(wrapper, parameter)
+
+
+def _differentiate_input(_block: nn.Module, args: tuple[Tensor, ...]) -> None:
+    """DeepSpeed takes the gradient of a block's input as the sign that the block's own gradients are complete."""
+    if torch.is_grad_enabled():
+        args[0].requires_grad_()
 
 
 def _cpu_adam_is_built() -> bool:

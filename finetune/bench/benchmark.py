@@ -1,0 +1,142 @@
+"""Time a job's own steps beside its variants and a baseline, in turns, each in a fresh process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from finetune.bench import baseline as trl
+from finetune.bench.result import Benchmark, Measurement, Trial
+from finetune.config.schema import Config
+from finetune.errors import ConfigError, missing_extra
+from finetune.launch.model import random_weights_of, shape_of
+from finetune.launch.prepare import Prepared, prepare, topology_of
+from finetune.launch.progress import Reporter
+from finetune.launch.training import Session, launch_aside
+from finetune.plan.schema import Plan
+
+WARM_UP = 2
+
+
+def benchmark(
+    variants: Sequence[tuple[dict[str, Any], Config]],
+    baseline: str | None,
+    steps: int,
+    repeats: int,
+    random_weights: bool,
+    quiet: bool,
+) -> Benchmark:
+    if baseline not in (None, "trl") or min(steps, repeats) < 1:
+        raise ConfigError("The benchmark's options are not valid.", 'Use baseline="trl", and positive counts.')
+    if baseline and not find_spec("trl"):
+        raise missing_extra("--baseline trl", "bench")
+    reporter = Reporter(quiet, stderr=True)
+    jobs = {_name(values): _prepared(config, steps, random_weights) for values, config in variants}
+    first = next(iter(jobs.values()))
+    if baseline and first.plan.world_size > 1:
+        raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
+    settings = trl.settings_to_time(first.job(), reporter) if baseline else {}
+    trials: dict[str, list[Trial]] = {name: [] for name in (*jobs, *settings)}
+    flops: dict[str, float] = {}
+    notes: list[str] = []
+    for turn in range(1, repeats + 1):
+        for name in list(trials):
+            reporter.say(f"Timing {name} ({turn} of {repeats})…", "dim")
+            if name in jobs:
+                trial, flops[name] = _time_ours(jobs[name], notes)
+                trials[name].append(trial)
+            elif found := trl.time_trl(first.job(), settings[name], WARM_UP):
+                trials[name].append(found)
+            else:
+                notes.append(f"{name} ran out of memory.")
+                del trials[name]
+    peak, source = _peak_flops(first.plan)
+    ours = {
+        name: Measurement.of(
+            trials[name], flops[name], peak * _devices(job.plan), world_size=job.plan.world_size, settings=values
+        )
+        for (name, job), (values, _) in zip(jobs.items(), variants, strict=True)
+    }
+    ours = {name: _with_scaling(each, list(ours.values())) for name, each in ours.items()}
+    # The same examples need the same arithmetic, whoever trains on them.
+    needed = next(iter(flops.values()))
+    baselines = {
+        name: Measurement.of(trials[name], needed, peak, settings=settings[name]) for name in settings if name in trials
+    }
+    return Benchmark(
+        **next(iter(ours.values())).model_dump(),
+        hardware=str(first.plan.hardware),
+        steps=steps,
+        peak_tflops=peak / 1e12,
+        peak_source=source,
+        variants=ours,
+        baselines=baselines,
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _name(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items()) or "finetune"
+
+
+def _prepared(config: Config, steps: int, random_weights: bool) -> Prepared:
+    changes: dict[str, Any] = {"train.max_steps": WARM_UP + steps}
+    if random_weights and not config.miniature:
+        folder = random_weights_of(shape_of(config.model), config.model)
+        changes |= {"model.name": str(folder), "model.shape": None, "model.revision": None}
+    return prepare(config.updated(changes), topology_of(config))
+
+
+def _time_ours(prepared: Prepared, notes: list[str]) -> tuple[Trial, float]:
+    session = Session(prepared, topology_of(prepared.requested), Reporter(quiet=True))
+    launch_aside(session, prepared.job().replace(mode="bench"))
+    notes += [
+        *prepared.plan.notes,
+        *session.notes,
+        *(found.what for found in session.findings if found.guard == "fast_paths"),
+    ]
+    timed = session.reported("timing")[WARM_UP:]
+    if not timed:
+        raise ConfigError("Only the first node of a job reports its benchmark.", "Read the figures there.")
+    trial = Trial(
+        [step["seconds"] for step in timed], sum(step["tokens"] for step in timed), session.peak_memory_gib() or 0
+    )
+    return trial, sum(step["flops"] for step in timed)
+
+
+def _devices(plan: Plan) -> int:
+    """CPU ranks share their machine's cores."""
+    return plan.world_size if plan.hardware.kind == "cuda" else plan.nodes
+
+
+def _with_scaling(measurement: Measurement, everyone: list[Measurement]) -> Measurement:
+    def rest(each: Measurement) -> dict[str, Any]:
+        return {key: value for key, value in each.settings.items() if key != "launch.processes"}
+
+    alike = [other for other in everyone if rest(other) == rest(measurement)]
+    if len(alike) == 1:
+        return measurement
+    fewest = min(alike, key=lambda other: other.world_size)
+    speedup = measurement.tokens_per_second / fewest.tokens_per_second
+    return measurement.replace(scaling_efficiency=speedup * fewest.world_size / measurement.world_size)
+
+
+def _peak_flops(plan: Plan) -> tuple[float, str]:
+    if plan.hardware.tflops and plan.precision.compute != "fp32":
+        return plan.hardware.tflops * 1e12, "the card's published rate"
+    import torch
+
+    from finetune.model.dtypes import TORCH
+
+    size = 2048 if plan.hardware.kind == "cpu" else 8192
+    matrix, fastest = (
+        torch.randn(size, size, dtype=TORCH[plan.precision.compute], device=plan.hardware.kind),
+        float("inf"),
+    )
+    for _ in range(8):
+        started = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * size**3 / fastest, f"a measured {plan.precision.compute} matrix product"

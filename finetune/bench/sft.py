@@ -1,0 +1,163 @@
+"""Runs SFTTrainer on a job's own examples, adapter and precision: `python -m finetune.bench.sft FOLDER REQUEST`."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from finetune.bench.result import Trial
+from finetune.data.examples import Order
+from finetune.data.tokenizer import load_tokenizer
+from finetune.lifeline import die_with_parent
+from finetune.model.adapters import make_trainable
+from finetune.model.build import release
+from finetune.model.load import add_tokens, load_base
+from finetune.run.job import Job
+from finetune.train.context import peak_memory_gib
+
+_TRL_MICRO_BATCH = 8
+_OPTIMIZERS = {
+    "adamw": "adamw_torch_fused",
+    "adamw_8bit": "adamw_8bit",
+    "paged_adamw": "paged_adamw_32bit",
+    "paged_adamw_8bit": "paged_adamw_8bit",
+}
+
+
+class _Clock(TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.marks.append(time.perf_counter())
+
+    on_step_end = on_train_begin
+
+
+def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
+    """Examples arrive already tokenized, so trl's own preparation is not timed."""
+    from trl import SFTConfig, SFTTrainer
+
+    config, plan, device = job.config, job.plan, torch.device(job.plan.hardware.kind)
+    order = Order(job.corpus.split()[0], config.train.batch_size, config.train.seed)
+    batches = [order.step(step) for step in range(1, steps + 1)]
+    rows = [{"input_ids": each.ids.tolist(), "labels": each.labels.tolist()} for batch in batches for each in batch]
+    kernel = "flash_attention_2" if plan.execution.attention == "flash_attn" else plan.facts.own_attention
+    facts = plan.facts.replace(own_attention=kernel)
+    # A loss scaler refuses fp16 trainable weights, so trl's users load those in fp32.
+    precision = (
+        plan.precision.replace(compute="fp32")
+        if (plan.method, plan.precision.compute) == ("full", "fp16")
+        else plan.precision
+    )
+    model, _ = load_base(job.files.folder, facts, precision, device, config.model.trust_remote_code)
+    add_tokens(model, job.vocabulary)
+    model = make_trainable(model, config, plan.facts, precision, list(job.vocabulary.trained_ids))
+    if precision.compute == "fp16":
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            parameter.data = parameter.data.float()
+    micro = max(size for size in _divisors(config.train.batch_size) if size <= _TRL_MICRO_BATCH)
+    options = {"per_device_train_batch_size": micro, "train_sampling_strategy": "sequential"} | settings
+    options.setdefault("gradient_accumulation_steps", config.train.batch_size // options["per_device_train_batch_size"])
+    arguments = SFTConfig(
+        job.output,
+        **{"max_length": plan.workload.max_length, "num_train_epochs": 1} | options,
+        learning_rate=config.learning_rate,
+        optim=_OPTIMIZERS[config.train.optimizer],
+        bf16=plan.precision.compute == "bf16",
+        fp16=plan.precision.compute == "fp16",
+        use_cpu=device.type == "cpu",
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    clock, tokenizer = _Clock(), load_tokenizer(job.vocabulary.folder, config.model.trust_remote_code)
+    data, seen = Dataset.from_list(rows), list[tuple[int, int]]()
+    trainer = SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
+
+    def count(_module: Any, _args: Any, inputs: dict[str, Any]) -> None:
+        mask = inputs.get("attention_mask")  # packing and grouping move examples between steps, so tokens are counted
+        seen.append((len(clock.marks), inputs["input_ids"].numel() if mask is None else mask.sum()))
+
+    model.register_forward_pre_hook(count, with_kwargs=True)
+    try:
+        trainer.train()
+    finally:
+        release(model)
+    first = min(warm_up, len(clock.marks) - 2)
+    seconds = [end - start for start, end in zip(clock.marks[first:], clock.marks[first + 1 :], strict=False)]
+    return Trial(seconds, sum(int(tokens) for step, tokens in seen if step > first), peak_memory_gib(device))
+
+
+def search(job: Job) -> list[tuple[dict[str, Any], float]]:
+    """One change at a time, each kept if it is faster."""
+    tried: list[tuple[dict[str, Any], float]] = []
+
+    def best() -> dict[str, Any]:
+        return max(tried, key=lambda pair: pair[1])[0]
+
+    def attempt(settings: dict[str, Any]) -> float:
+        trial = _unless_out_of_memory(job, settings, warm_up=1, steps=3)
+        tried.append((settings, trial.tokens_per_second if trial else 0))
+        return tried[-1][1]
+
+    sizes = _divisors(job.config.train.batch_size)
+    smallest = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    if not attempt(smallest) or job.plan.execution.recompute:
+        attempt(smallest | {"gradient_checkpointing": True})
+    for size in sizes[1:]:
+        grouped = {"per_device_train_batch_size": size, "train_sampling_strategy": "group_by_length"}
+        if attempt(best() | grouped) < 0.95 * max(speed for _, speed in tried):
+            break
+    for change in _other_changes(job, best()):
+        attempt(best() | change)
+    return tried
+
+
+def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    workload, batch = job.plan.workload, job.config.train.batch_size
+    if (size := min(max(best["per_device_train_batch_size"], 2), batch)) > 1 and batch % size == 0:
+        yield {"per_device_train_batch_size": size, "padding_free": True, "max_length": None}
+    length = max(workload.longest, 512)  # the shortest packs that cut nothing, since SDPA pays for a pack squared
+    packs = max(round(batch * workload.mean / length), 1)
+    yield {
+        "packing": True,
+        "max_length": length,
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": packs,
+    }
+
+
+def _unless_out_of_memory(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial | None:
+    try:
+        return run(job, settings, warm_up, steps)
+    except torch.OutOfMemoryError:
+        return None
+    finally:
+        gc.collect()
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+if __name__ == "__main__":
+    die_with_parent(int(os.environ["FINETUNE_PARENT"]))
+    folder, request = Path(sys.argv[1]), json.loads(sys.argv[2])
+    given = Job.model_validate_json((folder / "job.json").read_bytes())
+    result = (
+        search(given) if "search" in request else _unless_out_of_memory(given, steps=given.plan.steps or 1, **request)
+    )
+    (folder / "result.json").write_text(json.dumps(result))

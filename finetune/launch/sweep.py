@@ -1,0 +1,89 @@
+"""Several jobs in turn, each in its own process and folder, ranked by held-out loss."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import RenderableType
+
+from finetune.config.keys import flatten
+from finetune.config.schema import Config, Frozen
+from finetune.display import Displayable, table
+from finetune.errors import FinetuneError, Stopped
+from finetune.files import digest, redact
+from finetune.launch.progress import Reporter
+from finetune.launch.training import train
+
+_HELD_OUT = 0.1
+
+
+class SweepJob(Frozen):
+    values: dict[str, Any]
+    path: Path
+    status: str
+    eval_loss: float | None = None
+    error: str | None = None
+    exit_code: int = 0
+
+
+class Sweep(Displayable, Frozen):
+    jobs: tuple[SweepJob, ...]
+    """Best first."""
+
+    @property
+    def exit_code(self) -> int:
+        """That of a failed job; but 2 promises that nothing was trained, so it is 1 if another job finished."""
+        codes = {job.exit_code for job in self.jobs}
+        return 1 if codes == {0, 2} else max(codes)
+
+    def __rich__(self) -> RenderableType:
+        rows = [
+            (
+                place,
+                *job.values.values(),
+                "–" if job.eval_loss is None else f"{job.eval_loss:.4f}",
+                job.status,
+                job.path,
+            )
+            for place, job in enumerate(self.jobs, 1)
+        ]
+        return table(("", *self.jobs[0].values, "held-out loss", "status", "folder"), rows)
+
+
+def run_sweep(jobs: Sequence[tuple[dict[str, Any], Config]], quiet: bool) -> Sweep:
+    reporter, results = Reporter(quiet), []
+    for number, (values, config) in enumerate(jobs, 1):
+        label = " ".join(f"{key}={value}" for key, value in values.items())
+        reporter.say(f"\nJob {number} of {len(jobs)}: {label}", "bold")
+        path = _folder(config, values)
+        changes: dict[str, Any] = {"output": str(path)}
+        if not (config.data.eval_path or config.data.eval_fraction):
+            changes["data.eval_fraction"] = _HELD_OUT
+            reporter.say(f"Jobs are ranked by held-out loss, so data.eval_fraction={_HELD_OUT} is set.")
+        try:
+            run = train(config.updated(changes), quiet)
+            results.append(
+                SweepJob(values=values, path=path, status=run.status, eval_loss=run.summary.get("eval_loss"))
+            )
+        except Stopped:
+            raise
+        except FinetuneError as error:
+            reporter.say(f"Error: {redact(str(error))}", "red")
+            results.append(
+                SweepJob(values=values, path=path, status="failed", error=str(error), exit_code=error.exit_code)
+            )
+    return Sweep(jobs=tuple(sorted(results, key=lambda job: (job.eval_loss is None, job.eval_loss or 0))))
+
+
+def _folder(config: Config, values: dict[str, Any]) -> Path:
+    """Named by the job's values and not its number, so that a wider sweep finds the jobs already done."""
+    fixed = {
+        key: value for key, value in flatten(config.model_dump(exclude_defaults=True), "").items() if key not in values
+    }
+    name = "+".join(f"{key}={value}" for key, value in values.items())
+    safe = re.sub(r"[^\w.=+-]+", "_", name)[:100]
+    root = Path(config.output or f"runs/sweep-{digest(fixed)[:8]}").expanduser()
+    return root / (name if name and safe == name else f"{safe}-{digest(values)[:8]}")

@@ -1,0 +1,131 @@
+"""A merged Llama, Mistral or Qwen model as GGUF, through llama.cpp's own writer."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from finetune.errors import FinetuneError, UsageError, missing_extra
+from finetune.model.shards import Checkpoint, as_array
+from finetune.model.structure import load_config
+from finetune.run.gguf_vocabulary import CONVERTER, add_vocabulary
+from finetune.run.tuned import Tuned
+
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_WRITTEN_DIRECTLY = ("f16", "q8_0")
+
+Array = NDArray[np.float32]
+
+
+def refuse_unsupported(tuned: Tuned, kind: str) -> None:
+    if not find_spec("gguf"):
+        raise missing_extra("--format gguf", "gguf")
+    import gguf
+
+    if (family := tuned.plan.facts.model_type) not in _ARCHITECTURES:
+        raise UsageError(f"GGUF export covers {', '.join(_ARCHITECTURES)}, and this model is {family}.", CONVERTER)
+    kinds = [name.removeprefix("MOSTLY_").lower() for name in gguf.LlamaFileType.__members__ if "MOSTLY" in name]
+    if kind not in kinds:
+        raise UsageError(f"--quantize {kind} is not a GGUF type.", "Use f16, q8_0, or one such as q4_k_m or q5_k_m.")
+    if kind not in _WRITTEN_DIRECTLY and not shutil.which("llama-quantize"):
+        raise UsageError(f"--quantize {kind} needs llama-quantize.", "Install llama.cpp, or use f16 or q8_0.")
+
+
+def write_gguf(tuned: Tuned, merged: Path, path: Path, kind: str) -> None:
+    if kind not in _WRITTEN_DIRECTLY:
+        write_gguf(tuned, merged, merged / "f16.gguf", "f16")
+        done = subprocess.run(["llama-quantize", merged / "f16.gguf", path, kind], capture_output=True, check=False)
+        if done.returncode:
+            raise FinetuneError(
+                "llama-quantize failed.", "Try another type.", done.stderr.decode(errors="replace")[-400:]
+            )
+        return
+    import gguf
+
+    config = load_config(merged)
+    architecture, facts = _ARCHITECTURES[config.model_type], tuned.plan.facts
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(tuned.folder.path.name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, config, facts.head_dim)
+    add_vocabulary(writer, tuned.tokenizer, config.vocab_size, tuned.saved.stop_ids, tuned.starts_with_bos())
+
+    def encoded() -> Iterator[tuple[str, Any, Any]]:
+        for name, array in _tensors(Checkpoint(merged), config, architecture, facts.head_dim):
+            fits_blocks = kind == "q8_0" and array.shape[-1] % 32 == 0
+            stored = "F32" if array.ndim == 1 or "gate_inp" in name else "Q8_0" if fits_blocks else "F16"
+            yield name, array, gguf.GGMLQuantizationType[stored]
+
+    # The header lists every tensor, so they are read twice and only one is ever in memory.
+    for name, array, stored in encoded():
+        size = int(np.prod(gguf.quant_shape_to_byte_shape(array.shape, stored)))
+        writer.add_tensor_info(name, array.shape, array.dtype, size, stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for _, array, stored in encoded():
+        writer.write_tensor_data(np.ascontiguousarray(gguf.quantize(array, stored)))
+    writer.close()
+
+
+def _add_shape(writer: Any, config: Any, head_dim: int) -> None:
+    import gguf
+
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_rope_dimension_count(head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    if config.model_type == "mixtral":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    rope = config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(
+            rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        )
+    elif rope["rope_type"] not in ("default", "llama3"):
+        raise UsageError(f"GGUF export does not cover {rope['rope_type']} rotary scaling.", CONVERTER)
+
+
+def _tensors(checkpoint: Checkpoint, config: Any, architecture: str, head_dim: int) -> Iterator[tuple[str, Array]]:
+    import gguf
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    if config.rope_parameters["rope_type"] == "llama3":  # llama.cpp takes it as a divisor for each frequency
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
+        yield "rope_freqs.weight", as_array(plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0])
+    for name in checkpoint:
+        if expert := re.fullmatch(r"model\.(layers\.\d+)\.block_sparse_moe\.experts\.(\d+)\.(w\d)\.weight", name):
+            if expert[2] == "0":
+                each = (name.replace(".experts.0.", f".experts.{index}.") for index in range(config.num_local_experts))
+                stacked = names.get_name(f"{expert[1]}.feed_forward.experts.{expert[3]}")
+                yield f"{stacked}.weight", np.stack([as_array(checkpoint[one]) for one in each])
+        elif not name.endswith("inv_freq"):
+            if (target := names.get_name(name, (".weight", ".bias"))) is None:
+                raise UsageError(f"GGUF has no name for the tensor {name}.", CONVERTER)
+            array = as_array(checkpoint[name])
+            if architecture == "llama" and re.search(r"\.attn_[qk]\.", target):
+                # transformers rotates a head's two halves, and llama.cpp its adjacent pairs.
+                array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+            yield target, array

@@ -1,0 +1,75 @@
+"""A transformers tokenizer as llama.cpp's vocabulary. One that llama.cpp would split differently is refused."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from finetune.errors import UsageError
+
+CONVERTER = "Export with --format merged, and run llama.cpp's convert_hf_to_gguf.py on that folder."
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+)
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+# How text is split before merging, and llama.cpp's name for that rule.
+_PRE_TOKENIZERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "ByteLevel"): "llama-bpe",
+    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "ByteLevel"): "qwen2",
+    (_CASED + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES, "ByteLevel"): "tekken",
+}
+
+
+def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: tuple[int, ...], adds_bos: bool) -> None:
+    from gguf import TokenType
+
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    model, added = spec["model"], tokenizer.added_tokens_decoder
+    by_id = {index: token for token, index in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    is_sentencepiece = model["type"] == "BPE" and model["byte_fallback"]
+
+    def kind(index: int) -> Any:
+        if index in added:
+            return TokenType.CONTROL if added[index].special or index in stop_ids else TokenType.USER_DEFINED
+        if is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", tokens[index]):
+            return TokenType.BYTE
+        return TokenType.NORMAL if index in by_id else TokenType.UNUSED
+
+    if is_sentencepiece:
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_pre_tokenizer(spec))
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types([kind(index) for index in range(size)])
+    writer.add_eos_token_id(stop_ids[0])
+    writer.add_bos_token_id(stop_ids[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_add_bos_token(adds_bos)
+    if len(stop_ids) > 1 and stop_ids[1] < size:
+        writer.add_eot_token_id(stop_ids[1])
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.get_chat_template())
+
+
+def _pre_tokenizer(spec: dict[str, Any]) -> str:
+    whole = spec["pre_tokenizer"] or {"type": "none"}
+    steps = whole.get("pretokenizers", [whole])
+    signature = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    if spec["model"]["type"] != "BPE" or signature not in _PRE_TOKENIZERS:
+        raise UsageError(
+            "This tokenizer splits text by a rule that we cannot name to llama.cpp.", CONVERTER, str(signature)
+        )
+    return _PRE_TOKENIZERS[signature]

@@ -1,0 +1,88 @@
+"""Write a run as one 16-bit transformers model, and check it against what it was made from."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from finetune.data.sources import SAMPLE
+from finetune.errors import GuardError
+from finetune.files import read_json, write_text
+from finetune.model.build import load_saved, release
+from finetune.model.dtypes import TORCH
+from finetune.model.merge import Merger
+from finetune.model.probe import distance, logits_of
+from finetune.model.shards import Checkpoint, write_checkpoint
+from finetune.plan.facts import Facts
+from finetune.plan.hardware import GIB
+from finetune.plan.precision import BYTES, comparison_precision, merged_dtype
+from finetune.run.exported import Export
+from finetune.run.tuned import Tuned
+
+_WORST_LAYER, _WORST_OUTPUT = 0.02, 0.25
+_PROBE_TOKENS = 96
+_NOT_COPIED = shutil.ignore_patterns("adapter_*", "model*.safetensors*", "config.json")
+
+
+def write_merged(tuned: Tuned, folder: Path) -> Export:
+    source = tuned.base_files().folder if tuned.is_adapter else tuned.folder.model
+    adapter = tuned.folder.model if tuned.is_adapter else None
+    merger = Merger(source, adapter, tuned.saved.vocabulary, tuned.config.model.trust_remote_code)
+    stored = read_json(source / "config.json")
+    dtype = merged_dtype(tuned.saved.compute, stored.get("dtype") or stored.get("torch_dtype"))
+    shutil.copytree(tuned.folder.model, folder, ignore=_NOT_COPIED)
+    for code in source.glob("*.py") if tuned.config.model.trust_remote_code else ():
+        shutil.copyfile(code, folder / code.name)
+    card = (folder / "README.md").read_text(encoding="utf-8").replace("AutoPeftModel", "AutoModel")
+    write_text(
+        folder / "README.md", card.replace("name: peft", "name: transformers").replace("from peft", "from transformers")
+    )
+    merger.config.dtype = TORCH[dtype]
+    merger.config.save_pretrained(folder)
+    write_checkpoint(merger.tensors(TORCH[dtype]), folder)
+
+    written = Checkpoint(folder)
+    worst = max((merger.difference(name, written[name]) for name in merger.adapted), default=None)
+    result = _with_outputs_compared(
+        tuned, folder, Export(format="merged", path=folder, dtype=dtype, layer_difference=worst)
+    )
+    if not ((worst or 0) <= _WORST_LAYER and (result.difference or 0) <= _WORST_OUTPUT):
+        fix = "Nothing was written. Serve the run's model/ as it is."
+        raise GuardError("The merged model does not match its base plus adapter.", fix, str(result))
+    return result
+
+
+def _with_outputs_compared(tuned: Tuned, merged: Path, result: Export) -> Export:
+    facts = tuned.plan.facts
+    precision = comparison_precision(tuned.precision, facts, tuned.hardware)
+    if facts.parameters * BYTES[precision.compute] / GIB > tuned.hardware.usable_gib / 2:
+        return result.replace(notes=("The model is too large to run here, so it was checked layer by layer only.",))
+    held_out = tuned.folder.held_out()
+    ids = held_out[0].ids.tolist() if held_out else tuned.tokenizer.encode(SAMPLE.read_text(encoding="utf-8")[:1000])
+    ids = ids[: min(_PROBE_TOKENS, facts.context or _PROBE_TOKENS)]
+
+    def logits(folder: Path, adapter: Path | None, facts: Facts) -> torch.Tensor:
+        vocabulary = tuned.saved.vocabulary if adapter else tuned.saved.vocabulary.replace(new_ids=())
+        model, missing = load_saved(
+            folder, adapter, vocabulary, facts, precision, tuned.device, tuned.config.model.trust_remote_code
+        )
+        if missing:
+            raise GuardError(
+                "The merged model lacks weights.", "Serve the run's model/ as it is.", ", ".join(missing[:5])
+            )
+        found = logits_of(model, ids)
+        release(model)
+        return found
+
+    ours = logits(merged, None, facts.replace(quantized_bits=None))
+    with tuned.loaded() as model:
+        from_trained = distance(ours, logits_of(model, ids))
+    if tuned.plan.method in ("lora", "full"):
+        return result.replace(difference=from_trained)
+    if facts.quantized_bits:
+        note = "The base exists only quantized, so it was dequantized first."
+        return result.replace(difference=from_trained, difference_from_trained=from_trained, notes=(note,))
+    unquantized = logits(tuned.base_files().folder, tuned.folder.model, facts)
+    return result.replace(difference=distance(ours, unquantized), difference_from_trained=from_trained)

@@ -1,0 +1,44 @@
+"""An Ollama Modelfile whose template is read off the one that was trained."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from finetune.run.tuned import Tuned
+
+_MARK = "Zq7mark"
+
+
+def modelfile(tuned: Tuned, gguf_name: str) -> str:
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_template(tuned) if tuned.saved.is_chat else "{{ .Prompt }}"}"""']
+    # The template falls back on the system prompt too, which covers one that a Modelfile cannot quote.
+    if tuned.saved.is_chat and tuned.saved.system and '"' not in tuned.saved.system:
+        lines.append(f'SYSTEM """{tuned.saved.system}"""')
+    stops = tuned.tokenizer.convert_ids_to_tokens(list(tuned.saved.stop_ids))
+    return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops if stop), ""])
+
+
+def _template(tuned: Tuned) -> str:
+    """Render conversations of marks, and keep what the template puts between them."""
+
+    def between(*roles: str) -> list[str]:
+        text = tuned.prompt([{"role": role, "content": _MARK} for role in roles])
+        bos = tuned.tokenizer.bos_token if tuned.starts_with_bos() else ""  # llama.cpp adds it
+        return [_literal(part) for part in text.removeprefix(bos).split(_MARK)]
+
+    before_system, after_system, _ = between("system", "user")
+    opening, invitation = between("user")
+    _, after_user, after_answer, _ = between("user", "assistant", "user")
+    return (
+        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
+        '{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}{{ if eq .Role "user" }}'
+        f"{{{{ .Content }}}}{{{{ if $last }}}}{invitation}{{{{ else }}}}{after_user}{{{{ end }}}}"
+        '{{ else if eq .Role "assistant" }}'
+        f"{{{{ .Content }}}}{{{{ if not $last }}}}{after_answer}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"
+    )
+
+
+def _literal(text: str) -> str:
+    """Quoted, where Go's template engine or the Modelfile's own quotes would act on it."""
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if re.search(r'[{"]', text) else text

@@ -1,0 +1,6 @@
+description: Llama-3.1-8B, QLoRA on one 24 GB card
+model: llama31_8b
+method: qlora
+hardware: 1x4090
+data:
+  max_length: 8192

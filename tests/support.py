@@ -1,0 +1,223 @@
+"""Tiny random models, small data, and ways to run a job inside the test's own process."""
+
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+from filelock import FileLock
+
+from finetune.config.compose import compose
+from finetune.errors import FinetuneError
+from finetune.files import atomic, cache_folder, digest
+from finetune.launch.prepare import prepare
+from finetune.launch.ranks import Ending
+from finetune.launch.topology import Topology
+from finetune.run.job import Mailbox
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = "You sort the ship's log. Answer in a few plain words, and never guess at what the log does not say."
+
+_SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+_GATED = _SMALL | {"intermediate_size": 128, "num_key_value_heads": 2}
+SHAPES = {
+    "llama": _GATED,
+    "mistral": _GATED | {"sliding_window": 12},
+    "qwen2": _GATED | {"tie_word_embeddings": True},
+    "qwen3": _GATED | {"head_dim": 16},
+    "gemma": _GATED | {"head_dim": 16},
+    "gemma2": _GATED | {"head_dim": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "granite": _GATED | {"logits_scaling": 4.0},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "opt": _SMALL | {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "gpt_neox": _SMALL | {"intermediate_size": 128},
+    "phi": _SMALL | {"intermediate_size": 128},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4},
+    "mixtral": _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def tiny(kind="llama", quantization=None, **changes):
+    """The folder of a random model, with weights large enough for its outputs to depend on the context."""
+    folder = cache_folder("test-models") / f"{kind}-{digest(SHAPES[kind], changes, quantization)[:8]}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            from finetune.model.miniature import stand_in_tokenizer, write_random
+            from finetune.model.structure import load_config
+
+            tokenizer = stand_in_tokenizer()
+            tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+            settings = {"model_type": kind, "initializer_range": 0.1, "init_std": 0.1} | SHAPES[kind] | tokens | changes
+            with atomic(folder) as partial:
+                write_random(load_config(settings), partial, tokenizer, quantization)
+    return folder
+
+
+def pairs(count=11, seed=0):
+    """Rows of unequal length."""
+    rng = random.Random(seed)
+    words = "the sea be blue an' the wind be fair what is a ship Paris water gold seven Moon".split()
+
+    def sentence(longest):
+        return " ".join(rng.choices(words, k=rng.randint(1, longest)))
+
+    return [{"prompt": f"{index} {sentence(14)}", "response": sentence(9)} for index in range(count)]
+
+
+def write_csv(path, rows, encoding="utf-8", **dialect):
+    with Path(path).open("w", newline="", encoding=encoding) as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@cache
+def small_csv():
+    path = cache_folder("test-data") / "pairs.csv"
+    with atomic(path) as partial:
+        write_csv(partial, pairs())
+    return path
+
+
+def settings(kind="llama", **overrides):
+    """Overrides for a quick, exact run. `train__lr=…` stands for `train.lr`."""
+    defaults = {
+        "model.name": str(overrides.pop("model__name", None) or tiny(kind)),
+        "data.path": str(small_csv()),
+        "hardware": "cpu",
+        "method": "lora",
+        "precision": "fp32",
+        "train.batch_size": 5,
+        "train.max_steps": 4,
+        "train.lr": 1e-3,
+        "eval.samples": 0,
+    }
+    return defaults | {key.replace("__", "."): value for key, value in overrides.items()}
+
+
+def job_for(overrides, output=None):
+    job = prepare(compose(None, overrides), Topology()).job()
+    return job.replace(output=Path(output or tempfile.mkdtemp(dir=cache_folder("test-runs"))))
+
+
+def context_for(job, group=None):
+    import torch
+
+    from finetune.train.context import Context
+    from finetune.train.group import Group
+
+    mailbox = Mailbox(Path(tempfile.mkdtemp(dir=cache_folder("test-runs"))), "rank-0")
+    return Context(job, group or Group(torch.device(job.plan.hardware.kind)), mailbox)
+
+
+def engine_for(overrides):
+    """A context, and an engine that is ready for step 1."""
+    from finetune.train.stages import ready_engine
+
+    context = context_for(job_for(overrides))
+    return context, ready_engine(context)
+
+
+def curve(context, engine, steps=None):
+    """The loss and gradient norm of each step."""
+    from finetune.train.loop import Loop
+
+    loop = Loop(context, engine, lambda _: None)
+    numbers = range(engine.progress.step + 1, (steps or loop.steps) + 1)
+    outcomes = [tuple(engine.step(loop.order.step(step), loop.rate(step))) for step in numbers]
+    engine.progress.step = numbers[-1]
+    return outcomes
+
+
+def run_inline(job, topology, listen, env=None):
+    """Stands in for `run_ranks`: the rank's real stages, without the seconds that a fresh process takes to import."""
+    from finetune.train.stages import run_rank
+
+    context, ending = context_for(job), Ending(code=0)
+    post = context.mailbox.post
+
+    def relay(kind, **fields):
+        post(kind, **fields)
+        for event in context.mailbox.collect():
+            ending.phase = event.get("phase", ending.phase)
+            ending.done = event if kind == "done" else ending.done
+            ending.failures += [event] * (kind == "error")
+            listen(event)
+
+    context.mailbox.post = relay
+    try:
+        run_rank(context)
+    except (FinetuneError, OSError, RuntimeError) as error:
+        from finetune.train.rank import report_of
+
+        relay("error", **report_of(error))
+    return ending
+
+
+def steps_of(metrics):
+    return [(line["loss"], line["grad_norm"]) for line in metrics if "loss" in line]
+
+
+def assert_same_curve(found, expected, rel=1e-4):
+    assert len(found) == len(expected) > 0
+    assert [value for step in found for value in step] == pytest.approx([v for step in expected for v in step], rel=rel)
+
+
+def words(overrides):
+    return [f"{key}={'null' if value is None else value}" for key, value in overrides.items()]
+
+
+def start(*arguments, env=None, prefix=(), **options):
+    command = [*prefix, sys.executable, "-m", "finetune", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | (env or {}), **pipes | options)
+
+
+def command(*arguments, code=0, stdin=None, **options):
+    process = start(*arguments, stdin=subprocess.PIPE, **options)
+    out, err = process.communicate(stdin)
+    assert process.returncode == code, f"{out}\n{err}"
+    assert "Traceback" not in err
+    return subprocess.CompletedProcess(process.args, code, out, err)
+
+
+def wait_for(condition, seconds=180, process=None):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def wait_for_step(process, output, step):
+    """Returns the processes that the run has started."""
+    from finetune.run.folder import RunFolder
+
+    wait_for(lambda: len(steps_of(RunFolder(Path(output)).metrics())) >= step, process=process)
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(running, processes))

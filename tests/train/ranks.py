@@ -1,0 +1,96 @@
+"""Runs many cases in one process group: `python -m tests.train.ranks FOLDER`, once per rank."""
+
+import faulthandler
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from finetune.lifeline import die_with_parent
+from finetune.model.load import shape_of
+from finetune.run.checkpoints import optimizer_layout
+from finetune.run.job import Job
+from finetune.train.checkpoint import load_checkpoint, save_checkpoint
+from finetune.train.finish import finish
+from finetune.train.group import Group
+from finetune.train.stages import ready_engine
+from tests.support import context_for, curve
+
+
+def stored_bytes(tensors):
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def memory(context, engine):
+    """Bytes that a forward pass leaves alive, wherever they are held, and bytes of shards and optimizer state."""
+    from finetune.bench.trace import LiveBytes
+    from finetune.data.packs import idle_pack
+
+    engine.idle_step()  # leaves the rate at 0
+    with LiveBytes() as live:
+        objective, loss = engine.forward(idle_pack())
+        gc.collect()
+        after_forward = live.current
+    engine._backward(objective, 1.0, last=True)
+    engine._update(1.0)
+    parameters = list(engine.network.parameters())
+    state = [value for each in engine.optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
+    return {
+        "after_forward": after_forward,
+        "whole": sum(shape_of(p).numel() * p.element_size() for p in parameters),
+        "held": sum(getattr(p, "ds_tensor", p).nbytes for p in parameters),
+        "optimizer": stored_bytes([*state, *engine.own_masters()]),
+    }
+
+
+def run_case(job, case, group):
+    from finetune.model import adapters
+
+    context, make_trainable, loaded = context_for(job, group), adapters.make_trainable, []
+
+    def spy(model, *args):
+        loaded.append(sum(parameter.numel() for parameter in model.parameters()))
+        return make_trainable(model, *args)
+
+    adapters.make_trainable = spy
+    try:
+        engine = ready_engine(context)
+    finally:
+        adapters.make_trainable = make_trainable
+    result = {
+        "world_size": group.size,
+        "loaded": loaded[0],
+        "fell_back": engine.network.execution != job.plan.execution,
+    }
+    if "resume" in case:
+        load_checkpoint(engine, Path(case["resume"]))
+    result["curve"] = []
+    if "save" in case:
+        result["curve"] = curve(context, engine, 2)
+        save_checkpoint(engine, Path(case["save"]), optimizer_layout(job.config.train.optimizer, job.plan))
+    result["curve"] += curve(context, engine)
+    result["eval_loss"] = engine.evaluate(iter([list(context.examples)[:3]]))
+    if case.get("poison"):
+        before = [master.clone() for master in engine.own_masters()]
+        hook = engine.network.blocks[0].register_forward_hook(lambda *seen: seen[2] * torch.nan if group.rank else None)
+        result["poisoned_step_applied"] = engine.step(list(context.examples), 1e-2).applied
+        result["poison_moved_weights"] = not all(map(torch.equal, before, engine.own_masters()))
+        hook.remove()
+        result["recovered"] = engine.step(list(context.examples), 1e-2).applied
+    if case.get("memory"):
+        result["memory"] = memory(context, engine)
+    finish(context, engine)
+    return result
+
+
+if __name__ == "__main__":
+    die_with_parent(os.getppid())
+    folder, group = Path(sys.argv[1]), Group.join("cpu")
+    for name, case in json.loads((folder / "cases.json").read_text()).items():
+        print(name, flush=True)
+        faulthandler.dump_traceback_later(120, exit=True)
+        result = run_case(Job.model_validate_json(case["job"]), case, group)
+        (folder / f"{name}.{group.rank}.json").write_text(json.dumps(result))
