@@ -55,7 +55,12 @@ def benchmark(
     peak, source = _peak_flops(first.plan)
     ours = {
         name: Measurement.of(
-            trials[name], flops[name], peak * _devices(job.plan), world_size=job.plan.world_size, settings=values
+            trials[name],
+            flops[name],
+            peak * _devices(job.plan),
+            world_size=job.plan.world_size,
+            settings=values,
+            predicted_memory_gib=job.plan.predicted_memory_gib,
         )
         for (name, job), (values, _) in zip(jobs.items(), variants, strict=True)
     }

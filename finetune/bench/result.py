@@ -29,6 +29,7 @@ class Measurement(Frozen):
     """The examples' own tokens; the median over runs."""
     mfu: float
     peak_memory_gib: float
+    predicted_memory_gib: float | None = None
     step_seconds: float
     step_seconds_spread: float
     """The standard deviation over steps, whose examples differ in length."""

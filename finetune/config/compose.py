@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from finetune.files import bundled
 # OmegaConf reads `${` as interpolation and `???` as a missing value. In a prompt they are text.
 _HIDDEN = str.maketrans("$?", "\ufdd0\ufdd1")
 _SHOWN = str.maketrans("\ufdd0\ufdd1", "$?")
+
+_HYDRA = threading.Lock()  # its state is global
 
 # A later layer that sets the first key means to drop the others from earlier layers.
 _SUPERSEDES = {
@@ -47,7 +50,9 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
             _stack(layers, _model_entry(str(entry)))
         _stack(layers, layer)
     try:
-        config = Config.model_validate(_merge(layers))
+        with _HYDRA:
+            merged = _merge(layers)
+        config = Config.model_validate(merged)
     except ValidationError as error:
         raise _explained(error) from None
     _refuse_unused_lora(config, layers)

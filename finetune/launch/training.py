@@ -178,8 +178,7 @@ def _record(folder: RunFolder, session: Session, error: FinetuneError | None) ->
         if steps
         else None,
         "peak_memory_gib": session.peak_memory_gib(),
-        # On a CPU the whole process is measured, so the overhead is part of the prediction.
-        "predicted_memory_gib": plan.memory.peak_gib if plan.hardware.kind == "cuda" else plan.memory.required_gib,
+        "predicted_memory_gib": plan.predicted_memory_gib,
         "loss": steps[-1]["loss"] if steps else None,
         "eval_loss": evaluations.get(saved_step),
         "saved_step": None if error else saved_step,

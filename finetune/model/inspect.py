@@ -18,7 +18,7 @@ from finetune.plan.facts import Facts, Linear
 
 
 def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Facts:
-    transformers.logging.set_verbosity_error()
+    structure.silence_libraries()
     config = structure.load_config(source, trust_remote_code)
     bits = _quantized_bits(getattr(config, "quantization_config", None))
     with torch.device("meta"):

@@ -29,8 +29,7 @@ _SIZES = {
 
 
 def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    structure.silence_libraries()
     real = structure.load_config(source, trust_remote_code).get_text_config()
     tokenizer = stand_in_tokenizer()
     settings = real.to_dict()
@@ -49,7 +48,7 @@ def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_co
 
 def write_full_size(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
     """For benchmarks. Written a tensor at a time from one block of noise, so a 70B needs neither the RAM nor the wait."""
-    transformers.logging.set_verbosity_error()
+    structure.silence_libraries()
     config = structure.load_config(source, trust_remote_code)
     if hasattr(config, "quantization_config"):
         del config.quantization_config

@@ -91,6 +91,11 @@ class Plan(Displayable, Frozen):
     workload: Workload
     facts: Facts
 
+    @property
+    def predicted_memory_gib(self) -> float:
+        """To hold against a measured peak, which counts tensors on a GPU and the whole process on a CPU."""
+        return self.memory.peak_gib if self.hardware.kind == "cuda" else self.memory.required_gib
+
     def brief(self) -> list[tuple[str, str]]:
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")

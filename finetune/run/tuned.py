@@ -17,6 +17,7 @@ from finetune.errors import UsageError
 from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.model.build import load_saved, release
 from finetune.model.generate import complete
+from finetune.model.structure import silence_libraries
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder
@@ -27,8 +28,7 @@ class Tuned:
     def __init__(self, folder: RunFolder) -> None:
         if not folder.model.is_dir():
             raise UsageError(f"{folder.path} has no trained model yet.", "Run its command again, which finishes it.")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        silence_libraries()
         self.folder, self.plan, self.saved = folder, folder.plan(), SavedModel.read(folder.model)
         self.config = compose(folder.path / "config.yaml")
         self.is_adapter = self.plan.method != "full"

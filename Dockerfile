@@ -1,0 +1,49 @@
+# The defaults are for GPUs, on the CUDA that the pinned torch was built with. scripts/build_image builds for a CPU.
+ARG BUILD_BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+# The same image by default: DeepSpeed asks nvcc for its version whenever it is imported on a GPU.
+ARG BASE=${BUILD_BASE}
+
+FROM ${BUILD_BASE} AS build
+ARG EXTRAS=deepspeed,gguf,tensorboard
+ARG GPU_EXTRAS=flash-attn
+ARG TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;8.9;9.0;12.0"
+ARG MAX_JOBS=4
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/finetune
+ENV PATH=/opt/finetune/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt
+WORKDIR /src
+COPY constraints.txt ./
+# The extensions compile against the installed torch. DeepSpeed's CPU Adam is built now, and not at a job's start.
+# hadolint ignore=DL3013
+RUN pip install torch numpy ninja packaging psutil py-cpuinfo pydantic setuptools wheel \
+    && case ",${EXTRAS}," in *,deepspeed,*) DS_BUILD_CPU_ADAM=1 pip install --no-build-isolation deepspeed ;; esac \
+    && if [ -n "${GPU_EXTRAS}" ]; then pip install --no-build-isolation "${GPU_EXTRAS}"; fi
+COPY pyproject.toml README.md LICENSE ./
+COPY conf conf
+COPY recipes recipes
+COPY finetune finetune
+# hadolint ignore=DL3013
+RUN pip install ".[${EXTRAS}]"
+
+FROM ${BASE}
+# Triton compiles a small launcher at run time, with gcc and Python's headers.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates g++ python3-dev \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -m 1777 /cache /workspace
+COPY --from=build /opt/finetune /opt/finetune
+# All that is written, but for the run folder, goes under /cache. USER serves ids that have no passwd entry.
+ENV PATH=/opt/finetune/bin:$PATH \
+    HOME=/cache \
+    XDG_CACHE_HOME=/cache \
+    HF_HOME=/cache/huggingface \
+    FINETUNE_CACHE=/cache/finetune \
+    TMPDIR=/cache \
+    USER=finetune
+USER 10001
+WORKDIR /workspace
+ENTRYPOINT ["finetune"]

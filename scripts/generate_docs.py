@@ -1,0 +1,67 @@
+"""Rewrite the docs' generated tables from the schema, the guards and the planner: python scripts/generate_docs.py"""
+
+import re
+from pathlib import Path
+
+import finetune
+from finetune.config.compose import compose
+from finetune.config.keys import all_keys
+from finetune.findings import GUARDS
+from finetune.plan.alternatives import longest_context
+from finetune.plan.choose import Problem
+
+
+def keys():
+    yield "Key", "Default", "Meaning"
+    for key, field in all_keys().items():
+        default = (
+            ""
+            if field.default in (None, (), "")
+            else f"`{str(field.default).replace('True', 'true').replace('False', 'false')}`"
+        )
+        choices = re.findall(r"'(\w+)'", str(field.annotation))
+        listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
+        yield f"`{key}`", default, field.description + listed
+
+
+def guards():
+    yield "Guard", "When", "What it catches"
+    yield from ((f"`{name}`", *facts) for name, facts in GUARDS.items())
+
+
+def recipes():
+    yield (
+        "Recipe",
+        "Hardware",
+        "Method",
+        "Strategy",
+        "Length",
+        "GiB needed of usable",
+        "Recomputed layers",
+        "Longest context",
+    )
+    for name in finetune.recipes():
+        config = compose(name)
+        if config.hardware != "auto":
+            plan = finetune.plan(name)
+            problem = Problem(config.updated({"strategy": plan.strategy}), plan.facts, plan.workload, plan.hardware)
+            yield (
+                f"`{name}`", config.hardware, plan.method, plan.strategy, f"{plan.workload.max_length:,}",
+                f"{plan.memory.required_gib:.1f} of {plan.memory.usable_gib:.1f}",
+                f"{plan.execution.recompute} of {plan.facts.layers}",
+                f"{longest_context(problem, plan.facts.context):,}",
+            )  # fmt: skip
+
+
+def regenerated(text):
+    def table(match):
+        header, *rows = {"keys": keys, "guards": guards, "recipes": recipes}[match[1]]()
+        lines = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+        return f"<!-- generated: {match[1]} -->\n{lines}<!-- end -->"
+
+    return re.sub(r"(?s)<!-- generated: (\w+) -->.*?<!-- end -->", table, text)
+
+
+if __name__ == "__main__":
+    for page in Path(__file__).parent.parent.glob("docs/*.md"):
+        page.write_text(regenerated(page.read_text()))

@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import finetune
+from finetune.plan.flops import pack_flops
+from tests.support import SYSTEM, engine_for, settings
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_counted_flops_are_those_that_the_step_does(method):
+    """Attention aside, whose kernels do more than the causal half that is needed."""
+    context, engine = engine_for(settings(method=method, data__system=SYSTEM))
+    (pack,) = engine.own_packs(list(context.examples))
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    ) as counter:
+        engine.forward(pack)[0].backward()
+    done = sum(flops for operation, flops in counter.get_flop_counts()["Global"].items() if "bmm" not in str(operation))
+    adapters = context.plan.trainable_parameters if method == "lora" else None
+    assert pack_flops(pack, context.plan.facts.replace(heads=0), adapters) == pytest.approx(done, rel=0.06)
+    assert pack.prefix > 0
+
+
+def test_variants_are_compared_on_random_weights(inline):
+    overrides = settings(train__max_steps=None)
+    result = finetune.bench(
+        overrides=overrides, compare={"method": ["lora", "qlora"]}, steps=2, random_weights=True, quiet=True
+    )
+    assert list(result.variants) == ["method=lora", "method=qlora"]
+    assert result.tokens_per_second == result.variants["method=lora"].tokens_per_second > 0
+    assert 0 < result.mfu < 1 and "method=qlora" in str(result)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_in_miniature_with_the_trl_baseline(inline, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    from scripts import gpu_check
+
+    assert gpu_check.main("result.json", miniature=True)
+    result = json.loads(Path("result.json").read_text())["against_trl"]
+    assert result["baselines"].keys() == {"trl", "trl_default"}
+    for measured in (result, *result["baselines"].values()):
+        assert min(measured[key] for key in ("tokens_per_second", "mfu", "peak_memory_gib")) > 0
+
+
+def test_the_planner_is_within_a_tenth_of_traced_peaks():
+    from scripts import memory_accuracy
+
+    cases = [case for case in memory_accuracy.real_cases() if case[3] == 512]
+    assert max(map(abs, memory_accuracy.compare(cases[::3], fake=False))) < 0.1

@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import finetune
+from finetune.config.compose import compose
+from finetune.config.keys import all_keys, parse_overrides
+from finetune.config.sweep import combinations, split_sweep
+from tests.support import ROOT
+
+
+def typed(*arguments):
+    return compose(None, parse_overrides(arguments))
+
+
+def recipe(text, name="mine.yaml", encoding="utf-8"):
+    Path(name).write_text(text, encoding=encoding)
+    return name
+
+
+def test_overrides_beat_the_recipe_which_beats_the_defaults():
+    config = typed("train.batch_size=3", "recipe=quickstart")
+    assert (config.train.batch_size, config.train.lr, config.lora.r) == (3, 5e-4, 16)
+    with pytest.raises(pydantic.ValidationError):
+        config.train.lr = 1
+
+
+@pytest.mark.parametrize(
+    "header", ["recipe: quickstart", "defaults: [quickstart, _self_]", "defaults:\n  - /recipe: quickstart"]
+)
+def test_a_users_file_extends_a_shipped_recipe(header):
+    config = compose(recipe(f"{header}\ntrain:\n  lr: 1e-4\nlora.r: 4\n"))
+    assert (config.train.lr, config.train.batch_size, config.lora.r) == (1e-4, 8, 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_recipe_values_stay_as_typed(encoding):
+    data = compose(recipe("data:\r\n  prompt: no\r\n  response: 007\r\n  system: Café ${x\r\n", encoding=encoding)).data
+    assert (data.prompt, data.response, data.system) == ("no", "007", "Café ${x")
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from([*"é,[]{}=:$\\'\" #a1\n", "${oc.env:HOME}", "???", "\\${"])).map("".join))
+def test_any_text_arrives_as_typed(text):
+    assert typed(f"data.system=>{text}").data.system == f">{text}"
+
+
+def test_quotes_meant_for_hydra_are_taken_off():
+    assert typed("data.system='Be brief, please'").data.system == "Be brief, please"
+    assert typed("lora.targets=[q_proj, 'v_proj']").lora.targets == ("q_proj", "v_proj")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("train.lrr=1", "Did you mean train.lr"),
+        ("+train.epoch=1", "Did you mean train.epochs"),
+        ("lr=1", "Did you mean train.lr"),
+        ("learning_rate=1", "Did you mean train.lr"),
+        ("method=qlroa", "Did you mean method=qlora"),
+        ("recipe=quikstart", "Did you mean quickstart"),
+        ("model=Qwen/Qwen3-8B", "model.name=Qwen/Qwen3-8B"),
+        ("guards.skip=divergance", "Did you mean divergence"),
+        ("train.lr=fast", "valid number"),
+        ("train.lr=nan", "finite"),
+        ("lora.r=1.5", "integer"),
+        ("train.batch_size=0", "greater than 0"),
+        ("method=full lora.r=8", "lora.r contradicts method=full"),
+        ("data.text=a data.prompt=b", "data.text contradicts data.prompt"),
+        ("data.eval_path=a data.eval_fraction=0.1", "contradicts"),
+        ("strategy=single launch.processes=2", "contradicts"),
+        ("eval.keep_best=true", "needs held-out data"),
+        ("format=2", "Upgrade"),
+        ("quickstart", "key=value"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(arguments, expected):
+    with pytest.raises(finetune.ConfigError, match=expected):
+        typed(*arguments.split(" "))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("method: !!python/object/apply:os.mkdir [pwned]", "is not allowed"),
+        ("model:\n  shape: !!python/object/apply:os.mkdir [pwned]", "not valid YAML"),
+        ("_target_: os.mkdir", "Unknown key"),
+        ("train:\n  lr: 1\n  lr: 2", "line 3: lr is set twice"),
+        ("train:\n\tlr: 1", "not valid YAML"),
+        ("recipe: mine.yaml", "extends itself"),
+        ("- a", "not a recipe"),
+        ("data:\n  mix:\n    - {path: a, wieght: 2}", "Did you mean weight"),
+    ],
+)
+def test_a_recipe_is_only_data(text, expected):
+    with pytest.raises(finetune.ConfigError, match=expected):
+        compose(recipe(text))
+    assert not Path("pwned").exists()
+
+
+def test_a_later_key_drops_what_it_supersedes():
+    assert typed("recipe=quickstart").model.shape
+    assert typed("recipe=quickstart", "model.name=other").model.shape is None
+    assert typed("recipe=quickstart", "data.eval_path=test.csv").data.eval_fraction == 0
+    assert compose(recipe("lora: {r: 4}"), {"method": "full"}).method == "full"
+
+
+def test_a_callers_own_hydra_survives():
+    import hydra
+
+    with hydra.initialize_config_dir(config_dir=str(Path.cwd()), version_base="1.3"):
+        recipe("theirs: 1", "app.yaml")
+        assert compose("quickstart").method == "qlora"
+        assert hydra.compose("app").theirs == 1
+
+
+def test_sweep_syntax():
+    fixed, swept = split_sweep(
+        ["train.lr=1e-4,3e-4", "train.seed=range(2)", "data.system=Be brief, é", "lora.targets=[a,b],[c]"]
+    )
+    assert fixed == {"data.system": "Be brief, é"}
+    configs = [compose(None, values) for values in combinations(swept)]
+    assert len(configs) == 8
+    assert (configs[-1].train.lr, configs[-1].train.seed, configs[-1].lora.targets) == (3e-4, 1, ("c",))
+
+
+@pytest.mark.parametrize("key", sorted(all_keys().keys() - {"format", "track.mlflow"}))
+def test_every_key_is_read_somewhere(key):
+    name = key.rpartition(".")[2]
+    source = "".join(path.read_text() for path in (ROOT / "finetune").rglob("*.py") if path.parent.name != "config")
+    assert f".{name}" in source or f'"{name}"' in source

@@ -1,0 +1,217 @@
+"""However a table was saved, it gives the clean file's tokens, or a refusal that names the line and the fix."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import finetune
+from finetune.config.schema import Source
+from finetune.data.readers import read_rows
+from finetune.data.sources import store_rows
+from tests.support import ROOT, write_csv, write_jsonl
+
+ROWS = [
+    {"question": "Où est le café, s’il vous plaît?", "answer": "NA"},
+    {"question": 'Say "hi"; then\nstop | now', "answer": "007"},
+    {"question": "Price\tin €?", "answer": "1.50"},
+    {"question": "Nothing?", "answer": "None"},
+]
+
+
+def table(rows=ROWS, header=None, **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n"} | dialect).writerows(
+        [header or rows[0], *(row.values() for row in rows)]
+    )
+    return buffer.getvalue()
+
+
+def workbook(*sheets):
+    import openpyxl
+
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in [["Export of May"], [], list(rows[0]), *(list(row.values()) for row in rows)]:
+            sheet.append(row)
+        for cell in sheet["B"]:
+            if cell.value in ("007", "1.50"):
+                cell.value, cell.number_format = float(cell.value), {"007": "000", "1.50": "0.00"}[cell.value]
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def parquet():
+    import pandas
+
+    return pandas.DataFrame(ROWS).to_parquet()
+
+
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+SAVED_AS = {
+    **{f"delimiter {d!r}": lambda d=d: table(delimiter=d) for d in ";\t|"},
+    **{
+        name: lambda name=name: table().encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+    },
+    "crlf": lambda: table().replace("\n", "\r\n"),
+    "cr": lambda: table().replace("\n", "\r"),
+    "all quoted": lambda: table(quoting=csv.QUOTE_ALL),
+    "title rows": lambda: "Questions\nExported on 1 May, by the help desk\n\n" + table(),
+    "sep line": lambda: "sep=;\n" + table(delimiter=";"),
+    "blank rows": lambda: table(lineterminator="\n\n,\n"),
+    "index column": lambda: table([{"": index} | row for index, row in enumerate(ROWS)]),
+    "trailing columns": lambda: table(lineterminator=",,\n"),
+    "header case": lambda: table(header=[" QUESTION ", "Answer"]),
+    "repeated header": lambda: table(ROWS[:2]) + table(ROWS[2:]),
+    "gzip": lambda: gzip.compress(table().encode()),
+    "jsonl": lambda: JSONL,
+    "jsonl numbers": lambda: JSONL.replace('"1.50"', "1.50").replace("\n", "\r\n\r\n"),
+    "json array": lambda: json.dumps(ROWS, indent=2).replace('"1.50"', "1.50"),
+    "json on one line": lambda: json.dumps(ROWS).encode("utf-16"),
+    "json wrapped": lambda: json.dumps({"data": ROWS}),
+    "json objects": lambda: "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "xlsx": lambda: workbook(ROWS),
+    "parquet": parquet,
+}
+
+
+def saved(content, name="data.csv"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_every_form_gives_the_clean_files_tokens(read, form):
+    found = read(saved(SAVED_AS[form](), "export.dat"))
+    assert found.answers == ["NA", "007", "1.50", "None"]
+    assert found.ids == read(saved(table())).ids
+    assert (found.report.rows, found.report.dropped) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "Привет, как дела? Всё хорошо, спасибо большое."), ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."), ("cp932", "今日はとても良い天気ですね。散歩に行きましょう。")],
+)  # fmt: skip
+def test_a_code_page_is_guessed_and_the_guess_is_stated(read, encoding, text):
+    found = read(saved(table([{"question": text, "answer": text}] * 3).encode(encoding)))
+    assert found.answers[0] == text
+    assert f"read as {encoding}" in found.notes
+
+
+def test_keys_settle_what_is_ambiguous(read):
+    assert read(saved("q,a\nx,È\n".encode("cp1252")), data__encoding="cp1250").answers == ["Č"]
+    with pytest.raises(finetune.DataError, match="data.subset"):
+        read(saved(workbook(ROWS, ROWS[:1])))
+    assert len(read("data.csv", data__subset="Sheet2").ids) == 1
+    with pytest.raises(finetune.DataError, match="data.delimiter"):
+        read(saved("x;y,z\n1;2,3\n"))
+    assert read("data.csv", data__delimiter=";", data__text="y,z").texts == ["2,3</s>"]
+
+
+def test_a_single_column_may_hold_unquoted_commas(read):
+    assert read(saved("Text\nOne, two\nThree\n")).texts == ["One, two</s>", "Three</s>"]
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a"), max_size=12) | st.sampled_from(
+    [*',;"\n\t|', '""', "NA"]
+)
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]), st.sampled_from(["\n", "\r\n"]))  # fmt: skip
+def test_any_table_reads_back_as_written(pairs, delimiter, encoding, line_end):
+    rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
+    path = write_csv(Path("any.csv"), rows, encoding, delimiter=delimiter, lineterminator=line_end)
+    filled = [row for row in rows if "".join(row.values()).strip(" \t\n")]
+    assert [record.fields for record in read_rows(path, Source(), print)] == filled
+    assert [record.fields for record in read_rows(write_jsonl(path, rows), Source(), print)] == rows
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT.parent / "shared/data/csv-spectrum").glob("*.csv")), ids=lambda path: path.stem
+)
+def test_csv_spectrum_where_it_is_at_hand(path):
+    expected = json.loads(path.with_suffix(".json").read_text().replace("\\r\\n", "\\n"))
+    assert [record.fields for record in read_rows(path, Source(), print)] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("q,a\nx,1\ny,2,3\nz,4\n", "line 3: the row has 3 cells"),
+        ("q,a\nx,1\ny\nz,4\n", "line 3: the row has no 'a'"),
+        ('q,a\nx,1\n"y" said,2\nz,4\n', "line 3: text follows a closing quote"),
+        ('{"q":"x","a":1}\n\n{"q":"y","a":\n{"q":"z","a":4}', "line 3: invalid JSON"),
+        ('{"q":"x","a":1}\n{"q":"y","a":{"b":2}}\n{"q":"z","a":4}', "line 2: the answer holds a dict"),
+        ('{"q":"x","a":1}\n{"q":"y","a":"\\ud83d"}\n{"q":"z","a":4}', "line 2: the answer holds half of a surrogate"),
+        ('{"q":"x","a":1}\n{"a":' + "[" * 101 + "]" * 101 + '}\n{"q":"z","a":4}', "line 2: JSON is nested over 100"),
+    ],
+)
+def test_a_malformed_row_is_refused_or_counted(read, content, cause):
+    with pytest.raises(finetune.DataError, match=f"(?s)data.csv, {cause}.*data.on_bad_row=skip"):
+        read(saved(content))
+    found = read("data.csv", data__on_bad_row="skip")
+    assert (found.answers, found.report.rows, found.report.dropped) == (["1", "4"], 3, 1)
+    assert cause.partition(":")[0] in found.notes
+
+
+BROKEN = {
+    "never closes": lambda: 'q,a\nx,1\n"y,2\nz,3\n',
+    "over 16 MiB": lambda: 'q,a\n"' + "some words,\n" * 4_000_000,
+    "line 2: a record is over 16 MiB": lambda: '{"q":"x","a":1}\n{"q":"' + "x" * 40_000_000,
+    "line 1: a record is over 16 MiB": lambda: '[{"q":"' + "x" * 40_000_000,
+    "nested over 100": lambda: "[" * 1_000_000,
+    "list never closes": lambda: '[{"q":"x","a":1},',
+    "line 3: a byte is not valid UTF-8": lambda: "q,a\né,1\n".encode() + b"\xe9,2\n",
+    "archive is damaged": lambda: gzip.compress(table().encode())[:-12],
+    "not a text file": lambda: bytes(range(256)) * 4 + b"\1\0" * 3,
+    "Nothing is left": lambda: "",
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_a_broken_file_is_refused_in_bounded_memory(read, cause):
+    read(None)
+    path = saved(BROKEN[cause]())
+    tracemalloc.start()
+    try:
+        with pytest.raises(finetune.DataError, match=cause):
+            read(path, data__on_bad_row="skip")
+        assert tracemalloc.get_traced_memory()[1] < 160 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_very_long_cell_is_read_whole():
+    (record,) = read_rows(Path(saved(table([{"text": "word, " * 200_000}]))), Source(), print)
+    assert len(record.fields["text"]) == 1_200_000
+
+
+def test_folders_globs_and_hub_layouts(read):
+    for name, rows in {"plain/a.csv": ROWS[:1], "plain/deep/b.csv": ROWS[1:], "hub/data/train-0.csv": ROWS[:3], "hub/data/test-0.csv": ROWS[3:]}.items():  # fmt: skip
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        write_csv(name, rows)
+    Path("plain/README.md").write_text("Not data.")
+    assert read("plain").answers == read("plain/**/*.csv").answers == ["NA", "007", "1.50", "None"]
+    found = read("hub", data__eval_path="hub")
+    assert (found.answers, found.report.eval_examples) == (["NA", "007", "1.50"], 1)
+    assert read("hub", data__split="test").answers == ["None"]
+    with pytest.raises(finetune.DataError, match="Did you mean plain/a.csv"):
+        read("plain/aa.csv")
+
+
+def test_python_objects(read):
+    import datasets
+    import pandas
+
+    rows = [*ROWS, {"question": "Blank?", "answer": None}]
+    for data in (rows, pandas.DataFrame(rows), datasets.Dataset.from_list(rows)):
+        found = read(store_rows(data))
+        assert (found.answers, found.report.dropped) == (["NA", "007", "1.50", "None"], 1)

@@ -1,0 +1,146 @@
+"""The label rules, on the real chat templates that trl ships."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import finetune
+from finetune.data.chat import ChatFormat
+from finetune.data.conversations import Conversation, read_messages, read_tools
+from finetune.data.encode import Encoder
+from finetune.data.records import Malformed
+from tests import support
+
+TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+STOPS = {
+    **dict.fromkeys(("llama3", "llama3_1", "llama3_2", "llama3_training"), "<|eot_id|>"),
+    **dict.fromkeys(("mistral", "mistral_v2", "mistral_v3", "mistral_training"), "</s>"),
+    **dict.fromkeys(("qwen2", "qwen2_5", "qwen3", "qwen3_training", "qwen3_5_think", "phi4", "smollm2"), "<|im_end|>"),
+    **dict.fromkeys(("gemma", "gemma3"), "<end_of_turn>"),
+    **dict.fromkeys(("phi3", "phi3_5", "phi4_mini"), "<|end|>"),
+    "deepseek_r1_distill": "<｜end▁of▁sentence｜>",
+}
+
+
+@cache
+def tokenizer_for(name):
+    """It adds a BOS to plain text and pads with EOS, the two habits behind most wrong labels."""
+    from tokenizers import processors
+
+    from finetune.model.miniature import stand_in_tokenizer
+
+    tokenizer, template = stand_in_tokenizer(), (TEMPLATES / f"{name}.jinja").read_text()
+    tokenizer.add_tokens(
+        sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|\[/?INST\]", template))), special_tokens=True
+    )
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.chat_template, tokenizer.pad_token = template, tokenizer.eos_token
+    return tokenizer
+
+
+@cache
+def encoder_for(name):
+    return Encoder(tokenizer_for(name), 4096, False)
+
+
+def spans(name, messages, tools=None):
+    """For each supervised span: the ids before it, and its text."""
+    found = []
+    for ids, mask in encoder_for(name).conversation(Conversation(messages, tools)):
+        found += [
+            (ids[: run.start()], tokenizer_for(name).decode(ids[run.start() : run.end()]))
+            for run in re.finditer(b"\1+", mask)
+        ]
+    return found
+
+
+def conversation(*contents):
+    return [{"role": ("user", "assistant")[index % 2], "content": content} for index, content in enumerate(contents)]
+
+
+# An answer that repeats its prompt, or looks like the template's own text, defeats any search for it.
+texts = st.lists(
+    st.sampled_from(["the", " sea", "assistant", "user", "\n", " ", "é", "1", "."]), min_size=1, max_size=5
+)
+texts = texts.map("".join).filter(str.strip)
+
+
+@pytest.mark.parametrize("name", STOPS)
+@settings(max_examples=12)
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3), st.booleans())
+def test_each_answer_and_its_stop_token_follow_the_inference_prompt(name, turns, with_system):
+    tokenizer, chat = tokenizer_for(name), ChatFormat(tokenizer_for(name))
+    system = [{"role": "system", "content": "SYSTEM"}] * with_system
+    messages = conversation(*(text for turn in turns for text in turn))
+    found = spans(name, system + messages)
+    assert len(found) == len(turns)
+    for index, ((before, learned), (_, answer)) in enumerate(zip(found, turns, strict=True)):
+        asked = chat.adapt(Conversation(system + messages[: 2 * index + 1])).messages
+        assert before == tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        assert re.sub(r"</?think>", "", learned).removesuffix(STOPS[name]).strip() == answer.strip()
+        assert learned.endswith(STOPS[name]) and before.count(tokenizer.bos_token_id) <= 1
+        assert ("SYSTEM" in tokenizer.decode(before)) == with_system
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "llama3"])
+@pytest.mark.parametrize("apart", [False, True])
+def test_reasoning_survives_a_template_that_rewrites_turns(name, apart):
+    messages = conversation(
+        "Q1", "<think>\nfirst thought\n</think>\n\nA1", "Q2", "<think>\nsecond thought\n</think>\n\nA2"
+    )
+    if apart:
+        messages[1] = {"role": "assistant", "content": "A1", "reasoning_content": "first thought"}
+    (_, first), (_, second) = spans(name, messages)
+    assert re.search("(?s)first thought.*</think>.*A1", first) and re.search("(?s)second thought.*A2", second)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "mistral_v3", "gemma", "phi3"])
+def test_tool_calls_are_learned_and_their_results_are_not(name):
+    call = {"id": "call12345", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = read_messages([
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "call12345"},
+        {"role": "assistant", "content": "Yes"},
+    ])  # fmt: skip
+    (before, called), (context, answered) = spans(
+        name, messages, read_tools([{"name": "weather", "description": "FORECASTS"}])
+    )
+    assert '"city": "Oslo"' in called and "RESULT" not in called + answered and "Yes" in answered
+    assert "FORECASTS" in tokenizer_for(name).decode(before) and "RESULT" in tokenizer_for(name).decode(context)
+
+
+def test_no_token_is_doubled():
+    assert spans("smollm2", conversation("Q", "A<|im_end|>"))[0][1] == "A<|im_end|>"
+    encoded = encoder_for("llama3").encode([((0, 1), "sea"), ((0, 2), "<s>sea</s>")])
+    assert tokenizer_for("llama3").decode(list(encoded.ids)) == "<s>sea</s>" * 2
+
+
+def test_a_turn_of_weight_zero_is_context_only():
+    messages = conversation("Q1", "BAD", "Q2", "GOOD")
+    messages[1]["weight"] = 0
+    assert [learned for _, learned in spans("qwen2_5", read_messages(messages))] == ["GOOD<|im_end|>"]
+
+
+def test_a_conversation_that_the_template_refuses_is_a_bad_row():
+    messages = [*conversation("Q"), *conversation("Q", "A")]
+    with pytest.raises(Malformed, match="alternate"):
+        spans("gemma", messages)
+    overrides = support.settings(data__path=None, model__chat_template=str(TEMPLATES / "gemma.jinja"))
+    with pytest.raises(finetune.DataError, match="line 2: the chat template refuses"):
+        finetune.data(data=[conversation("Q", "A"), messages], overrides=overrides)
+
+
+def test_text_on_an_instruct_model_is_pointed_out(tmp_path):
+    import shutil
+
+    shutil.copytree(support.tiny(), "instruct")
+    shutil.copy(TEMPLATES / "mistral.jinja", "instruct/chat_template.jinja")
+    report = finetune.data(data=["Q: x A: y"], overrides={"model.name": "instruct"})
+    assert [finding.guard for finding in report.findings] == ["text_on_chat_model"]
+    assert "data.prompt=" in report.findings[0].fix and "INST" not in str(report)

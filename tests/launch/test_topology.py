@@ -1,0 +1,36 @@
+import socket
+from pathlib import Path
+
+import pytest
+
+import finetune
+from finetune.config.schema import Launch
+from finetune.launch.topology import Topology, find_topology
+
+MEETING = {"MASTER_ADDR": "head", "MASTER_PORT": "7"}
+SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "gpu[03-04,9],x1", "SLURM_NODEID": "1", "SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, Topology()),
+        (MEETING | {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, Topology(2, 0, "head", 7, None, 5, 8, 1)),
+        (MEETING | {"RANK": "2", "WORLD_SIZE": "3"}, Topology(3, 2, "head", 7)),
+        ({"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "head"}, Topology(2, 1, "head", 29500)),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "2"}, Topology(2, 1, "gpu03", 20007)),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}, Topology(2, 1, "gpu03", 20007, None, 3, 4, 1)),
+    ],
+)  # fmt: skip
+def test_the_environment_places_this_process(env, expected):
+    assert find_topology(Launch(), env) == expected
+
+
+def test_a_host_file_places_this_machine():
+    Path("hosts").write_text(f"# the cluster\nhead slots=4\n\n{socket.gethostname()} slots=4\n")
+    assert find_topology(Launch(hostfile="hosts"), {}) == Topology(2, 1, "head", 29500, slots=4)
+    Path("hosts").write_text("head slots=4\nother slots=4\n")
+    with pytest.raises(finetune.ConfigError, match="launch.node_rank"):
+        find_topology(Launch(hostfile="hosts"), {})
+    with pytest.raises(finetune.ConfigError, match="launch.address"):
+        find_topology(Launch(nodes=2), {})

@@ -1,0 +1,159 @@
+"""Each fast path against the obvious way to compute the same thing."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from finetune.bench.trace import LiveBytes
+from finetune.model import attention, loss
+from finetune.model.layout import Layout
+from tests import support
+
+
+def dense_attention(q, k, v, prefix, lengths, window):
+    owner = torch.tensor([0] * prefix + [index + 1 for index, length in enumerate(lengths) for _ in range(length)])
+    position = torch.cat([torch.arange(prefix), *(prefix + torch.arange(length) for length in lengths)])
+    distance = position[:, None] - position
+    mask = ((owner[:, None] == owner) | (owner == 0)) & (distance >= 0) & (distance < (window or 10**6))
+    q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, mask.to(q.device), scale=0.3, enable_gqa=True).transpose(
+        0, 1
+    )
+
+
+def assert_kernel_matches(kernel, prefix, lengths, window, groups, device="cpu", dtype=torch.float32, atol=1e-4):
+    torch.manual_seed(0)
+    tokens = prefix + sum(lengths)
+    inputs = [
+        torch.randn(tokens, heads, 16, device=device, dtype=dtype, requires_grad=True) for heads in (2 * groups, 2, 2)
+    ]
+    found = attention.KERNELS[kernel](
+        *inputs, Layout(prefix, tuple(lengths), kernel, torch.device(device)), 0.3, window
+    )
+    expected, weights = (
+        dense_attention(*(each.float() for each in inputs), prefix, lengths, window).to(dtype),
+        torch.randn_like(found),
+    )
+    torch.testing.assert_close(found, expected, atol=atol, rtol=atol)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, weights) for each in (found, expected)), atol=atol, rtol=atol
+    )
+
+
+layouts = (st.sampled_from([0, 9, 150]), st.lists(st.sampled_from([1, 7, 128, 270]), min_size=1, max_size=3), st.sampled_from([None, 1, 5, 140]), st.sampled_from([1, 3]))  # fmt: skip
+
+
+@pytest.mark.parametrize("kernel", ["tiled", "sdpa"])
+@settings(max_examples=40)
+@given(*layouts)
+def test_attention_stays_within_each_example(kernel, monkeypatch, prefix, lengths, window, groups):
+    monkeypatch.setattr(attention, "_MASKED_QUERIES", 100)
+    assert_kernel_matches(kernel, prefix, lengths, window, groups)
+
+
+@settings(max_examples=15)
+@given(*layouts)
+def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, lengths, window, groups):
+    """The kernel needs a GPU, so this stands in for its documented behaviour: causal from the bottom right."""
+
+    def documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+        assert (max_q, max_k, cu_q.dtype) == (cu_q.diff().max(), cu_k.diff().max(), torch.int32)
+        outputs = []
+        for own_q, own_k, own_v in zip(
+            q.split(cu_q.diff().tolist()), *(t.split(cu_k.diff().tolist()) for t in (k, v)), strict=True
+        ):
+            padded = torch.cat([own_q.new_zeros(len(own_k) - len(own_q), *own_q.shape[1:]), own_q])
+            outputs.append(dense_attention(padded, own_k, own_v, 0, [len(own_k)], window_size[0] + 1)[-len(own_q) :])
+        return torch.cat(outputs)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
+    assert_kernel_matches("varlen", prefix, lengths, window, groups)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kernel", ["sdpa", "varlen", "flash_attn"])
+@pytest.mark.parametrize(("prefix", "window"), [(0, None), (150, None), (0, 40), (150, 140)])
+def test_attention_on_a_gpu(kernel, prefix, window):
+    if (kernel != "sdpa" and torch.cuda.get_device_capability() < (8, 0)) or (
+        kernel == "flash_attn" and not find_spec(kernel)
+    ):
+        pytest.skip(f"{kernel} cannot run here")
+    assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("method", ["qlora", "lora8bit", "lora", "full"])
+@pytest.mark.parametrize("change", [{"precision": "auto"}, {"precision": "fp16", "train.optimizer": "paged_adamw_8bit", "train.recompute": "all", "train.offload_activations": True}])  # fmt: skip
+def test_a_gpu_learns_what_a_cpu_does(method, change):
+    overrides = support.settings(method=method, strategy="single", data__system=support.SYSTEM)
+    context, engine = support.engine_for(overrides | change | {"hardware": "auto"})
+    assert engine.network.execution == context.plan.execution
+    support.assert_same_curve(support.curve(context, engine), support.curve(*support.engine_for(overrides)), rel=0.05)
+
+
+@given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]))
+def test_the_chunked_loss_equals_cross_entropy(count, rows, scale, cap):
+    torch.manual_seed(count)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((count, 8), (11, 8), (11,))]
+    targets, transform = torch.randint(11, (count,)), loss.LogitTransform(scale, cap)
+    probe = loss.probe_logits(11, torch.device("cpu"))
+    assert loss.fit_transform(probe, transform(probe)) == transform
+    found, expected = (
+        loss.head_loss(*inputs, targets, transform, rows),
+        loss.summed_loss(transform(functional.linear(*inputs)), targets),
+    )
+    torch.testing.assert_close(
+        *((each, *torch.autograd.grad(3 * each, inputs)) for each in (found, expected)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_an_unknown_treatment_of_logits_is_not_mistaken_for_a_known_one():
+    probe = loss.probe_logits(11, torch.device("cpu"))
+    assert loss.fit_transform(probe, probe.clamp(-5, 5)) is None
+
+
+def test_full_logits_never_exist():
+    hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(4096, 8)
+    with LiveBytes() as live:
+        loss.head_loss(hidden, weight, None, torch.zeros(1024, dtype=torch.int64), loss.LogitTransform(), 32).backward()
+    assert live.peak < 1024 * 4096 * 4 / 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("llama", "qlora"), ("llama", "lora8bit"), ("llama", "full"), ("mixtral", "qlora")]
+)
+def test_a_recomputed_layer_keeps_only_its_input(kind, method):
+    def kept(layers):
+        model = support.tiny(kind, num_hidden_layers=layers)
+        context, engine = support.engine_for(support.settings(model__name=model, method=method, train__recompute="all"))
+        (pack,) = engine.own_packs(list(context.examples))
+        with LiveBytes() as live:
+            _graph = engine.forward(pack)
+        return live.current / (len(pack.ids) * 64 * 4)
+
+    assert kept(4) - kept(2) == pytest.approx(2, abs=0.1)
+
+
+def test_qlora_really_quantizes_experts_and_adapts_neither_them_nor_the_router():
+    _, engine = support.engine_for(support.settings("mixtral", method="qlora"))
+    experts = [parameter for name, parameter in engine.network.named_parameters() if "experts" in name]
+    assert {parameter.dtype for parameter in experts} == {torch.uint8}
+    assert sum(parameter.nbytes for parameter in experts) == engine.network.facts.fused_experts // 2
+    assert all("self_attn" in name for name in engine.network.trainable())
+
+
+def test_the_router_loss_is_the_models_own_and_stays_out_of_the_logged_loss():
+    from finetune.data.packs import make_pack
+
+    context, engine = support.engine_for(
+        support.settings("mixtral", method="full", train__router_loss=0.5, train__recompute="all")
+    )
+    pack = make_pack([context.examples[0]])
+    objective, logged = engine.forward(pack)
+    engine.network.configure(engine.network.execution.replace(attention="model"))
+    own = engine.network.base(torch.tensor(pack.ids)[None].long(), output_router_logits=True).aux_loss
+    assert (objective - logged).item() / len(pack.targets) == pytest.approx(0.5 * own.item(), rel=1e-4)

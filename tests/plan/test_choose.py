@@ -1,0 +1,139 @@
+from pathlib import Path
+
+import pytest
+
+import finetune
+from finetune.config.compose import compose
+from finetune.plan.engine import deepspeed_config
+from finetune.plan.hardware import GIB, described, from_reports, host_memory_gib
+from tests.support import settings
+
+PARAMETERS = {
+    "mistral7b": 7_241_732_096, "nemo12b": 12_247_782_400, "mixtral8x7b": 46_702_792_704, "qwen2_7b": 7_615_616_512,
+    "opt125m": 125_239_296, "neox20b": 20_554_567_680, "llama2_7b": 6_738_415_616, "llama2_70b": 68_976_648_192,
+    "llama31_8b": 8_030_261_248, "llama32_3b": 3_212_749_824, "qwen3_8b": 8_190_735_360, "smollm2_135m": 134_515_008,
+}  # fmt: skip
+
+
+def plan(words):
+    return finetune.plan(overrides=dict(word.split("=") for word in words.split()))
+
+
+@pytest.mark.parametrize("model", PARAMETERS)
+def test_stored_shapes_have_the_published_parameter_counts(model):
+    assert plan(f"model={model}").parameters == PARAMETERS[model]
+
+
+@pytest.mark.parametrize("recipe", finetune.recipes())
+def test_every_recipe_fits_its_own_hardware(recipe):
+    found = finetune.plan(recipe)
+    assert found.fits and "are assumed" in found.notes[-1]
+    parts = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine")
+    assert sum(getattr(found.memory, f"{part}_gib") for part in parts) == pytest.approx(found.memory.step_gib)
+    assert "auto" not in str(deepspeed_config(found, compose(recipe).train))
+
+
+@pytest.mark.parametrize(
+    ("words", "strategy"),
+    [
+        ("model=mistral7b hardware=1x4090", "single"),
+        ("model=mistral7b hardware=4x3080", "ddp"),
+        ("model=mistral7b hardware=4x3080 method=lora", "zero3"),
+        ("model=mistral7b hardware=4xa100_80gb method=full", "zero2"),
+        ("model=mistral7b hardware=4xa100_40gb method=full", "zero3"),
+        ("model=llama2_7b hardware=1x3080 method=lora", "zero3_offload"),
+        ("model=mistral7b hardware=4x3080 strategy=zero3_offload", "zero3_offload"),
+    ],
+)
+def test_replicas_before_shards_before_offload(words, strategy):
+    found = plan(words)
+    assert (found.fits, found.strategy) == (True, strategy)
+
+
+def test_only_as_many_layers_recompute_as_memory_demands():
+    words = "model=mistral7b hardware=1x4090 data.max_length=8192 train.pack_tokens=8192"
+    layers = plan(words).execution.recompute
+    assert 0 < layers < 32 and not plan(f"{words} train.recompute={layers - 1}").fits
+    assert plan("model=mistral7b hardware=1xh100").execution.recompute == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "length"), [("mistral7b", "3080", 8192), ("nemo12b", "t4", 4096), ("llama31_8b", "4090", 80000)]
+)
+def test_long_contexts_fit_small_cards(model, card, length):
+    found = plan(f"model={model} hardware=1x{card} data.max_length={length}")
+    assert (found.fits, found.strategy) == (True, "single")
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("model=mistral7b hardware=1x4090 method=full", ("method=qlora", "strategy=zero3_offload", "hardware=8x4090")),
+        ("model=llama31_8b hardware=1x3080 data.max_length=65536", ("data.max_length=", "hardware=1x")),
+        ("model=mistral7b hardware=1x3080 train.recompute=none data.max_length=8192", ("train.recompute=auto",)),
+    ],
+)
+def test_each_alternative_really_fits(words, offered):
+    found = plan(words)
+    assert not found.fits and "does not fit" in str(found)
+    assert all(any(change.startswith(start) for change in found.alternatives) for start in offered)
+    assert all(plan(f"{words} {change.partition(' (')[0]}").fits for change in found.alternatives)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("method=lora8bit strategy=zero3 hardware=2xt4", "nothing would be sharded"),
+        ("precision=bf16 hardware=1xt4", "has no bf16"),
+        ("hardware=2xt4 launch.processes=3", "each rank needs its own"),
+        ("hardware=4x3070", "Did you mean 30"),
+        ("hardware=1xt4 strategy=zero3_offload train.optimizer=adamw_8bit", "updates on the CPU"),
+        ("train.router_loss=0.1", "no experts"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(words, reason):
+    with pytest.raises(finetune.ConfigError, match=reason):
+        plan(f"model=opt125m {words}")
+
+
+def test_kernels_follow_the_card():
+    assert [plan(f"model=mistral7b hardware={card}").execution.attention for card in ("1xt4", "1x3080", "cpu")] == [
+        "sdpa",
+        "varlen",
+        "tiled",
+    ]
+
+
+def test_inexact_prefix_sharing_switches_itself_off():
+    assert plan("model=mistral7b").execution.share_prefix
+    assert "dropout" in plan("model=mistral7b lora.dropout=0.1").reasons["share_prefix"]
+
+
+def test_experts_are_quantized_recomputed_and_not_adapted():
+    found = plan("model=mixtral8x7b hardware=1xh100 train.recompute=none")
+    assert found.memory.weights_gib < 24 and found.execution.recompute == 32
+    assert found.trainable_parameters == 32 * 16 * (2 * (4096 + 4096) + 2 * (4096 + 1024))
+
+
+def test_measured_data_replaces_the_assumption():
+    found = finetune.plan(overrides=settings(train__max_steps=None, train__epochs=2))
+    assert (found.steps, found.workload.examples, found.notes) == (6, 11, ())
+
+
+def test_unknown_mixed_and_busy_cards_are_taken_as_they_report():
+    reports = [
+        {"name": "NVIDIA Z9", "capability": 9.0, "total": 48 * GIB, "free": 9.4 * GIB},
+        {"name": "Tesla T4", "capability": 7.5, "total": 14.74 * GIB, "free": 14.6 * GIB},
+    ]
+    mixed = from_reports(reports)
+    assert (mixed.count, mixed.usable_gib, mixed.native_bf16, mixed.tflops) == (2, pytest.approx(10), False, None)
+    assert len(mixed.notes) == 2
+    assert from_reports(reports[1:]).replace(name="T4", host_gib=None, flash_attn=False) == described("1xt4")
+
+
+def test_a_containers_memory_limit_counts():
+    Path("cgroup/job/step").mkdir(parents=True)
+    Path("cgroup/job/memory.max").write_text(f"{GIB}\n")
+    Path("cgroup/job/step/memory.max").write_text("max\n")
+    Path("membership").write_text("0::/job/step\n")
+    assert host_memory_gib(Path("cgroup"), Path("membership")) == 1

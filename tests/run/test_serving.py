@@ -1,0 +1,231 @@
+"""From a finished run to a model in use: evaluation, answers, the report and exports."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import finetune
+from finetune.model import shards
+from tests.support import settings, tiny, write_csv
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+FACTS = [{"q": "What is the sea?", "a": "blue water"}, {"q": "Name a city.", "a": "Paris"}]
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def train(kind="llama", **overrides):
+    return finetune.train(overrides=settings(kind, **{"output": "run", "train__lr": 5e-3} | overrides), quiet=True)
+
+
+def memorised(kind="llama", **overrides):
+    keys = {"data__path": write_csv("facts.csv", FACTS), "data__system": "Be {{ brief }}.", "train__max_steps": 40}
+    return train(kind, **keys | {"model__chat_template": "chatml", "train__lr": 1e-2} | overrides)
+
+
+def needs(program):
+    if not shutil.which(program):
+        assert not os.environ.get("CI"), f"{program} must be installed in CI"
+        pytest.skip(f"needs {program}")
+
+
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_what_was_learned_is_scored_and_answered(method):
+    run = memorised(method=method, eval__samples=1)
+    result = finetune.eval(run, data=[*FACTS, {"q": "Unseen?", "a": "never said"}])
+    assert (result.exact_match, result.base_exact_match) == (pytest.approx(2 / 3), 0)
+    assert result.loss < result.base_loss and "66.7%" in str(result)
+    lines = [json.loads(line) for line in result.predictions.read_text().splitlines()]
+    assert [line["correct"] for line in lines] == [True, True, False]
+    assert (
+        finetune.generate(run.path, "Name a city.")
+        == "Paris"
+        != run.generate("Name a city.", base=True, max_new_tokens=5)
+    )
+    assert run.summary["samples"][0]["after"] == "blue water" != run.summary["samples"][0]["before"]
+    with pytest.raises(finetune.UsageError, match="data.path=FILE"):
+        finetune.eval(run)
+
+
+def test_a_chat_streams_and_remembers(monkeypatch, capsys):
+    import io
+
+    from finetune.cli.main import main
+    from finetune.run import tuned
+
+    memorised()
+    prompts, complete = [], tuned.complete
+    monkeypatch.setattr(
+        tuned, "complete", lambda model, given, *rest: (prompts.extend(given), complete(model, given, *rest))[1]
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("Name a city.\nAgain.\n"))
+    assert main(["generate", "run", "--max-new-tokens", "6"]) == 0
+    assert capsys.readouterr().out.startswith("Paris\n")
+    assert prompts[1][: len(prompts[0])] == prompts[0]
+
+
+def test_plain_text_is_continued_without_a_template():
+    run = train(data__path=write_csv("text.csv", [{"Text": "the sea be blue"}]), train__lr=1e-2, train__max_steps=30)
+    assert run.generate("the sea") == " be blue"
+    assert finetune.eval(run, data="text.csv").exact_match is None
+    assert not (run.model_path / "chat_template.jinja").exists()
+
+
+def test_stock_generate_stops_on_a_new_stop_token():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = finetune.export(memorised("qwen2"), format="merged", to="merged").path
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "Name a city."}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]).endswith("assistant\nParis<|im_end|>")
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("llama", {"model__chat_template": "chatml", "lora__rslora": True}),
+        ("gpt_neox", {"model__new_tokens": "<|ship|>", "lora__dora": True}),
+        ("gpt2", {"method": "lora8bit", "model__chat_template": "chatml"}),
+        ("phi", {"method": "qlora", "model__chat_template": "chatml"}),
+        ("mixtral", {"method": "qlora"}),
+        ("llama", {"method": "qlora", "quantization": NF4}),
+        ("gpt2", {"method": "lora8bit", "quantization": {"load_in_8bit": True}}),
+        ("qwen2", {"method": "full"}),
+    ],
+    ids=str,
+)
+def test_merged_equals_base_plus_adapter(kind, overrides, monkeypatch):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
+    keys = {key: value for key, value in overrides.items() if key != "quantization"}
+    run = train(model__name=tiny(kind, overrides.get("quantization")), **keys)
+    result = finetune.export(run, format="merged", to="merged")
+    merged, ids = AutoModelForCausalLM.from_pretrained("merged"), torch.arange(2, 40)[None]
+    assert {parameter.dtype for parameter in merged.parameters()} == {torch.bfloat16}
+    assert len(list(Path("merged").glob("*.safetensors"))) > 1
+    stock = (AutoModelForCausalLM if keys.get("method") == "full" else AutoPeftModelForCausalLM).from_pretrained(
+        run.model_path
+    )
+    found, expected = merged.float()(ids).logits[..., :768], stock.float()(ids).logits[..., :768]
+    assert (found - expected).norm() / expected.norm() < 0.04
+    assert result.difference < 0.02
+    assert (result.difference_from_trained is None) == (keys.get("method") not in ("qlora", "lora8bit"))
+
+
+def test_an_export_overwrites_nothing_and_leaves_nothing_when_it_fails(monkeypatch):
+    from finetune.model.merge import Merger
+
+    run = train("gpt2")
+    Path("mine").write_text("mine")
+    with pytest.raises(finetune.UsageError, match="already exists"):
+        finetune.export(run, format="merged", to="mine")
+    with pytest.raises(finetune.UsageError, match="convert_hf_to_gguf"):
+        finetune.export(run, format="gguf", to="out")
+    monkeypatch.setattr(Merger, "_merged", Merger._dense)
+    with pytest.raises(finetune.GuardError, match="does not match"):
+        finetune.export(run, format="merged", to="out")
+    assert sorted(path.name for path in Path().iterdir()) == ["mine", "run"]
+
+
+def test_a_push_is_private_unless_asked(monkeypatch):
+    from unittest.mock import create_autospec
+
+    import huggingface_hub
+
+    hub = create_autospec(huggingface_hub.HfApi, instance=True)
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: hub)
+    run = train()
+    finetune.export(run, format="merged", to="kept")
+    assert not hub.mock_calls
+    finetune.export(run, format="merged", to="pushed", push="me/model")
+    assert (
+        hub.create_repo.call_args.kwargs["private"]
+        and hub.upload_folder.call_args.kwargs["folder_path"].name == "pushed"
+    )
+    hub.repo_info.return_value.private = False
+    with pytest.raises(finetune.UsageError, match="is public"):
+        finetune.export(run, format="merged", to="again", push="me/model")
+
+
+def llama(program, *arguments):
+    done = subprocess.run(
+        [f"llama-{program}", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=120
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.decode()
+
+
+def assert_llama_cpp_agrees(run, path, question):
+    from finetune.run.folder import RunFolder
+    from finetune.run.tuned import Tuned
+
+    tuned = Tuned(RunFolder(run.path))
+    prompt = tuned.prompt([{"role": "user", "content": question}])
+    for text in (prompt + "It's 12,345 °C,  naïve\n\n  🙂 x", prompt):
+        Path("prompt.txt").write_text(text)
+        ids = json.loads(llama("tokenize", "-m", path, "-f", "prompt.txt", "--ids", "--no-escape"))
+        assert ids == tuned.tokenizer.encode(text, add_special_tokens=False)
+    answer = llama(
+        "completion",
+        "-m",
+        path,
+        "-p",
+        prompt,
+        "-n",
+        60,
+        "--temp",
+        0,
+        "-no-cnv",
+        "--no-display-prompt",
+        "-t",
+        1,
+        "-c",
+        256,
+    )
+    assert answer.strip() == f"{run.generate(question)} [end of text]"
+
+
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "shape", "quantize"),
+    [("llama", {"rope_parameters": LLAMA3_ROPE}, "f16"), ("qwen2", {}, "q8_0"), ("qwen3", {}, "f16"), ("mixtral", {}, "f16"), ("mistral", {"sliding_window": None}, "q5_0")],
+)  # fmt: skip
+def test_llama_cpp_runs_each_family(kind, shape, quantize):
+    needs("llama-completion")
+    run = memorised(model__name=tiny(kind, **shape), method="full", train__lr=3e-3)
+    result = finetune.export(run, format="gguf", to="model.gguf", quantize=quantize)
+    assert_llama_cpp_agrees(run, result.path, "What is the sea?")
+    modelfile = result.modelfile.read_text()
+    assert modelfile.startswith('FROM "./model.gguf"') and 'PARAMETER stop "<|im_end|>"' in modelfile
+    template = modelfile.split('"""')[1]
+    assert '{{ "<|im_start|>system\\nBe {{ brief }}.<|im_end|>\\n<|im_start|>user\\n" }}' in template
+
+
+@pytest.mark.slow
+def test_the_report_renders_offline_and_users_text_stays_text():
+    needs("chromium")
+    attack = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
+    run = train(
+        data__path=write_csv("rows.csv", [{"q": attack + str(n), "a": attack, attack: ""} for n in range(3)]),
+        eval__samples=1,
+    )
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--user-data-dir=profile", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    page = subprocess.run(
+        ["chromium", *flags, (run.path / "report.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    assert "<title>run · finetune</title>" in page and page.count("<polyline") == 4
+    assert "&lt;script&gt;" in page and not re.search("<script|<img|<link|https?://", page)
