@@ -35,7 +35,10 @@ def measure(recipe, overrides, length, miniature, usable_gib=None, uneven=False,
     def digits(count):  # the stand-in tokenizer makes a token of each
         return "".join(rng.choices("1789", k=count))
 
-    rows = [{"q": digits(rng.randint(8, size // 4)), "a": digits(rng.randint(8, size // 2))} if uneven else digits(size - 1) for _ in range(128)]  # fmt: skip
+    rows = [
+        {"q": digits(rng.randint(8, size // 4)), "a": digits(rng.randint(8, size // 2))} if uneven else digits(size - 1)
+        for _ in range(128)
+    ]
     held = hold_all_but(usable_gib) if usable_gib and not miniature else None
     try:
         found = finetune.bench(
@@ -66,9 +69,13 @@ def main(path, miniature):
         "cuda_tests": cuda_tests,
         "mistral7b_qlora_in_10_gib": lambda: measure(mistral, two, 8192, miniature, usable_gib=9.7),
         "fp16_as_on_a_t4": lambda: measure(mistral, two | {"precision": "fp16"}, 4096, miniature, usable_gib=14.74),
-        "qwen2_7b_lora_4096": lambda: measure("qwen2_7b_lora_ddp", {"train.batch_size": 8, "train.recompute": "auto"}, 4096, miniature),
-        "against_trl": lambda: measure(mistral, {"train.batch_size": 2 if miniature else 8}, 1024, miniature, uneven=True, baseline="trl"),
-    }  # fmt: skip
+        "qwen2_7b_lora_4096": lambda: measure(
+            "qwen2_7b_lora_ddp", {"train.batch_size": 8, "train.recompute": "auto"}, 4096, miniature
+        ),
+        "against_trl": lambda: measure(
+            mistral, {"train.batch_size": 2 if miniature else 8}, 1024, miniature, uneven=True, baseline="trl"
+        ),
+    }
     started, results = time.monotonic(), {"hardware": str(detect()), "miniature": miniature}
     for name, check in checks.items():
         try:

@@ -141,16 +141,13 @@ def compare(cases, fake):
     for model, shape, method, tokens, change in cases:
         config, plan = planned({"model": model, "method": method, "strategy": "single"}, tokens, shape)
         forced = plan.facts.experts and method in ("qlora", "lora8bit")
-        execution = plan.execution.replace(**{"recompute": plan.facts.layers * bool(forced), "mlp_slice": None, "offload_activations": False} | change)  # fmt: skip
+        execution = plan.execution.replace(
+            **{"recompute": plan.facts.layers * bool(forced), "mlp_slice": None, "offload_activations": False} | change
+        )
         ours, found = predicted(config, plan, execution).step_gib, traced(config, plan, execution, fake)
         errors.append(ours / found - 1)
-        print(
-            f"{model:13} {method:8} {tokens:6} {ours:8.3f} GiB planned {found:8.3f} traced {errors[-1]:+6.1%} {change}",
-            flush=True,
-        )
-    print(
-        f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}; mean absolute error {np.abs(errors).mean():.1%}"
-    )
+        print(f"{model:13} {method:8} {tokens:6} {ours:8.3f} GiB for {found:8.3f} traced {errors[-1]:+6.1%} {change}")
+    print(f"{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}; on average {np.abs(errors).mean():.1%}")
     return errors
 
 
@@ -236,7 +233,7 @@ def published(path):
         print(
             f"{number:2} {model:11} {row['method']:5} {row['strategy'][:14]:14} {tokens:6} {row['loss_impl'][:21]:21} "
             f"resident {resident:6.2f} against {theirs[0]:6.2f} ({resident / theirs[0] - 1:+4.0%})  "
-            f"peak {memory.peak_gib:6.2f} against {theirs[1]:6.2f} {row['peak_kind']} ({memory.peak_gib / theirs[1] - 1:+4.0%})"
+            f"peak {memory.peak_gib:6.2f} against {theirs[1]:6.2f} ({memory.peak_gib / theirs[1] - 1:+4.0%})"
         )
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -29,6 +30,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which need not walk torch and transformers each time
 
 
 @pytest.fixture(autouse=True)

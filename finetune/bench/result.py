@@ -38,7 +38,7 @@ class Measurement(Frozen):
     world_size: int = 1
     scaling_efficiency: float | None = None
     """Speed per device, relative to the same settings on the fewest ranks compared."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any]
 
     @classmethod
     def of(cls, trials: list[Trial], flops: float, peak_flops: float, **more: Any) -> Measurement:
@@ -80,6 +80,7 @@ class Benchmark(Displayable, Measurement):
         ]
         scaling = "scaling" if any(row[-1] for row in rows) else ""
         header = ("", "tokens/s", "step, s", "MFU", "peak GiB", "first ÷ this", scaling)
-        method = f"{self.hardware}; {self.steps} timed steps; MFU is against {self.peak_tflops:.3g} TFLOP/s, {self.peak_source}."
+        peak = f"{self.peak_tflops:.3g} TFLOP/s, {self.peak_source}"
+        method = f"{self.hardware}; {self.steps} timed steps; MFU is against {peak}."
         chosen = [f"{name}: {each.settings}" for name, each in self.baselines.items() if each.settings]
         return Group(table(header, rows), *map(Text, [method, *chosen, *self.notes]))

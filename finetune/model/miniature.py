@@ -47,7 +47,7 @@ def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_co
 
 
 def write_full_size(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
-    """For benchmarks. Written a tensor at a time from one block of noise, so a 70B needs neither the RAM nor the wait."""
+    """For benchmarks. Written a tensor at a time from one block of noise, so a 70B needs little RAM or time."""
     structure.silence_libraries()
     config = structure.load_config(source, trust_remote_code)
     if hasattr(config, "quantization_config"):

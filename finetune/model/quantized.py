@@ -35,6 +35,9 @@ def quantization_config(precision: Precision, skipped: list[str]) -> Any:
 def conform(model: nn.Module, precision: Precision) -> None:
     """Give 4-bit layers the plan's dtypes, whatever a pre-quantized checkpoint chose. The bytes do not change."""
     keep_4bit_layout(model)
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear8bitLt):
+            module.init_8bit_state()  # what its own forward, which we replace, does first
     keep_8bit_scales(model)
     if precision.storage is None:
         return

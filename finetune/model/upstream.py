@@ -37,10 +37,10 @@ def keep_4bit_layout(model: nn.Module) -> None:
 
 
 def keep_8bit_scales(model: Any) -> None:
-    """On a CPU, peft's DoRA replaces an 8-bit weight with a copy that has no scales, unless the layer holds them."""
+    """On a CPU, peft's DoRA swaps an 8-bit weight for a copy without scales, which the layer's next call takes over."""
     for module in model.modules():
-        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
-            module.init_8bit_state()
+        if hasattr(module, "init_8bit_state"):
+            module.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "CB", None))
 
 
 def skip_deepspeed_shm_build() -> None:

@@ -1,4 +1,4 @@
-"""Memory from shapes: which tensors are alive at each high point of our step. docs/memory.md checks it against traces."""
+"""Memory from shapes: which tensors are alive at each high point of our step. docs/memory.md has its accuracy."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class MemoryModel:
         )
 
     def _high_points(self, execution: Execution, tokens: int) -> list[tuple[float, float]]:
-        """Activations and loss: at the head, in the backward pass of the last block, and at the embedding."""
+        """Activations and loss: at the head, in the backward pass of a block, and at the embedding."""
         facts, row = self.facts, tokens * self._row
         stored = facts.layers - execution.recompute
         layer = tokens * (self._attention_saved(execution) + self._mlp_saved)
@@ -174,11 +174,16 @@ class MemoryModel:
             else layer + self._dequantized_experts - (tokens - sliced) * self._mlp_saved - row * bool(inputs)
         )
         in_mlp = sliced * self._mlp_working + (2 + 2 * (sliced < tokens)) * row
-        weight = self._largest_in_block * self._bytes * (self._quantized + self._full + self.config.lora.dora)
+        dense = self._largest_linear * (self._quantized + self.config.lora.dora)
+        weight = (dense + self._largest_in_block * self._full) * self._bytes  # dequantized, or a weight's gradient
         waiting = facts.embedding * self._bytes * (self._head_trains and facts.tied)  # for the embedding's half
         in_block = (kept + rebuilt + in_mlp + weight, waiting)
         at_embedding = (row + self._head_trains * facts.embedding * self._bytes * (1 + facts.tied), waiting)
-        return [at_head, in_block, at_embedding]
+        # A flash kernel's backward holds the output's gradient, an fp32 one for queries, and three per head.
+        queries, keys = facts.heads * facts.head_dim, facts.kv_heads * facts.head_dim
+        working = tokens * (self._attention_saved(execution) + self._bytes * (6 * queries + 2 * keys)) - row
+        in_attention = (kept - bool(stored) * layer + working, waiting)
+        return [at_head, in_block, in_attention, at_embedding]
 
     def _attention_saved(self, execution: Execution) -> float:
         """Per token and layer: all that a block keeps outside its MLP."""
@@ -231,7 +236,11 @@ class MemoryModel:
     @cached_property
     def _largest_in_block(self) -> int:
         expert = self.facts.fused_experts * 2 // (3 * self.facts.layers)  # gate and up are one tensor
-        return max(expert, *(linear.inputs * linear.outputs for linear in self.facts.linears), 0)
+        return max(expert, self._largest_linear)
+
+    @cached_property
+    def _largest_linear(self) -> int:
+        return max((linear.inputs * linear.outputs for linear in self.facts.linears), default=0)
 
     @property
     def _largest_trainable(self) -> int:

@@ -23,7 +23,7 @@ def shards_weights(strategy: Strategy) -> bool:
 
 
 class Precision(Frozen):
-    """One regime under every strategy: parameters and activations in `compute`, updates on fp32 masters, no autocast."""
+    """Under every strategy: parameters and activations in `compute`, updates on fp32 masters, no autocast."""
 
     method: Method
     strategy: Strategy

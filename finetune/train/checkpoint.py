@@ -1,4 +1,4 @@
-"""Write and read checkpoints. Tensors are whole and pass through rank 0, so no rank count or shared disk is baked in."""
+"""Write and read checkpoints. Whole tensors pass through rank 0, so no rank count or shared disk is baked in."""
 
 from __future__ import annotations
 

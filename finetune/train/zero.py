@@ -79,7 +79,7 @@ class ZeroEngine(Engine):
             )
 
     def collect(self) -> dict[str, Tensor]:
-        self._engine.empty_partition_cache()  # after an evaluation, weights prefetched for a backward pass are in flight
+        self._engine.empty_partition_cache()  # after an evaluation, prefetched weights are still in flight
         return super().collect()
 
     def release(self) -> None:

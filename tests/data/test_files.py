@@ -98,8 +98,12 @@ def test_every_form_gives_the_clean_files_tokens(read, form):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1251", "Привет, как дела? Всё хорошо, спасибо большое."), ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."), ("cp932", "今日はとても良い天気ですね。散歩に行きましょう。")],
-)  # fmt: skip
+    [
+        ("cp1251", "Привет, как дела? Всё хорошо, спасибо большое."),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp932", "今日はとても良い天気ですね。散歩に行きましょう。"),
+    ],
+)
 def test_a_code_page_is_guessed_and_the_guess_is_stated(read, encoding, text):
     found = read(saved(table([{"question": text, "answer": text}] * 3).encode(encoding)))
     assert found.answers[0] == text
@@ -125,7 +129,12 @@ cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a"), max
 )
 
 
-@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]), st.sampled_from(["\n", "\r\n"]))  # fmt: skip
+@given(
+    st.lists(st.tuples(cells, cells), min_size=1, max_size=5),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
 def test_any_table_reads_back_as_written(pairs, delimiter, encoding, line_end):
     rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
     path = write_csv(Path("any.csv"), rows, encoding, delimiter=delimiter, lineterminator=line_end)
@@ -195,7 +204,12 @@ def test_a_very_long_cell_is_read_whole():
 
 
 def test_folders_globs_and_hub_layouts(read):
-    for name, rows in {"plain/a.csv": ROWS[:1], "plain/deep/b.csv": ROWS[1:], "hub/data/train-0.csv": ROWS[:3], "hub/data/test-0.csv": ROWS[3:]}.items():  # fmt: skip
+    for name, rows in {
+        "plain/a.csv": ROWS[:1],
+        "plain/deep/b.csv": ROWS[1:],
+        "hub/data/train-0.csv": ROWS[:3],
+        "hub/data/test-0.csv": ROWS[3:],
+    }.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write_csv(name, rows)
     Path("plain/README.md").write_text("Not data.")

@@ -26,11 +26,23 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
         ({"messages": MESSAGES}, {"data__system": "only for rows without one"}),
         ({"messages": json.dumps(MESSAGES)}, {}),
         ({"prompt": MESSAGES[:2], "completion": MESSAGES[2:]}, {}),
-        ({"conversations": [{"from": "System", "value": "S"}, {"from": "human", "value": "Q\n\nC"}, {"from": "GPT", "value": "A"}]}, {}),
+        (
+            {
+                "conversations": [
+                    {"from": "System", "value": "S"},
+                    {"from": "human", "value": "Q\n\nC"},
+                    {"from": "GPT", "value": "A"},
+                ]
+            },
+            {},
+        ),
         ({"messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]}, {}),
-        ({"x": "Q", "y z": "C", "w": "A"}, {"data__prompt_template": "{x}\n\n{Y Z}", "data__response": "w", "data__system": "S"}),
+        (
+            {"x": "Q", "y z": "C", "w": "A"},
+            {"data__prompt_template": "{x}\n\n{Y Z}", "data__response": "w", "data__system": "S"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_each_shape_gives_the_same_conversation(read, row, keys):
     found = read(write_jsonl("rows.jsonl", [row]), **keys)
     assert (found.texts, found.answers) == ([CHAT], ["A"])
@@ -83,7 +95,7 @@ def test_every_dropped_or_truncated_row_is_counted_with_its_line(read):
         *pairs(20),
         {"prompt": "x", "response": " "},
         {"prompt": "x " * 90, "response": "y"},
-        {"prompt": "x", "response": "y " * 40},
+        {"prompt": "x", "response": "y " * 70},
     ]
     found = read(write_csv("rows.csv", rows), data__max_length=80)
     assert (found.report.rows, found.report.kept, found.report.dropped, found.report.truncated) == (23, 21, 2, 1)

@@ -106,7 +106,13 @@ def test_two_runs_at_once_one_of_them_joining_torchruns_group():
     from finetune.train.group import loopback_store
 
     store = loopback_store()  # stands in for the agent's own, which would listen on every interface
-    env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}  # fmt: skip
+    env = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
     joined = [start(*job(output="joined"), env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
     command(*job(launch__processes=2))
     assert [(process.communicate()[1], process.returncode) for process in joined] == [("", 0)] * 2

@@ -51,7 +51,15 @@ def cluster(monkeypatch):
         Path(root, "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, root=root))
         Path(root, "key").write_bytes(os.urandom(64))
         monkeypatch.setenv("SLURM_CONF", f"{root}/slurm.conf")
-        files = [f"--{option}={root}/{name}" for option, name in {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}.items()]  # fmt: skip
+        files = [
+            f"--{option}={root}/{name}"
+            for option, name in {
+                "socket": "munge.socket",
+                "key-file": "key",
+                "pid-file": "munge.pid",
+                "seed-file": "seed",
+            }.items()
+        ]
         daemons = [subprocess.Popen(["munged", "--foreground", "--force", *files], stderr=log)]
         try:
             wait_for(Path(root, "munge.socket").exists, 20)

@@ -8,20 +8,32 @@ from finetune.config.schema import Launch
 from finetune.launch.topology import Topology, find_topology
 
 MEETING = {"MASTER_ADDR": "head", "MASTER_PORT": "7"}
-SLURM = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "gpu[03-04,9],x1", "SLURM_NODEID": "1", "SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}  # fmt: skip
+SLURM = {
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "gpu[03-04,9],x1",
+    "SLURM_NODEID": "1",
+    "SLURM_JOB_ID": "1",
+    "SLURM_STEP_ID": "0",
+}
 
 
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
         ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8"}, Topology()),
-        (MEETING | {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}, Topology(2, 0, "head", 7, None, 5, 8, 1)),
+        (
+            MEETING | {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"},
+            Topology(2, 0, "head", 7, None, 5, 8, 1),
+        ),
         (MEETING | {"RANK": "2", "WORLD_SIZE": "3"}, Topology(3, 2, "head", 7)),
         ({"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "head"}, Topology(2, 1, "head", 29500)),
         (SLURM | {"SLURM_STEP_NUM_TASKS": "2"}, Topology(2, 1, "gpu03", 20007)),
-        (SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}, Topology(2, 1, "gpu03", 20007, None, 3, 4, 1)),
+        (
+            SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"},
+            Topology(2, 1, "gpu03", 20007, None, 3, 4, 1),
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_environment_places_this_process(env, expected):
     assert find_topology(Launch(), env) == expected
 

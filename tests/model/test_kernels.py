@@ -44,7 +44,12 @@ def assert_kernel_matches(kernel, prefix, lengths, window, groups, device="cpu",
     )
 
 
-layouts = (st.sampled_from([0, 9, 150]), st.lists(st.sampled_from([1, 7, 128, 270]), min_size=1, max_size=3), st.sampled_from([None, 1, 5, 140]), st.sampled_from([1, 3]))  # fmt: skip
+layouts = (
+    st.sampled_from([0, 9, 150]),
+    st.lists(st.sampled_from([1, 7, 128, 270]), min_size=1, max_size=3),
+    st.sampled_from([None, 1, 5, 140]),
+    st.sampled_from([1, 3]),
+)
 
 
 @pytest.mark.parametrize("kernel", ["tiled", "sdpa"])
@@ -87,7 +92,18 @@ def test_attention_on_a_gpu(kernel, prefix, window):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", ["qlora", "lora8bit", "lora", "full"])
-@pytest.mark.parametrize("change", [{"precision": "auto"}, {"precision": "fp16", "train.optimizer": "paged_adamw_8bit", "train.recompute": "all", "train.offload_activations": True}])  # fmt: skip
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"precision": "auto"},
+        {
+            "precision": "fp16",
+            "train.optimizer": "paged_adamw_8bit",
+            "train.recompute": "all",
+            "train.offload_activations": True,
+        },
+    ],
+)
 def test_a_gpu_learns_what_a_cpu_does(method, change):
     overrides = support.settings(method=method, strategy="single", data__system=support.SYSTEM)
     context, engine = support.engine_for(overrides | change | {"hardware": "auto"})

@@ -36,8 +36,10 @@ def test_pefts_dora_still_loses_8bit_scales():
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     model = AutoModelForCausalLM.from_pretrained(tiny(), quantization_config=BitsAndBytesConfig(load_in_8bit=True))
+    adapted, ids = get_peft_model(model, LoraConfig(use_dora=True)).train(), torch.ones(1, 4, dtype=torch.int64)
+    adapted(ids)
     with pytest.raises(AttributeError, match="NoneType"):
-        get_peft_model(model, LoraConfig(use_dora=True)).train()(torch.ones(1, 4, dtype=torch.int64))
+        adapted(ids)
 
 
 def test_peft_still_gathers_tokens_onto_cuda():
@@ -47,10 +49,10 @@ def test_peft_still_gathers_tokens_onto_cuda():
 
 
 def test_deepspeed_still_builds_its_shm_op_and_links_state_after_one_group():
-    from deepspeed.comm import torch as communication
+    from deepspeed.comm.torch import build_shm_op
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-    assert "__compatible_ops__" in inspect.getsource(communication.build_shm_op)
+    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     assert "_lazy_init_hp_params_optimizer_state" in inspect.getsource(DeepSpeedZeroOptimizer._optimizer_step)
 
 

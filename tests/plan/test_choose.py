@@ -53,7 +53,8 @@ def test_replicas_before_shards_before_offload(words, strategy):
 def test_only_as_many_layers_recompute_as_memory_demands():
     words = "model=mistral7b hardware=1x4090 data.max_length=8192 train.pack_tokens=8192"
     layers = plan(words).execution.recompute
-    assert 0 < layers < 32 and not plan(f"{words} train.recompute={layers - 1}").fits
+    assert 0 < layers < 32
+    assert not plan(f"{words} train.recompute={layers - 1} strategy=single train.offload_activations=false").fits
     assert plan("model=mistral7b hardware=1xh100").execution.recompute == 0
 
 
@@ -68,8 +69,8 @@ def test_long_contexts_fit_small_cards(model, card, length):
 @pytest.mark.parametrize(
     ("words", "offered"),
     [
-        ("model=mistral7b hardware=1x4090 method=full", ("method=qlora", "strategy=zero3_offload", "hardware=8x4090")),
-        ("model=llama31_8b hardware=1x3080 data.max_length=65536", ("data.max_length=", "hardware=1x")),
+        ("model=mistral7b hardware=1x4090 method=full", ("method=qlora", "strategy=zero3_offload", "hardware=4x4090")),
+        ("model=llama31_8b hardware=1x3080 data.max_length=131072", ("data.max_length=", "hardware=1x")),
         ("model=mistral7b hardware=1x3080 train.recompute=none data.max_length=8192", ("train.recompute=auto",)),
     ],
 )

@@ -29,7 +29,11 @@ def test_every_combination_keeps_the_rules(facts, device, under_fp16, always, le
     facts = facts.replace(fp32_under_fp16=under_fp16, fp32_always=always)
     for method, strategy, asked in itertools.product(METHODS, STRATEGIES, ("auto", "bf16", "fp16", "fp32")):
         gpu, zero = device.kind == "cuda", "zero" in strategy
-        if (method == "lora8bit" and "zero3" in strategy) or (asked == "bf16" and gpu and device.capability < 8) or (asked == "fp16" and zero and not gpu):  # fmt: skip
+        if (
+            (method == "lora8bit" and "zero3" in strategy)
+            or (asked == "bf16" and gpu and device.capability < 8)
+            or (asked == "fp16" and zero and not gpu)
+        ):
             with pytest.raises(finetune.ConfigError, match="fix:"):
                 plan_precision(method, strategy, device, facts, asked, lean)
             continue
@@ -44,8 +48,15 @@ def test_every_combination_keeps_the_rules(facts, device, under_fp16, always, le
 
 @pytest.mark.parametrize(
     "change",
-    [{"storage": "fp16"}, {"storage": "fp32"}, {"masters": "bf16"}, {"loss_scaling": True}, {"fp32_modules": ["norm"]}, {"gradients": "fp16"}],
-)  # fmt: skip
+    [
+        {"storage": "fp16"},
+        {"storage": "fp32"},
+        {"masters": "bf16"},
+        {"loss_scaling": True},
+        {"fp32_modules": ["norm"]},
+        {"gradients": "fp16"},
+    ],
+)
 def test_a_combination_that_cannot_work_cannot_be_represented(facts, change):
     sound = plan_precision("qlora", "zero3", described("4x3080"), facts).model_dump()
     with pytest.raises(pydantic.ValidationError):

@@ -37,7 +37,9 @@ def snapshot():
 
 def test_the_folder_has_the_promised_files_and_fields():
     run = train(data__eval_fraction=0.2)
-    assert {"config.yaml", "plan.json", "metrics.jsonl", "summary.json", "report.html", "checkpoints", "model"} <= {path.name for path in run.path.iterdir()}  # fmt: skip
+    assert {"config.yaml", "plan.json", "metrics.jsonl", "summary.json", "report.html", "checkpoints", "model"} <= {
+        path.name for path in run.path.iterdir()
+    }
     first, step, *_, last = run.metrics
     assert (first.keys(), first["step"], last["step"]) == ({"step", "eval_loss"}, 0, 4)
     assert step.keys() == {"step", "loss", "grad_norm", "lr", "tokens", "seconds"}

@@ -195,14 +195,27 @@ def assert_llama_cpp_agrees(run, path, question):
     assert answer.strip() == f"{run.generate(question)} [end of text]"
 
 
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}  # fmt: skip
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape", "quantize"),
-    [("llama", {"rope_parameters": LLAMA3_ROPE}, "f16"), ("qwen2", {}, "q8_0"), ("qwen3", {}, "f16"), ("mixtral", {}, "f16"), ("mistral", {"sliding_window": None}, "q5_0")],
-)  # fmt: skip
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROPE}, "f16"),
+        ("qwen2", {}, "q8_0"),
+        ("qwen3", {}, "f16"),
+        ("mixtral", {}, "f16"),
+        ("mistral", {"sliding_window": None}, "q5_0"),
+    ],
+)
 def test_llama_cpp_runs_each_family(kind, shape, quantize):
     needs("llama-completion")
     run = memorised(model__name=tiny(kind, **shape), method="full", train__lr=3e-3)

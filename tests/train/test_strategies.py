@@ -26,7 +26,10 @@ CASES = {
     for method in ("qlora", "lora", "lora8bit", "full")
     if not (method == "lora8bit" and "zero3" in strategy)
 } | {
-    "zero3-bf16-qlora": ("llama", {"strategy": "zero3", "method": "qlora", "precision": "bf16", "train.recompute": "all"}),
+    "zero3-bf16-qlora": (
+        "llama",
+        {"strategy": "zero3", "method": "qlora", "precision": "bf16", "train.recompute": "all"},
+    ),
     "zero3_offload-bf16-full": ("qwen2", {"strategy": "zero3_offload", "method": "full", "precision": "bf16"}),
     "zero2-bf16": ("llama", {"strategy": "zero2", "precision": "bf16"}),
     "ddp-fp16": ("opt", {"strategy": "ddp", "method": "lora8bit", "precision": "fp16"}),
@@ -43,7 +46,7 @@ CASES = {
     "zero3-gpt2": ("gpt2", {"strategy": "zero3"}),
     "zero3-8bit-adam": ("llama", {"strategy": "zero3", "method": "full", "train.optimizer": "adamw_8bit"}),
     "zero2-8bit-adam": ("llama", {"strategy": "zero2", "train.optimizer": "adamw_8bit"}),
-}  # fmt: skip
+}
 # Written by the first, resumed by the second; None is a single process.
 RESUMES = [
     *((None, f"{strategy}-lora") for strategy in STRATEGIES),
