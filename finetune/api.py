@@ -184,7 +184,7 @@ def doctor() -> Diagnosis:
 def _config(recipe: Location | None, data: Any, overrides: Overrides | None) -> Config:
     from finetune.config.compose import compose
 
-    return compose(recipe and os.fspath(recipe), _with_data(data, overrides))
+    return compose(None if recipe is None else os.fspath(recipe), _with_data(data, overrides))
 
 
 def _with_data(data: Any, overrides: Overrides | None) -> Overrides:

@@ -66,26 +66,7 @@ def tiny(kind="llama", quantization=None, **changes):
 def pairs(count=11, seed=0):
     """Rows of unequal length."""
     rng = random.Random(seed)
-    words = [
-        "the",
-        "sea",
-        "be",
-        "blue",
-        "an'",
-        "the",
-        "wind",
-        "be",
-        "fair",
-        "what",
-        "is",
-        "a",
-        "ship",
-        "Paris",
-        "water",
-        "gold",
-        "seven",
-        "Moon",
-    ]
+    words = "the sea be blue an' the wind be fair what is a ship Paris water gold seven Moon".split()  # noqa: SIM905
 
     def sentence(longest):
         return " ".join(rng.choices(words, k=rng.randint(1, longest)))

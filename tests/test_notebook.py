@@ -10,8 +10,9 @@ from tests.support import ROOT, settings
 INTERRUPTED = """
 import os, signal
 again = settings | {"output": "again", "train.max_steps": 200}
+interrupt = lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGINT)
 try:
-    finetune.train(data=frame, overrides=again, callback=lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGINT))
+    finetune.train(data=frame, overrides=again, callback=interrupt)
 except finetune.Stopped as stopped:
     print(stopped.exit_code, len(list(finetune.Run("again").path.glob("checkpoints/step-*"))))
 run

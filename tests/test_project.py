@@ -40,7 +40,8 @@ def test_a_wheel_trains_outside_the_checkout():
     subprocess.run([sys.executable, "-m", "zipfile", "-e", wheel, "site"], check=True)
     code = (
         "import finetune; assert '/site/' in finetune.__file__; "
-        "assert finetune.train('opt125m_lora8bit', overrides={'miniature': True, 'train.max_steps': 2}).status == 'finished'"
+        "run = finetune.train('opt125m_lora8bit', overrides={'miniature': True, 'train.max_steps': 2}); "
+        "assert run.status == 'finished'"
     )
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(Path("site").absolute())}, check=True

@@ -69,7 +69,11 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             parameter.data = parameter.data.float()
     micro = max(size for size in _divisors(config.train.batch_size) if size <= _TRL_MICRO_BATCH)
-    options = {"per_device_train_batch_size": micro, "train_sampling_strategy": "sequential"} | settings
+    options: dict[str, Any] = {
+        "per_device_train_batch_size": micro,
+        "train_sampling_strategy": "sequential",
+        **settings,
+    }
     options.setdefault("gradient_accumulation_steps", config.train.batch_size // options["per_device_train_batch_size"])
     arguments = SFTConfig(
         job.output,

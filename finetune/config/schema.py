@@ -254,7 +254,7 @@ class Launch(Frozen):
     port: Annotated[Count, Field(lt=65536)] = 29500
     """The port on which several machines meet."""
     hostfile: str | None = None
-    """One host a line, optionally with `slots=N`, in place of the four keys above `launch.port`."""
+    """One host a line, optionally with `slots=N`, in place of `processes`, `nodes`, `node_rank` and `address`."""
 
 
 class Slurm(Frozen):

@@ -37,7 +37,7 @@ def prepare_data(config: Config, files: ModelFiles, max_length: int) -> Prepared
         for entry in entries:
             entry.scan(stack)
         readings = [Reading(entry.files, entry.encode()) for entry in entries]
-    weights = [source.weight for source in data.mix] or [None]
+    weights: list[float | None] = [source.weight for source in data.mix] or [None]
     parts = [Part(cache=entry.folder, files=tuple(map(str, entry.files))) for entry in entries]
     corpus = Corpus(
         train=tuple(part.replace(weight=weight) for part, weight in zip(parts, weights, strict=False)),

@@ -99,7 +99,7 @@ def _hub_files(name: str, source: Source) -> list[Path]:
             fix = "Run `finetune fetch` with the same settings on a machine with network access."
             raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)
         return files
-    remote = [HfFileSystem().resolve_path(url) for url in _split_files(name, source)]
+    remote: list[Any] = [HfFileSystem().resolve_path(url) for url in _split_files(name, source)]
     local = [hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision) for at in remote]
     write_json(listing, local)
     return [Path(file) for file in local]

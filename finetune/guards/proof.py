@@ -8,7 +8,7 @@ import numpy as np
 
 from finetune.config.schema import Dtype
 from finetune.data.examples import Example
-from finetune.data.packs import MIN_PREFIX, make_pack
+from finetune.data.packs import MIN_PREFIX, Pack, make_pack
 from finetune.findings import Finding
 from finetune.model.network import Network
 from finetune.model.probe import Forward, Outputs, observe
@@ -40,7 +40,7 @@ def prove_fast_paths(
     # Where the model's own two kernels differ by more than the tolerance, that is its noise in this dtype.
     noise = observe(network, forward, separate).differences(reference) if compute != "fp32" else (0, 0)
     limits = [max(TOLERANCE[compute], 3 * each) for each in noise]
-    paths = {
+    paths: dict[str, tuple[dict[str, object], list[Pack]]] = {
         "Packed attention": ({"attention": wanted.attention}, [make_pack(examples)]),
         "Sharing a prefix": ({"share_prefix": wanted.share_prefix}, [make_pack(examples, _shared(examples))]),
         "The chunked loss with fused norms": ({"fused": wanted.fused}, separate),

@@ -34,14 +34,14 @@ def _is_ordinary(layer: nn.Module) -> bool:
 
 
 def _frozen_forward(layer: nn.Module, x: Tensor) -> Tensor:
-    return _FrozenLinear.apply(x, layer, None, None, 0.0)  # type: ignore[no-any-return]
+    return _FrozenLinear.apply(x, layer, None, None, 0.0)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     if layer.disable_adapters:
         return layer.base_layer(x)  # type: ignore[no-any-return]
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _FrozenLinear.apply(x, layer.base_layer, down, up, layer.scaling["default"])  # type: ignore[no-any-return]
+    return _FrozenLinear.apply(x, layer.base_layer, down, up, layer.scaling["default"])  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _dora_forward(layer: Any, x: Tensor) -> Tensor:

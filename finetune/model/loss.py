@@ -44,7 +44,7 @@ def head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, rows: int
 ) -> Tensor:
     """The summed loss of `targets`, one for each row of `hidden`."""
-    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, torch.is_grad_enabled())  # type: ignore[no-any-return]
+    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -38,7 +38,7 @@ def _forward(norm: Any, x: Tensor) -> Tensor:
         return type(norm).forward(norm, x)  # type: ignore[no-any-return]
     if x.is_cuda:
         return functional.rms_norm(x, norm.weight.shape, norm.weight, _epsilon(norm))
-    return _CpuRmsNorm.apply(x, norm.weight, _epsilon(norm))  # type: ignore[no-any-return]
+    return _CpuRmsNorm.apply(x, norm.weight, _epsilon(norm))  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _epsilon(norm: Any) -> float:

@@ -63,7 +63,7 @@ def quantizing_experts(precision: Precision) -> Iterator[None]:
         replacement._is_hf_initialized = True  # type: ignore[attr-defined]
         return replacement
 
-    handle = nn.modules.module.register_module_parameter_registration_hook(pack)
+    handle = nn.modules.module.register_module_parameter_registration_hook(pack)  # type: ignore[arg-type]
     try:
         yield
     finally:

@@ -45,7 +45,7 @@ def write_checkpoint(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> Non
     if len(files) == 1:
         files[0].rename(folder / "model.safetensors")
         return
-    homes, size = {}, 0
+    homes, size = dict[str, str](), 0
     for number, file in enumerate(files, 1):
         final = file.rename(folder / f"model-{number:05}-of-{len(files):05}.safetensors")
         homes |= dict.fromkeys(safe_open(final, "pt").keys(), final.name)

@@ -89,8 +89,8 @@ def _accumulate(total: Tensor, part: Tensor, segment: Segment, seen: slice) -> N
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
     """The query heads that share a key head become consecutive rows, so one product serves them all."""
-    return tensor.unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
+    return torch.unflatten(tensor, 1, (kv_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
 
 
 def _by_token(tensor: Tensor, groups: int) -> Tensor:
-    return tensor.unflatten(1, (-1, groups)).transpose(0, 1).flatten(1, 2).contiguous()
+    return torch.unflatten(tensor, 1, (-1, groups)).transpose(0, 1).flatten(1, 2).contiguous()

@@ -41,7 +41,9 @@ def _alternatives(problem: Problem) -> Iterator[str]:
     }
     freed = {key: "auto" for key, value in pinned.items() if value != "auto"}
     singly = [text for key in freed if (text := _tried(problem, {key: "auto"}))]
-    yield from singly or filter(None, [(len(freed) > 1 and _tried(problem, freed)) or None])
+    yield from singly
+    if not singly and len(freed) > 1 and (together := _tried(problem, freed)):
+        yield together
     if length := longest_context(problem, problem.workload.longest - 1):
         yield f"data.max_length={length}"
     changes: list[dict[str, Any]] = [{"method": "qlora"}]

@@ -31,7 +31,7 @@ def memory(context, engine):
 
     engine.idle_step()  # leaves the rate at 0
     with LiveBytes() as live:
-        objective, loss = engine.forward(idle_pack())
+        objective, _ = engine.forward(idle_pack())
         gc.collect()
         after_forward = live.current
     engine._backward(objective, 1.0, last=True)
