@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,15 @@ if TYPE_CHECKING:
 
 
 def import_bitsandbytes() -> ModuleType:
-    """On a CPU with AVX512-bf16, importing bitsandbytes fetches a kernel from the Hub if `kernels` is installed."""
+    """Importing it loads torch's compiler for fallbacks that seldom run, which takes seconds. On a CPU with
+    AVX512-bf16 it also fetches a kernel from the Hub, if `kernels` is installed."""
+    import torch
+
+    def compile_at_first_call(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        compiled = cache(partial(compile_now, function, **options))
+        return lambda *args, **kwargs: compiled()(*args, **kwargs)
+
+    compile_now, torch.compile = torch.compile, compile_at_first_call  # type: ignore[assignment]
     hide = "bitsandbytes" not in sys.modules and "kernels" not in sys.modules
     if hide:
         sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -23,7 +32,7 @@ def import_bitsandbytes() -> ModuleType:
     try:
         import bitsandbytes
     finally:
-        complaints.disabled = False
+        torch.compile, complaints.disabled = compile_now, False
         if hide:
             del sys.modules["kernels"]
     return bitsandbytes  # type: ignore[no-any-return]

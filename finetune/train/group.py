@@ -37,7 +37,9 @@ class Group:
 
         hosts_store = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         local = hosts_store and os.environ["MASTER_ADDR"] in LOOPBACK
-        _held = loopback_store(int(os.environ["MASTER_PORT"])) if local else None
+        if local:
+            held = loopback_store(int(os.environ["MASTER_PORT"]))
+            os.environ["MASTER_PORT"] = str(held.port)  # given port 0, torch would open a store of its own
         state = PartialState(cpu=kind == "cpu", backend="gloo" if kind == "cpu" else "nccl", timeout=TIMEOUT)
         return cls(torch.device("cpu") if kind == "cpu" else state.device)
 

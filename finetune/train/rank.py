@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -29,10 +30,13 @@ def main(folder: Path) -> int:
     faulthandler.register(signal.SIGUSR2)
     mailbox.post("hello", pid=os.getpid())
     try:
+        gc.disable()  # the libraries' objects live as long as we do, and walking them again and again takes a second
         from finetune.train.context import Context
         from finetune.train.group import Group
         from finetune.train.stages import run_rank
 
+        gc.freeze()
+        gc.enable()
         run_rank(Context(job, Group.join(job.plan.hardware.kind), mailbox))
     except Exception as error:
         trace = redact(traceback.format_exc())

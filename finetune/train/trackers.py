@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,8 @@ class Trackers:
         else:
             tracker = tracking.MLflowTracker(setting, run_name=folder.path.name)
         tracker.start()
-        settings = self._context.job.identity
-        tracker.store_init_configuration({key: str(value) for key, value in settings.items()})
+        settings = self._context.job.identity  # MLflow refuses brackets in a name
+        tracker.store_init_configuration({re.sub("[()]", "", key): str(value) for key, value in settings.items()})
         self._active[name] = tracker
 
     def _attempt(self, name: str, action: Callable[[Any], None]) -> None:

@@ -10,10 +10,11 @@ from finetune.model import upstream
 from tests.support import tiny
 
 
-def test_bitsandbytes_still_fetches_a_kernel_on_import():
+def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import():
     from bitsandbytes.backends.cpu import ops
+    from bitsandbytes.backends.default import ops as fallbacks
 
-    assert "get_kernel(" in inspect.getsource(ops)
+    assert "get_kernel(" in inspect.getsource(ops) and "@_try_torch_compile" in inspect.getsource(fallbacks)
 
 
 def test_an_eval_pass_still_repacks_4bit_weights():

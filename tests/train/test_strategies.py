@@ -155,7 +155,7 @@ def test_zero3_has_released_its_weights_by_the_end_of_a_forward_pass(group, name
     assert memory["held"] == pytest.approx(memory["whole"] / 2, rel=0.01)
     table = 768 * 64 * 4
     block = (memory["whole"] - 2 * table) / LAYERS
-    assert memory["after_forward"] < 2.5 * block + table * ("full" in name)  # under `full`, the head's gradient
+    assert memory["after_forward"] < LAYERS / 2 * block + table * ("full" in name)  # and the head's gradient
 
 
 @pytest.mark.parametrize("name", ["zero3-lora", "zero3-full", "zero3-experts-full"])
