@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -107,8 +108,10 @@ def test_a_warned_job_saves_requeues_and_finishes_and_a_guards_stop_does_not_req
     slurm("scancel", "--batch", "--signal=USR1", number)
     wait_for(lambda: (state(number)["Restarts"], state(number)["JobState"]) == ("1", "PENDING"), 60)
     assert finetune.Run("run").status == "stopped"
+    time.sleep(2)  # slurmd refuses a credential issued within the second in which it revoked the job's last one
     slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
-    wait_for(lambda: state(number)["JobState"] == "COMPLETED")
+    wait_for(lambda: state(number)["JobState"] == "COMPLETED" or "held" in state(number)["Reason"])
+    assert state(number)["JobState"] == "COMPLETED", state(number)
     assert_finished()
     assert "Resuming after step" in Path(f"run/logs/slurm-{number}.log").read_text() and not Path("pwned").exists()
 
