@@ -21,7 +21,8 @@ def run(arguments: Namespace) -> int:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         result = _COMMANDS[arguments.command](arguments)
     if result is not None and as_json:
-        print(json.dumps(result.summary) if hasattr(result, "summary") else result.model_dump_json())
+        fields = result.summary if hasattr(result, "summary") else json.loads(result.model_dump_json())
+        print(json.dumps(fields))  # in ASCII, which every locale can carry
     elif result is not None:
         Console(width=None if sys.stdout.isatty() else 120).print(result)
     return int(getattr(result, "exit_code", 0))

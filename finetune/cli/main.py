@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ def main(argv: list[str] | None = None) -> int:
 
         print(version("finetune-launcher"))
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that lacks a character must not end the command
+        sys.stdout.reconfigure(errors="replace")
     # As a container's first process, we get no default action for these.
     previous = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGUSR1)}
     try:

@@ -29,9 +29,10 @@ PLAIN = (
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 
-_MARK = "Zq7mark"
+# Stands for a message's text, to see what a template puts around it.
+MARK = "Zq7mark"
 _USER: Message = {"role": "user", "content": "Hello"}
-_MARKED: Message = {"role": "assistant", "content": _MARK}
+_MARKED: Message = {"role": "assistant", "content": MARK}
 
 
 class Turn(NamedTuple):
@@ -50,7 +51,7 @@ class ChatFormat:
         self._variables = tokenizer.special_tokens_map
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self._eos: str = tokenizer.eos_token or ""
-        _, found, self._closing = self._probe([_USER, _MARKED]).partition(_MARK)
+        _, found, self._closing = self._probe([_USER, _MARKED]).partition(MARK)
         if not found:
             raise ConfigError(
                 "The chat template does not render an answer.", "Mend it, or set model.chat_template=plain."
@@ -61,8 +62,8 @@ class ChatFormat:
             raise ConfigError("The tokenizer has no token to stop on.", "Set model.chat_template=chatml.")
         before, found, self._after_stop = self._closing.partition(self.stop)
         self._ending = (before if found else before.rstrip()) + self.stop
-        opening = [{"role": "system", "content": _MARK}, _USER]
-        self.takes_system = _MARK in self._probe(opening, generation=True)
+        opening = [{"role": "system", "content": MARK}, _USER]
+        self.takes_system = MARK in self._probe(opening, generation=True)
         self.takes_tools = self._renders_tools()
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
@@ -105,7 +106,7 @@ class ChatFormat:
         if whole.startswith(prompt):
             answer = whole[len(prompt) :]
         else:  # it renders a finished turn unlike the prompt for it, so locate the turn with a stand-in answer
-            lead = self.render([*before, _MARKED], tools).rpartition(_MARK)[0]
+            lead = self.render([*before, _MARKED], tools).rpartition(MARK)[0]
             answer = whole[len(os.path.commonprefix([lead, whole])) :]  # noqa: RUF071
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
         if reasoning and not _holds(answer, reasoning):
@@ -135,11 +136,11 @@ class ChatFormat:
 
     def _renders_tools(self) -> bool:
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tool = {"type": "function", "function": {"name": "f", "description": f"{_MARK}1", "parameters": parameters}}
-        call = {"type": "function", "function": {"name": "f", "arguments": {"x": f"{_MARK}2"}}}
+        tool = {"type": "function", "function": {"name": "f", "description": f"{MARK}1", "parameters": parameters}}
+        call = {"type": "function", "function": {"name": "f", "arguments": {"x": f"{MARK}2"}}}
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
-        text = self._probe([_USER, called, {"role": "tool", "content": f"{_MARK}3"}], [tool], generation=True)
-        return all(f"{_MARK}{number}" in text for number in (1, 2, 3))
+        text = self._probe([_USER, called, {"role": "tool", "content": f"{MARK}3"}], [tool], generation=True)
+        return all(f"{MARK}{number}" in text for number in (1, 2, 3))
 
 
 def added_bos(tokenizer: Any) -> str:

@@ -66,6 +66,8 @@ class Shape:
             raise Empty("no assistant turn")
         if not all(answer["content"].strip() or "tool_calls" in answer for answer in answers):
             raise Empty("empty answer")
+        if not all(message["content"].strip() for message in messages if message["role"] == "user"):
+            raise Empty("empty prompt")
         return Conversation(messages, read_tools(_first(fields, _TOOLS)))
 
     def _pair(self, fields: dict[str, Any]) -> list[Message]:
@@ -76,8 +78,6 @@ class Shape:
             if self.context and (context := as_text(fields.get(self.context), self.context)).strip():
                 prompt = "\n\n".join(filter(None, (as_text(prompt, "the prompt"), context)))
         asked, answered = _turns(prompt, "user"), _turns(_required(fields, self.response), "assistant")
-        if not any(message["content"].strip() for message in asked):
-            raise Empty("empty prompt")
         history = fields.get("history")
         pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
         earlier = [turn for pair in pairs for turn in map(_turn, pair, ("user", "assistant"))]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import re
 
+from finetune.data.chat import MARK
 from finetune.run.tuned import Tuned
-
-_MARK = "Zq7mark"
 
 
 def modelfile(tuned: Tuned, gguf_name: str) -> str:
@@ -23,9 +22,9 @@ def _template(tuned: Tuned) -> str:
     """Render conversations of marks, and keep what the template puts between them."""
 
     def between(*roles: str) -> list[str]:
-        text = tuned.prompt([{"role": role, "content": _MARK} for role in roles])
+        text = tuned.prompt([{"role": role, "content": MARK} for role in roles])
         bos = tuned.tokenizer.bos_token if tuned.starts_with_bos() else ""  # llama.cpp adds it
-        return [_literal(part) for part in text.removeprefix(bos).split(_MARK)]
+        return [_literal(part) for part in text.removeprefix(bos).split(MARK)]
 
     before_system, after_system, _ = between("system", "user")
     opening, invitation = between("user")

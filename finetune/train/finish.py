@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from finetune.data.chat import MARK, ChatFormat
 from finetune.data.packs import make_pack
 from finetune.data.tokenizer import load_tokenizer
 from finetune.files import atomic, remove
@@ -83,6 +84,16 @@ def _sample(context: Context, model: Any, stop_ids: list[int]) -> None:
     with nullcontext() if context.plan.method == "full" else model.disable_adapter():
         before = complete(model, prompts, stop_ids, _SAMPLE_TOKENS)
     tokenizer = load_tokenizer(job.vocabulary.folder, job.config.model.trust_remote_code)
+    opening, closing = _frame(tokenizer, job.config.data.system) if job.is_chat else ("", "")
     for (prompt, expected), old, new in zip(pairs, before, after, strict=True):
-        texts = tokenizer.batch_decode([prompt, expected, old, new], skip_special_tokens=True)
+        asked, *answers = tokenizer.batch_decode([prompt, expected, old, new], skip_special_tokens=True)
+        texts = asked.removeprefix(opening).removesuffix(closing), *answers
         context.tell("sample", sample=dict(zip(("prompt", "expected", "before", "after"), texts, strict=True)))
+
+
+def _frame(tokenizer: Any, system: str | None) -> tuple[str, str]:
+    """What the template puts around every question, which a reader of the samples need not see."""
+    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": MARK}]
+    ids = tokenizer.encode(ChatFormat(tokenizer).prompt(messages), add_special_tokens=False)
+    opening, found, closing = tokenizer.decode(ids, skip_special_tokens=True).partition(MARK)
+    return (opening, closing) if found else ("", "")

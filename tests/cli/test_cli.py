@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -37,6 +38,12 @@ def test_quick_answers_never_import_torch(arguments, code, said):
 def test_help_fits_a_screen_and_names_every_command():
     assert len(HELP.splitlines()) <= 24 and max(map(len, HELP.splitlines())) <= 80
     assert all(f"  {name} " in HELP for name in COMMANDS[1:])
+
+
+def test_an_ascii_terminal_is_no_obstacle(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["data", *words(settings())]) == 0
+    assert b"11 kept" in sys.stdout.buffer.getvalue()
 
 
 def test_json_is_one_object_and_nothing_else(capsys):

@@ -107,6 +107,13 @@ def test_every_dropped_or_truncated_row_is_counted_with_its_line(read):
     assert read("rows.csv", data__max_length=80, data__overlong="drop").report.dropped == 3
 
 
+@pytest.mark.parametrize("turn", [{"content": " "}, {"content": None}, {"contnet": "Why?"}], ids=str)
+def test_a_conversation_with_an_empty_question_is_dropped_and_counted(read, turn):
+    answer = {"role": "assistant", "content": "So."}
+    rows = [{"messages": [{"role": "user", **asked}, answer]} for asked in ({"content": "How?"}, turn)]
+    assert "empty prompt (rows.jsonl, line 2)" in read(write_jsonl("rows.jsonl", rows)).notes
+
+
 @pytest.mark.parametrize("length", [10, 32])
 def test_cutting_the_answers_is_refused_with_the_length_that_would_do(length):
     with pytest.raises(finetune.DataError, match="answers_cut") as refusal:

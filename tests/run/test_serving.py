@@ -48,7 +48,10 @@ def test_what_was_learned_is_scored_and_answered(method):
         == "Paris"
         != run.generate("Name a city.", base=True, max_new_tokens=5)
     )
-    assert run.summary["samples"][0]["after"] == "blue water" != run.summary["samples"][0]["before"]
+    (sample,) = run.summary["samples"]
+    assert (sample["prompt"], sample["after"]) == ("What is the sea?", "blue water") and sample[
+        "before"
+    ] != "blue water"
     with pytest.raises(finetune.UsageError, match="data.path=FILE"):
         finetune.eval(run)
 
