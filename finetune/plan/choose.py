@@ -128,24 +128,26 @@ def _candidates(problem: Problem, strategy: Strategy, offload: bool, lean_gradie
     levels: list[tuple[int, int | None]] = [(layers, None) for layers in _recompute_levels(problem, strategy, offload)]
     if levels[-1][0] == facts.layers and facts.has_mlp_module:
         levels.append((facts.layers, _MLP_SLICE))
-    for pack in packs:
-        base = Execution(
+
+    def candidate(pack: int, layers: int, mlp_slice: int | None) -> _Candidate:
+        execution = Execution(
             pack_tokens=pack,
-            recompute=0,
-            offload_activations=offload,
+            recompute=layers,
+            mlp_slice=mlp_slice,
+            offload_activations=offload and layers > 0,
             head_rows=min(max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128), 2048),
             attention=attention_kernel(facts, hardware, precision),
             share_prefix=_unshared_because(problem) is None,
         )
-        for layers, mlp_slice in levels:
-            execution = base.replace(recompute=layers, mlp_slice=mlp_slice, offload_activations=offload and layers > 0)
-            fixed = _SHARDED_PASS_COST if shards_weights(strategy) else _PASS_COST
-            extra = 0.45 * layers / facts.layers + 0.3 * bool(mlp_slice)
-            filled = min(model.pass_tokens(execution), max(pack, problem.workload.mean))
-            candidate = _Candidate(precision, execution, model.estimate(execution), (1 + extra) * (1 + fixed / filled))
-            if candidate.fits:
-                break
-        yield candidate
+        fixed = _SHARDED_PASS_COST if shards_weights(strategy) else _PASS_COST
+        extra = 0.45 * layers / facts.layers + 0.3 * bool(mlp_slice)
+        filled = min(model.pass_tokens(execution), max(pack, problem.workload.mean))
+        return _Candidate(precision, execution, model.estimate(execution), (1 + extra) * (1 + fixed / filled))
+
+    for pack in packs:
+        leanest = candidate(pack, *levels[-1])
+        worth_trying = (candidate(pack, *level) for level in (levels if leanest.fits else levels[:1]))
+        yield next((each for each in worth_trying if each.fits), leanest)
 
 
 def _recompute_levels(problem: Problem, strategy: Strategy, offload: bool) -> list[int]:
