@@ -48,7 +48,8 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: tuple[int, 
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        # llama.cpp puts this space after every control token, and so after the one that opens each prompt.
+        writer.add_add_space_prefix(tokenizer.tokenize(f"{tokenizer.eos_token}a")[1].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_pre_tokenizer(spec))

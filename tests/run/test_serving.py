@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import finetune
+from finetune.data.sources import SAMPLE
 from finetune.model import shards
 from tests.support import settings, tiny, write_csv
 
@@ -174,27 +175,13 @@ def assert_llama_cpp_agrees(run, path, question):
 
     tuned = Tuned(RunFolder(run.path))
     prompt = tuned.prompt([{"role": "user", "content": question}])
-    for text in (prompt + "It's 12,345 °C,  naïve\n\n  🙂 x", prompt):
-        Path("prompt.txt").write_text(text)
+    bos = tuned.tokenizer.bos_token if tuned.starts_with_bos() else ""  # llama.cpp adds it
+    for text in (f"{prompt}It's 12,345 °C,  naïve{tuned.tokenizer.eos_token}so\n\n  🙂 x", prompt):
+        Path("prompt.txt").write_text(text.removeprefix(bos))
         ids = json.loads(llama("tokenize", "-m", path, "-f", "prompt.txt", "--ids", "--no-escape"))
         assert ids == tuned.tokenizer.encode(text, add_special_tokens=False)
-    answer = llama(
-        "completion",
-        "-m",
-        path,
-        "-p",
-        prompt,
-        "-n",
-        60,
-        "--temp",
-        0,
-        "-no-cnv",
-        "--no-display-prompt",
-        "-t",
-        1,
-        "-c",
-        256,
-    )
+    options = ["-n", 60, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 1, "-c", 256]
+    answer = llama("completion", "-m", path, "-p", prompt.removeprefix(bos), *options)
     assert answer.strip() == f"{run.generate(question)} [end of text]"
 
 
@@ -228,6 +215,29 @@ def test_llama_cpp_runs_each_family(kind, shape, quantize):
     assert modelfile.startswith('FROM "./model.gguf"') and 'PARAMETER stop "<|im_end|>"' in modelfile
     template = modelfile.split('"""')[1]
     assert '{{ "<|im_start|>system\\nBe {{ brief }}.<|im_end|>\\n<|im_start|>user\\n" }}' in template
+
+
+def with_sentencepiece(folder, legacy):
+    """A tiny Mistral with the kind of vocabulary that Llama 2 and Mistral-7B have."""
+    from tokenizers import SentencePieceBPETokenizer
+    from transformers import LlamaTokenizer
+
+    learner, reserved = SentencePieceBPETokenizer(), ["<s>", "</s>", "<unk>", *(f"<0x{n:02X}>" for n in range(256))]
+    learner.train_from_iterator([SAMPLE.read_text()], 700, special_tokens=reserved, show_progress=False)
+    learned = json.loads(learner.to_str())["model"]
+    merges = [tuple(merge) for merge in learned["merges"]]
+    shutil.copytree(tiny("mistral", sliding_window=None), folder, ignore=shutil.ignore_patterns("tokenizer*"))
+    LlamaTokenizer(learned["vocab"], merges, legacy=legacy, add_bos_token=True).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("legacy", [False, True])
+def test_llama_cpp_reads_a_sentencepiece_vocabulary(legacy):
+    needs("llama-completion")
+    model = with_sentencepiece("base", legacy)
+    run = memorised(model__name=model, model__chat_template="plain", method="full", train__lr=3e-3)
+    assert_llama_cpp_agrees(run, finetune.export(run, format="gguf", to="model.gguf").path, "What is the sea?")
 
 
 @pytest.mark.slow
