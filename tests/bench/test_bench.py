@@ -25,6 +25,7 @@ def test_counted_flops_are_those_that_the_step_does(method):
     assert pack.prefix > 0
 
 
+@pytest.mark.slow
 def test_variants_are_compared_on_random_weights(inline):
     overrides = settings(train__max_steps=None)
     result = finetune.bench(

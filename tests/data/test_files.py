@@ -185,7 +185,9 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("cause", BROKEN)
+@pytest.mark.parametrize(
+    "cause", [pytest.param(cause, marks=[pytest.mark.slow] * ("16 MiB" in cause)) for cause in BROKEN]
+)
 def test_a_broken_file_is_refused_in_bounded_memory(read, cause):
     read(None)
     path = saved(BROKEN[cause]())

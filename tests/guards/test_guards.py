@@ -74,7 +74,12 @@ def test_every_guard_has_a_test():
 
 @pytest.mark.parametrize("method", ["qlora", "lora", "lora8bit", "full"])
 @pytest.mark.parametrize(
-    ("seed", "kind", "precision"), [(1, "llama", "bf16"), (2, "mixtral", "fp32"), (3, "opt", "fp16")]
+    ("seed", "kind", "precision"),
+    [
+        (1, "llama", "bf16"),
+        pytest.param(2, "mixtral", "fp32", marks=pytest.mark.slow),
+        pytest.param(3, "opt", "fp16", marks=pytest.mark.slow),
+    ],
 )
 def test_healthy_runs_trip_nothing(method, seed, kind, precision):
     rate = 1e-3 if method == "full" else 1e-2

@@ -141,6 +141,7 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_when_it_fails(monkeypat
     assert sorted(path.name for path in Path().iterdir()) == ["mine", "run"]
 
 
+@pytest.mark.slow
 def test_a_push_is_private_unless_asked(monkeypatch):
     from unittest.mock import create_autospec
 
