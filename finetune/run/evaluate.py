@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _EXAMPLES_PER_PASS = 64
 _TOKENS_PER_BATCH = 16384
 # Room for an answer to run past its reference, so that a longer one is seen to be wrong.
 _SLACK_TOKENS = 8
+_QUIET_SECONDS = 20
 
 
 def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
@@ -114,9 +116,14 @@ def _batches(pairs: list[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
         del order[:size]
 
 
-def _shown(items: list[Any], label: str) -> Any:
-    console = Console(stderr=True)
-    return track(items, label, console=console, transient=True, disable=not console.is_terminal)
+def _shown(items: list[Any], label: str) -> Iterator[Any]:
+    """With a bar on a terminal; elsewhere with a plain line now and then, so that a log shows life."""
+    console, spoke = Console(stderr=True), time.monotonic()
+    for done, item in enumerate(track(items, label, console=console, transient=True, disable=not console.is_terminal)):
+        if not console.is_terminal and time.monotonic() - spoke >= _QUIET_SECONDS:
+            console.print(f"{label}, batch {done + 1} of {len(items)}", highlight=False)
+            spoke = time.monotonic()
+        yield item
 
 
 def _text(tuned: Tuned, ids: list[int]) -> str:

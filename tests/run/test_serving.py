@@ -74,6 +74,12 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
     assert prompts[1][: len(prompts[0])] == prompts[0]
 
 
+def test_a_long_evaluation_shows_life_in_a_log(monkeypatch, capsys):
+    monkeypatch.setattr("finetune.run.evaluate._QUIET_SECONDS", 0)
+    finetune.eval(train(), data=FACTS)
+    assert "Base: answers, batch 1 of 1" in capsys.readouterr().err
+
+
 def test_plain_text_is_continued_without_a_template():
     run = train(data__path=write_csv("text.csv", [{"Text": "the sea be blue"}]), train__lr=1e-2, train__max_steps=30)
     assert run.generate("the sea") == " be blue"
