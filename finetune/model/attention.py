@@ -73,7 +73,9 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, windo
     from torch.nn.attention import varlen
 
     reach = (window - 1 if window else -1, 0)
-    output = varlen.varlen_attn(q, *_varlen_arguments(k, v, layout), scale=scale, window_size=reach, enable_gqa=True)
+    # PyTorch 2.11 takes grouped heads without being asked, and has no such option.
+    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ()) else {}
+    output = varlen.varlen_attn(q, *_varlen_arguments(k, v, layout), scale=scale, window_size=reach, **grouped)
     assert isinstance(output, Tensor)
     return output
 

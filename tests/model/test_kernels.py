@@ -65,7 +65,8 @@ def test_attention_stays_within_each_example(kernel, monkeypatch, prefix, length
 def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, lengths, window, groups):
     """The kernel needs a GPU, so this stands in for its documented behaviour: causal from the bottom right."""
 
-    def documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    def documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
+        assert enable_gqa
         assert (max_q, max_k, cu_q.dtype) == (cu_q.diff().max(), cu_k.diff().max(), torch.int32)
         outputs = []
         for own_q, own_k, own_v in zip(
@@ -88,27 +89,6 @@ def test_attention_on_a_gpu(kernel, prefix, window):
     ):
         pytest.skip(f"{kernel} cannot run here")
     assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("method", ["qlora", "lora8bit", "lora", "full"])
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"precision": "auto"},
-        {
-            "precision": "fp16",
-            "train.optimizer": "paged_adamw_8bit",
-            "train.recompute": "all",
-            "train.offload_activations": True,
-        },
-    ],
-)
-def test_a_gpu_learns_what_a_cpu_does(method, change):
-    overrides = support.settings(method=method, strategy="single", data__system=support.SYSTEM)
-    context, engine = support.engine_for(overrides | change | {"hardware": "auto"})
-    assert engine.network.execution == context.plan.execution
-    support.assert_same_curve(support.curve(context, engine), support.curve(*support.engine_for(overrides)), rel=0.05)
 
 
 @given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]))

@@ -1,0 +1,66 @@
+"""A GPU learns what a CPU does, and a run on it can be resumed, evaluated and exported."""
+
+import signal
+
+import pytest
+
+import finetune
+from tests import support
+from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of
+
+pytestmark = pytest.mark.cuda
+
+ON_GPU = {"hardware": "auto", "launch.processes": 1}
+TOLERANCE = {"fp32": 2e-3, "fp16": 0.02, "auto": 0.05}
+LEAN = {"train.optimizer": "adamw_8bit", "train.recompute": "all", "train.offload_activations": True}
+
+
+def assert_learns_as_on_a_cpu(overrides, precision):
+    context, engine = engine_for(overrides | ON_GPU | {"precision": precision})
+    assert (engine.network.device.type, engine.network.execution) == ("cuda", context.plan.execution)
+    assert_same_curve(curve(context, engine), curve(*engine_for(overrides)), TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora8bit", "lora", "full"])
+@pytest.mark.parametrize(("precision", "change"), [("fp32", {}), ("auto", {}), ("fp16", LEAN)])
+def test_every_method_and_precision(method, precision, change):
+    assert_learns_as_on_a_cpu(settings(method=method, data__system=SYSTEM) | change, precision)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_every_architecture(kind, method):
+    assert_learns_as_on_a_cpu(settings(kind, method=method, data__system=SYSTEM), "auto")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "method", "precision"),
+    [
+        ("zero2", "lora8bit", "fp16"),
+        ("zero2", "full", "auto"),
+        ("zero3", "qlora", "auto"),
+        ("zero3", "full", "fp16"),
+        ("zero3_offload", "qlora", "fp16"),
+        ("zero3_offload", "full", "auto"),
+    ],
+)
+def test_zero_on_one_gpu(strategy, method, precision):
+    overrides = settings(method=method, train__pack_tokens=70)
+    run = finetune.train(overrides=overrides | ON_GPU | {"strategy": strategy, "precision": precision}, quiet=True)
+    assert_same_curve(steps_of(run.metrics), curve(*engine_for(overrides)), TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora8bit", "full"])
+def test_a_stopped_run_resumes_and_is_served(method):
+    steps = {"train.max_steps": 150, "train.lr": 1e-4, "data.eval_fraction": 0.3, "eval.samples": 1, "output": "run"}
+    overrides = settings(method=method, precision="auto") | ON_GPU | steps
+    process = support.start(*support.words(overrides))
+    support.wait_for_step(process, "run", 1)
+    process.terminate()
+    assert process.wait() == 128 + signal.SIGTERM, process.communicate()
+    run = finetune.train(overrides=overrides, quiet=True)
+    assert_same_curve(steps_of(run.metrics), curve(*engine_for(overrides)), rel=0.05)
+    assert finetune.eval(run).loss == pytest.approx(run.summary["eval_loss"], rel=0.01)
+    assert isinstance(run.generate("What is a ship?", max_new_tokens=4), str)
+    finetune.export(run, format="merged", to="merged")
+    support.command("doctor")
