@@ -176,7 +176,8 @@ def steps_of(metrics):
 
 def assert_same_curve(found, expected, rel=1e-4):
     assert len(found) == len(expected) > 0
-    assert [value for step in found for value in step] == pytest.approx([v for step in expected for v in step], rel=rel)
+    flat = [[value for step in each for value in step] for each in (found, expected)]
+    assert flat[0] == pytest.approx(flat[1], rel=rel), f"{found} is not {expected}"
 
 
 def words(overrides):

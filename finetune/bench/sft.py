@@ -74,6 +74,7 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
         "train_sampling_strategy": "sequential",
         **settings,
     }
+    torch.backends.cuda.enable_cudnn_sdp(options.pop("cudnn_attention", True))
     options.setdefault("gradient_accumulation_steps", config.train.batch_size // options["per_device_train_batch_size"])
     arguments = SFTConfig(
         job.output,
@@ -121,6 +122,8 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
     smallest = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
     if not attempt(smallest) or job.plan.execution.recompute:
         attempt(smallest | {"gradient_checkpointing": True})
+    if job.plan.hardware.capability >= 9:  # where PyTorch prefers cuDNN's kernel, which is built anew for each length
+        attempt(best() | {"cudnn_attention": False})
     for size in sizes[1:]:
         grouped = {"per_device_train_batch_size": size, "train_sampling_strategy": "group_by_length"}
         if attempt(best() | grouped) < 0.95 * max(speed for _, speed in tried):
@@ -135,12 +138,14 @@ def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if (size := min(max(best["per_device_train_batch_size"], 2), batch)) > 1 and batch % size == 0:
         yield {"per_device_train_batch_size": size, "padding_free": True, "max_length": None}
     length = max(workload.longest, 512)  # the shortest packs that cut nothing, since SDPA pays for a pack squared
-    packs = max(round(batch * workload.mean / length), 1)
+    in_step, in_pass = (
+        max(round(examples * workload.mean / length), 1) for examples in (batch, best["per_device_train_batch_size"])
+    )
     yield {
         "packing": True,
         "max_length": length,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": packs,
+        "per_device_train_batch_size": in_pass,
+        "gradient_accumulation_steps": in_step // in_pass,
     }
 
 
