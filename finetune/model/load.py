@@ -39,6 +39,7 @@ def load_base(
             attn_implementation=facts.own_attention,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            use_kernels=False,  # on a GPU, the default downloads code from the Hub and picks it for inference
             **options,
         )
     quantized.conform(model, precision)
@@ -83,8 +84,13 @@ def gathered(parameter: Tensor, modify: bool = False) -> AbstractContextManager[
 
 
 def _left_dense(config: Any, facts: Facts, trust_remote_code: bool) -> list[str]:
-    """The head, routers, and anything else outside the blocks."""
+    """The head, routers, anything else outside the blocks, and a weight that Mamba multiplies by directly."""
     with torch.device("meta"):
         outline = structure.build(type(config).from_dict(config.to_dict()), trust_remote_code)
     linears = [name for name, module in outline.named_modules() if structure.linear_shape(module)]
-    return [name for name in linears if not name.startswith(facts.blocks) or structure.linear_role(name) == "router"]
+    direct = (".dt_proj",) if facts.model_type in ("mamba", "jamba") else ()
+    return [
+        name
+        for name in linears
+        if not name.startswith(facts.blocks) or structure.linear_role(name) == "router" or name.endswith(direct)
+    ]

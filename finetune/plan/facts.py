@@ -8,6 +8,10 @@ from typing import Literal
 from finetune.config.schema import Config, Frozen
 from finetune.errors import ConfigError, suggest
 
+# Their scan reads these layers' weights without calling them, so peft refuses an adapter there, or it does nothing.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_READ_BY_THE_SCAN = (".dt_proj", ".out_proj")
+
 
 class Linear(Frozen):
     name: str
@@ -84,7 +88,7 @@ def lora_targets(config: Config, facts: Facts) -> tuple[Linear, ...]:
     if config.method == "full":
         return ()
     if config.lora.targets in ((), ("all-linear",), ("all",)):
-        return tuple(linear for linear in facts.linears if linear.role == "dense")
+        return tuple(linear for linear in facts.linears if linear.role == "dense" and not _is_scanned(linear, facts))
 
     def matching(name: str) -> list[Linear]:
         return [linear for linear in facts.linears if f".{linear.name}".endswith(f".{name}")]
@@ -93,7 +97,13 @@ def lora_targets(config: Config, facts: Facts) -> tuple[Linear, ...]:
         if not matching(name):
             names = dict.fromkeys(linear.name.rpartition(".")[2] for linear in facts.linears)
             raise ConfigError(f"lora.targets: this model's blocks have no linear layer {name}.", suggest(name, names))
+        if any(_is_scanned(linear, facts) and linear.name.endswith("out_proj") for linear in matching(name)):
+            raise ConfigError(f"lora.targets: peft cannot adapt {name} in a Mamba layer.", "Leave it out.")
     return tuple(dict.fromkeys(linear for name in config.lora.targets for linear in matching(name)))
+
+
+def _is_scanned(linear: Linear, facts: Facts) -> bool:
+    return facts.model_type in _MAMBAS and linear.name.endswith(_READ_BY_THE_SCAN)
 
 
 def trainable_parameters(config: Config, facts: Facts, trained_tokens: int = 0) -> int:

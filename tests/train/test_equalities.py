@@ -76,6 +76,7 @@ def test_every_architecture_equals_plain_transformers(kind):
         *((kind, "qlora", {}) for kind in ("llama", "mistral", "qwen2", "gemma", "gpt2", "opt", "gpt_neox", "mixtral")),
         *((kind, method, {}) for kind in ("llama", "gpt2", "opt") for method in ("lora", "lora8bit")),
         ("mixtral", "lora8bit", {}),
+        *(("mamba", method, {}) for method in ("lora", "qlora")),
         ("llama", "lora", {"lora.rslora": True, "lora.targets": "q_proj,down_proj"}),
         *(("llama", method, {"lora.dora": True}) for method in ("lora", "qlora", "lora8bit")),
     ],
