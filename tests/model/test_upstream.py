@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from finetune.model import upstream
-from tests.support import tiny
+from tests.support import engine_for, settings, tiny
 
 
 def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import():
@@ -15,6 +15,13 @@ def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import():
     from bitsandbytes.backends.default import ops as fallbacks
 
     assert "get_kernel(" in inspect.getsource(ops) and "@_try_torch_compile" in inspect.getsource(fallbacks)
+
+
+def test_transformers_still_turns_hub_kernels_on_and_we_do_not():
+    from transformers import AutoModelForCausalLM
+
+    assert AutoModelForCausalLM.from_pretrained(tiny()).use_kernels
+    assert not engine_for(settings())[1].network.base.use_kernels
 
 
 def test_an_eval_pass_still_repacks_4bit_weights():

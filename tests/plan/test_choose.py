@@ -97,6 +97,11 @@ def test_what_cannot_work_is_refused_with_the_reason(words, reason):
         plan(f"model=opt125m {words}")
 
 
+def test_an_adapter_that_mambas_scan_would_bypass_is_refused():
+    with pytest.raises(finetune.ConfigError, match="out_proj in a Mamba layer"):
+        finetune.plan(overrides=settings("mamba", lora__targets="in_proj,out_proj"))
+
+
 def test_kernels_follow_the_card():
     assert [plan(f"model=mistral7b hardware={card}").execution.attention for card in ("1xt4", "1x3080", "cpu")] == [
         "sdpa",
