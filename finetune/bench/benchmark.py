@@ -39,13 +39,13 @@ def benchmark(
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
     settings = trl.settings_to_time(first.job(), reporter) if baseline else {}
     trials: dict[str, list[Trial]] = {name: [] for name in (*jobs, *settings)}
-    flops: dict[str, float] = {}
+    token_flops: dict[str, float] = {}
     notes: list[str] = []
     for turn in range(1, repeats + 1):
         for name in list(trials):
             reporter.say(f"Timing {name} ({turn} of {repeats})…", "dim")
             if name in jobs:
-                trial, flops[name] = _time_ours(jobs[name], notes)
+                trial, token_flops[name] = _time_ours(jobs[name], notes)
                 trials[name].append(trial)
             elif found := trl.time_trl(first.job(), settings[name], WARM_UP):
                 trials[name].append(found)
@@ -56,7 +56,7 @@ def benchmark(
     ours = {
         name: Measurement.of(
             trials[name],
-            flops[name],
+            token_flops[name],
             peak * _devices(job.plan),
             world_size=job.plan.world_size,
             settings=values,
@@ -65,8 +65,8 @@ def benchmark(
         for (name, job), (values, _) in zip(jobs.items(), variants, strict=True)
     }
     ours = {name: _with_scaling(each, list(ours.values())) for name, each in ours.items()}
-    # The same examples need the same arithmetic, whoever trains on them.
-    needed = next(iter(flops.values()))
+    # A token needs the same arithmetic whoever trains on it, though packing changes how many are in the timed steps.
+    needed = next(iter(token_flops.values()))
     baselines = {
         name: Measurement.of(trials[name], needed, peak, settings=settings[name]) for name in settings if name in trials
     }
@@ -108,7 +108,7 @@ def _time_ours(prepared: Prepared, notes: list[str]) -> tuple[Trial, float]:
     trial = Trial(
         [step["seconds"] for step in timed], sum(step["tokens"] for step in timed), session.peak_memory_gib() or 0
     )
-    return trial, sum(step["flops"] for step in timed)
+    return trial, sum(step["flops"] for step in timed) / trial.tokens
 
 
 def _devices(plan: Plan) -> int:

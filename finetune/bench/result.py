@@ -41,11 +41,11 @@ class Measurement(Frozen):
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, trials: list[Trial], flops: float, peak_flops: float, **more: Any) -> Measurement:
+    def of(cls, trials: list[Trial], token_flops: float, peak_flops: float, **more: Any) -> Measurement:
         middle = sorted(trials, key=lambda trial: trial.tokens_per_second)[(len(trials) - 1) // 2]
         return cls(
             tokens_per_second=middle.tokens_per_second,
-            mfu=flops / sum(middle.seconds) / peak_flops,
+            mfu=token_flops * middle.tokens_per_second / peak_flops,
             peak_memory_gib=max(trial.peak_memory_gib for trial in trials),
             step_seconds=statistics.mean(middle.seconds),
             step_seconds_spread=statistics.pstdev(middle.seconds),

@@ -46,6 +46,9 @@ def test_the_gpu_check_runs_in_miniature_with_the_trl_baseline(inline, monkeypat
     assert result["baselines"].keys() == {"trl", "trl_default"}
     for measured in (result, *result["baselines"].values()):
         assert min(measured[key] for key in ("tokens_per_second", "mfu", "peak_memory_gib")) > 0
+        assert measured["mfu"] / result["mfu"] == pytest.approx(
+            measured["tokens_per_second"] / result["tokens_per_second"]
+        )
 
 
 def test_the_planner_is_within_a_tenth_of_traced_peaks():
