@@ -77,7 +77,7 @@ class Lora(Frozen):
     dropout: Share = 0
     """Above 0, results depend on packing and on the number of devices."""
     targets: Names = ()
-    """Layer names, such as `q_proj,v_proj`. By default every linear layer in the blocks, but no router or expert."""
+    """Layer names, such as `q_proj,v_proj`. By default the blocks' linear layers, but no router, expert or scan."""
     rslora: bool = False
     """Scale by `alpha / sqrt(r)` instead."""
     dora: bool = False
