@@ -197,6 +197,8 @@ class Train(Frozen):
     """Keep the inputs of recomputed layers in host memory."""
     share_prefix: bool = True
     """Compute a prefix common to a pack's examples once."""
+    kernels: Literal["auto", "fused", "plain"] = "auto"
+    """`fused` compiles small kernels, which takes a minute once. `auto` does so where the run repays it."""
     save_every: Count | None = None
     """Write a checkpoint every this many steps."""
     save_minutes: Positive | None = 15

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.config.keys import flatten
 from finetune.config.schema import Config
 from finetune.data.prepare import PreparedData, prepare_data
 from finetune.errors import DataError, UsageError
@@ -24,14 +23,8 @@ from finetune.plan.choose import Problem
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described, detect, this_cpu
 from finetune.plan.schema import Plan
+from finetune.run.identity import learning_settings
 from finetune.run.job import Job
-
-# What may change when a run resumes. Paths are here because content, not location, identifies a job.
-_NOT_IDENTITY = re.compile(
-    r"format|description|strategy|hardware|output|(eval|track|guards|launch|slurm)\..*"
-    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)"
-    r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|save_every|save_minutes|keep_checkpoints)"
-)
 
 
 @dataclass(frozen=True)
@@ -61,9 +54,7 @@ class Prepared:
 
     def identity(self) -> dict[str, Any]:
         config = self.problem.config
-        keys = flatten(self.requested.model_dump(mode="json"), "")
-        settings = {key: value for key, value in keys.items() if not _NOT_IDENTITY.fullmatch(key)}
-        return settings | {
+        return learning_settings(self.requested) | {
             "train.lr": config.learning_rate,
             "data.max_length": self.plan.workload.max_length,
             "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],

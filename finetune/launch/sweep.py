@@ -80,9 +80,8 @@ def run_sweep(jobs: Sequence[tuple[dict[str, Any], Config]], quiet: bool) -> Swe
 
 def _folder(config: Config, values: dict[str, Any]) -> Path:
     """Named by the job's values and not its number, so that a wider sweep finds the jobs already done."""
-    fixed = {
-        key: value for key, value in flatten(config.model_dump(exclude_defaults=True), "").items() if key not in values
-    }
+    given = flatten(config.model_dump(exclude_defaults=True), "")
+    fixed = {key: value for key, value in given.items() if key not in (*values, "train.kernels")}
     name = "+".join(f"{key}={value}" for key, value in values.items())
     safe = re.sub(r"[^\w.=+-]+", "_", name)[:100]
     root = Path(config.output or f"runs/sweep-{digest(fixed)[:8]}").expanduser()

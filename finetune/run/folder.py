@@ -19,6 +19,7 @@ from finetune.data.examples import Example, Examples
 from finetune.errors import UsageError
 from finetune.files import atomic, cache_folder, read_json, remove, write_json, write_text
 from finetune.plan.schema import Plan
+from finetune.run.identity import differences
 
 FORMAT = 1
 
@@ -52,9 +53,8 @@ class RunFolder:
             raise UsageError(f"{self.path} exists and is not a run folder.", "Set output to a new or empty folder.")
         if not (marker.exists() and self._has_work()):
             return
-        stored = read_json(marker)["identity"]
-        if differing := [key for key in stored if key in identity and stored[key] != identity[key]]:
-            evidence = "\n".join(f"{key}: {stored[key]} there, {identity[key]} here" for key in differing)
+        if differing := differences(read_json(marker)["identity"], identity):
+            evidence = "\n".join(f"{key}: {there} there, {here} here" for key, (there, here) in differing.items())
             fix = "Set output to a new folder, or restore these settings to resume."
             raise UsageError(f"{self.path} holds another job.", fix, evidence)
 
