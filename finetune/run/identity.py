@@ -41,6 +41,8 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, tu
     """Each key on which two identities disagree, with both values. A key that one lacks stands at its default."""
     defaults = _defaults()
     values = {key: tuple(each.get(key, defaults.get(key)) for each in (stored, current)) for key in stored | current}
+    if values["method"] == ("full", "full"):  # these keys do nothing there, and the run's own config omits them
+        values = {key: pair for key, pair in values.items() if not key.startswith("lora.")}
     return {key: (there, here) for key, (there, here) in values.items() if there != here}
 
 
