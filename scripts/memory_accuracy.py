@@ -22,10 +22,11 @@ from finetune.data.examples import Example
 from finetune.data.packs import make_pack
 from finetune.files import bundled
 from finetune.launch.model import facts_of
-from finetune.model import attention, norms, quantized, recompute, structure
+from finetune.model import quantized, recompute, structure
 from finetune.model.adapters import make_trainable
 from finetune.model.dtypes import TORCH
-from finetune.model.loss import LogitTransform
+from finetune.model.kernels import attention, norms
+from finetune.model.kernels.loss import LogitTransform
 from finetune.model.masters import Masters
 from finetune.model.network import Network
 from finetune.plan.choose import Problem, make_plan

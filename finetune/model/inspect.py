@@ -13,7 +13,7 @@ from torch import nn
 
 from finetune.errors import UsageError
 from finetune.model import structure
-from finetune.model.norms import is_plain_rms_norm
+from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.plan.facts import Facts, Linear
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
-from finetune.model import attention, loss, norms
-from finetune.model.layout import Layout
-from finetune.model.linear import fuse_linears
+from finetune.model.kernels import attention, loss, norms
+from finetune.model.kernels.layout import Layout
+from finetune.model.kernels.linear import fuse_linears
 from finetune.model.load import shape_of
 from finetune.model.recompute import limit_activations
 from finetune.plan.facts import Facts

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import finetune
 from finetune.findings import GUARDS
 from finetune.guards import preflight
-from finetune.model import attention, loss
+from finetune.model.kernels import attention, loss
 from finetune.model.network import Network
 from finetune.plan import hardware
 from finetune.train import finish, loop, setup, stages

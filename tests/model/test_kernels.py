@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from finetune.bench.trace import LiveBytes
-from finetune.model import attention, loss
-from finetune.model.layout import Layout
+from finetune.model.kernels import attention, loss
+from finetune.model.kernels.layout import Layout
 from tests import support
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from finetune.model.layout import Layout, visible
-from finetune.model.tiled import TiledAttention
+from finetune.model.kernels.layout import Layout, visible
+from finetune.model.kernels.tiled import TiledAttention
 
 NAME = "finetune_packed"
 # Queries per call where a mask is needed, so that no mask is as large as a long example squared.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.model.layout import Layout, Segment, visible
+from finetune.model.kernels.layout import Layout, Segment, visible
 
 _TILE = 128
 
