@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemoryError|can't allocate memory|^MemoryError|ALLOC_FAILED"
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED"
+)
 
 
 class FinetuneError(Exception):
@@ -51,6 +57,11 @@ def explain(what: str, evidence: str, fix: str, guard: str | None) -> str:
     switch = f"{guard} (switch off with guards.skip={guard})" if guard else ""
     details = (("evidence", evidence), ("fix", fix), ("guard", switch))
     return "\n".join([what, *(f"  {label}: " + text.replace("\n", "\n    ") for label, text in details if text)])
+
+
+def is_out_of_memory(text: str) -> bool:
+    """On a MIG slice the allocator fails an assertion about NVML while it tries to say so."""
+    return _OUT_OF_MEMORY.search(text) is not None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

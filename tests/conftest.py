@@ -48,3 +48,12 @@ def inline(monkeypatch):
     from tests.support import run_inline
 
     monkeypatch.setattr(training, "run_ranks", run_inline)
+
+
+@pytest.fixture(autouse=True)
+def uncompiled(request, monkeypatch):
+    """Regions run as they are written, which saves seconds for each, unless the test is marked `compiles`."""
+    if not (request.node.get_closest_marker("compiles") or request.node.get_closest_marker("cuda")):
+        from finetune.model.kernels.compiled import Region
+
+        monkeypatch.setattr(Region, "run", lambda region, *args: region.function(*args))

@@ -1,20 +1,34 @@
-"""Prove each fast path on this model and device, and fall back from one that disagrees."""
+"""Prove each fast path on this model and device, and fall back from one that disagrees.
+
+The reference is the model's own code, one example at a time, with eager attention and none of our kernels.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from finetune.config.schema import Dtype
 from finetune.data.examples import Example
 from finetune.data.packs import MIN_PREFIX, Pack, make_pack
+from finetune.errors import is_out_of_memory
 from finetune.findings import Finding
+from finetune.model.kernels import attention, registry
 from finetune.model.network import Network
-from finetune.model.probe import Forward, Outputs, observe
+from finetune.model.probe import Outputs
+from finetune.plan.schema import Execution
+
+Observe = Callable[[Sequence[Pack], float], Outputs]
+"""From packs and a loss scale."""
 
 # Relative differences between two correct kernels stay well below these.
 TOLERANCE = {"fp32": 2e-3, "fp16": 0.05, "bf16": 0.1}
+_GRADIENT_TOLERANCE = {"fp32": 5e-3, "fp16": 0.1, "bf16": 0.2}
+# Where fp16 overflows, the reference is tried again with the model's fused attention and smaller gradients.
+_REFERENCES = (("eager", 1.0), (None, 2.0**-8))
+_SLOWER = "None is needed; the run is slower."
 _PREFIX = MIN_PREFIX + 2
 _OWN_LENGTHS = (9, 14, 6)
 
@@ -28,52 +42,126 @@ def probe_examples(source: Example, context: int | None = None) -> list[Example]
 
 
 def prove_fast_paths(
-    network: Network, forward: Forward, examples: list[Example], compute: Dtype, anywhere: Callable[[bool], bool]
+    network: Network,
+    observe: Observe,
+    examples: list[Example],
+    compute: Dtype,
+    anywhere: Callable[[bool], bool] = bool,
 ) -> Iterator[Finding]:
     """Leaves the network with the paths that passed on every rank."""
-    wanted = network.execution
-    separate = [make_pack([example]) for example in examples]
-    proven = wanted.replace(attention="model", share_prefix=False, fused=False)
-    network.configure(proven, own_attention="eager")
-    reference = observe(network, forward, separate)
-    network.configure(proven)
-    # Where the model's own two kernels differ by more than the tolerance, that is its noise in this dtype.
-    noise = observe(network, forward, separate).differences(reference) if compute != "fp32" else (0, 0)
-    limits = [max(TOLERANCE[compute], 3 * each) for each in noise]
-    paths: dict[str, tuple[dict[str, object], list[Pack]]] = {
-        "Packed attention": ({"attention": wanted.attention}, [make_pack(examples)]),
-        "Sharing a prefix": ({"share_prefix": wanted.share_prefix}, [make_pack(examples, _shared(examples))]),
-        "The chunked loss with fused norms": ({"fused": wanted.fused}, separate),
-    }
-    for name, (change, packs) in paths.items():
-        trial = proven.replace(**change)
-        if trial == proven or (trial.share_prefix and trial.attention == "model" and "share_prefix" in change):
-            continue
-        network.configure(trial)
+    wanted, proof = network.execution, _Proof(network, observe, examples, compute, anywhere)
+    proven = own_code(wanted)
+    if not proof.find_reference():
+        what = "The model's own code is not finite on a few tokens, so no fast path can be proven, and none is used."
+        yield Finding("fast_paths", what, f"its loss is {proof.reference.loss}", "Try precision=bf16 or fp32.", False)
+    elif not proof.objection(wanted):
+        proven = wanted
+    else:  # find which, by adding them one at a time
+        for kernel in attention.fallbacks(wanted.attention):
+            if not (evidence := proof.objection(proven.replace(attention=kernel))):
+                proven = proven.replace(attention=kernel)
+                break
+            yield _switched_off(f"Packed attention ({kernel})", evidence)
+        if wanted.share_prefix and proven.attention != "model":
+            if evidence := proof.objection(proven.replace(share_prefix=True)):
+                yield _switched_off("Sharing a prefix", evidence)
+            proven = proven.replace(share_prefix=not evidence)
+        for name in wanted.kernels:
+            if evidence := proof.objection(trial := proven.with_kernels((*proven.kernels, name))):
+                yield _switched_off(registry.KERNELS[name].title, evidence)
+            else:
+                proven = trial
+    # The plan's table of lengths holds only for the kernels that it was made for.
+    network.configure(proven if proven == wanted else proven.replace(fits_recomputing=()))
+
+
+def own_code(execution: Execution) -> Execution:
+    return execution.replace(attention="model", share_prefix=False).with_kernels(())
+
+
+def _switched_off(name: str, evidence: str) -> Finding:
+    what = f"{name} does not give what this model's own code does, so it is switched off."
+    return Finding("fast_paths", what, evidence, _SLOWER, False)
+
+
+class _Proof:
+    """Every rank makes the same passes and reaches the same verdicts, since under ZeRO each pass is a collective."""
+
+    def __init__(
+        self,
+        network: Network,
+        observe: Observe,
+        examples: list[Example],
+        compute: Dtype,
+        anywhere: Callable[[bool], bool],
+    ) -> None:
+        self._network, self._observe, self._examples = network, observe, examples
+        self._compute, self._anywhere = compute, anywhere
+        self._separate = [make_pack([example]) for example in examples]
+        # All layers are recomputed, because autograd would keep every weight that ZeRO-3 gathers.
+        self._own = own_code(network.execution).replace(recompute=network.facts.layers, fits_recomputing=())
+
+    def find_reference(self) -> bool:
+        for own_attention, self._loss_scale in _REFERENCES:
+            self._network.configure(self._own, own_attention)
+            self.reference = self._observe(self._separate, self._loss_scale)
+            if not self._anywhere(not self.reference.is_finite):
+                return True
+        return False
+
+    def objection(self, trial: Execution) -> str:
+        """Why this way of running cannot be trusted; empty if it can."""
+        if trial.attention != "model":  # one that cannot run at all must not fail halfway through a collective pass
+            error = attention.launch_error(trial.attention, self._network.facts, self._compute, self._network.device)
+            if self._anywhere(bool(error)):
+                return error or "on another rank"
+        for packs in self._layouts(trial):
+            if evidence := self._disagreement(trial, packs):
+                return evidence
+        return ""
+
+    def _layouts(self, trial: Execution) -> Iterator[list[Pack]]:
+        yield self._separate if trial.attention == "model" else [make_pack(self._examples)]
+        if trial.share_prefix and trial.attention != "model":
+            prefix = min(int(example.supervised.argmax()) for example in self._examples) - 1
+            yield [make_pack(self._examples, prefix)]
+
+    def _disagreement(self, trial: Execution, packs: list[Pack]) -> str:
+        lean = trial if "linear" in trial.kernels else trial.replace(recompute=self._own.recompute)
+        self._network.configure(lean.replace(fits_recomputing=()))
         try:
-            evidence = _disagreement(observe(network, forward, packs), reference, limits)
-        except (NotImplementedError, TypeError, ImportError, RuntimeError) as error:
-            if "out of memory" in str(error):
+            found = self._observe(packs, self._loss_scale)
+            error = registry.compile_failure(trial.kernels)
+        except (TypeError, ValueError, ImportError, RuntimeError) as raised:
+            if is_out_of_memory(str(raised)):
                 raise
-            evidence = f"{type(error).__name__}: {error}"
-        if anywhere(bool(evidence)):
-            what = f"{name} disagrees with this model's own code, so the plain path is used."
-            yield Finding(
-                "fast_paths", what, evidence or "on another rank", "None is needed; the run is slower.", False
-            )
-        else:
-            proven = trial
-    network.configure(proven)
+            error = f"{type(raised).__name__}: {raised}"
+        if self._anywhere(bool(error)):
+            return error or "on another rank"
+        if not self._anywhere(bool(self._compare(found, noise=(0, 0, 0)))):
+            return ""
+        evidence = self._compare(found, self._noise)
+        return (evidence or "on another rank") if self._anywhere(bool(evidence)) else ""
 
+    def _compare(self, found: Outputs, noise: Sequence[float]) -> str:
+        reference, tolerance = self.reference, TOLERANCE[self._compute]
+        states, loss = found.differences(reference)
+        if not (states <= max(tolerance, 3 * noise[0]) and loss <= max(tolerance, 3 * noise[1])):
+            return f"outputs differ by {states:.1%}, and the loss is {found.loss:.4f}, not {reference.loss:.4f}"
+        if not found.is_finite:
+            return "its gradients are not finite"
+        # Rounding sends a few tokens to other experts, and each takes its whole gradient along.
+        rerouted = self._network.facts.experts and self._compute != "fp32"
+        limit = max(_GRADIENT_TOLERANCE[self._compute] * (3 if rerouted else 1), 3 * noise[2])
+        difference, kind = found.gradient_difference(reference)
+        return "" if difference <= limit else f"the gradient of {kind} differs by {difference:.1%}"
 
-def _shared(examples: list[Example]) -> int:
-    return min(int(example.supervised.argmax()) for example in examples) - 1
-
-
-def _disagreement(found: Outputs, reference: Outputs, limits: list[float]) -> str:
-    states, loss = found.differences(reference)
-    # A model that is itself non-finite is for the gradients guard to report.
-    agrees = (states <= limits[0] and loss <= limits[1]) or not np.isfinite(reference.loss)
-    return (
-        "" if agrees else f"outputs differ by {states:.1%}, and the loss is {found.loss:.4f}, not {reference.loss:.4f}"
-    )
+    @cached_property
+    def _noise(self) -> Sequence[float]:
+        """How far the model's own two attention kernels are from each other in this dtype."""
+        if self._compute == "fp32":
+            return 0, 0, 0
+        self._network.configure(self._own)
+        other = self._observe(self._separate, self._loss_scale)
+        found = *other.differences(self.reference), other.gradient_difference(self.reference)[0]
+        return found if other.is_finite else (0, 0, 0)

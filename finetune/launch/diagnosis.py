@@ -7,12 +7,11 @@ import signal
 from pathlib import Path
 
 from finetune import errors
-from finetune.errors import FinetuneError, GuardError, Stopped
+from finetune.errors import FinetuneError, GuardError, Stopped, is_out_of_memory
 from finetune.files import redact
 from finetune.launch.ranks import Ending
 from finetune.run.job import Event, Job
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|^MemoryError|ALLOC_FAILED")
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 _PEER_LOST = re.compile(
     r"PeerLost|by peer|remote process|DistNetworkError|DistStoreError|Broken pipe|gloo.*[Cc]onnection"
@@ -21,7 +20,7 @@ _RESUME = "Then run the same command, which resumes from the last checkpoint."
 
 
 def ran_out_of_memory(ending: Ending) -> bool:
-    return any(_OUT_OF_MEMORY.search(_text(failure)) for failure in ending.failures)
+    return any(is_out_of_memory(_text(failure)) for failure in ending.failures)
 
 
 def diagnose(ending: Ending, job: Job) -> FinetuneError | None:
@@ -45,7 +44,7 @@ def diagnose(ending: Ending, job: Job) -> FinetuneError | None:
     if cause["kind"] == "exit":
         return _died(rank, cause["code"], log, ending)
     text = _text(cause)
-    if _OUT_OF_MEMORY.search(text):
+    if is_out_of_memory(text):
         fix = f"Lower train.pack_tokens or data.max_length, or set train.recompute=all. {_RESUME}"
         return GuardError(
             f"{rank.capitalize()} ran out of memory while {ending.phase}.", fix, text.split("\n")[0][:300]

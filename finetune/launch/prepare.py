@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Config
+from finetune.data.examples import Example, Order
 from finetune.data.prepare import PreparedData, prepare_data
 from finetune.errors import DataError, UsageError
 from finetune.files import digest
@@ -17,14 +20,17 @@ from finetune.guards import preflight
 from finetune.hub import ModelFiles, locate
 from finetune.launch.miniature import shrink
 from finetune.launch.model import continuing, facts_of, max_length_of, shape_of
+from finetune.launch.rates import measured_rates
 from finetune.launch.topology import Topology, find_topology
 from finetune.plan.alternatives import plan_with_alternatives
-from finetune.plan.choose import Problem
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described, detect, this_cpu
+from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
 from finetune.run.identity import learning_settings
 from finetune.run.job import Job
+
+_MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
     config, hardware, notes = _settle(requested, topology, on_this_machine)
     config, files, data = read_data(config)
     warnings = enforce(data.report.findings, config.guards.skip, DataError)
-    problem = _problem(config, files.folder, _measured(data), hardware, topology)
+    problem = _problem(config, files.folder, _measured(data), hardware, topology, data)
     plan = plan_with_alternatives(problem)
     plan = plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
@@ -83,6 +89,7 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
     shape = shape_of(config.model)
     length = max_length_of(config, shape)
     workload = Workload(max_length=length, longest=length, mean=length, trained_tokens=len(config.model.new_tokens))
+    data = None
     if config.data.path or config.data.mix:
         try:
             config, _, data = read_data(config)
@@ -91,7 +98,7 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
             if type(error) is not UsageError:  # only a missing tokenizer is no obstacle to planning
                 raise
             notes.append(f"The data could not be tokenized: {error.what}")
-    plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology))
+    plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology, data))
     notes += [f"{found.what} {found.fix}" for found in preflight.check_settings(config, plan) if found.guard != "fits"]
     return plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
 
@@ -113,7 +120,7 @@ def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[
         config = config.updated({"launch.processes": topology.slots})
     if named and not (on_this_machine or config.miniature):
         return config, named, []
-    here = this_cpu() if config.hardware == "cpu" else detect()
+    here = this_cpu() if config.hardware == "cpu" else detect(shared_plan=not topology.is_whole_job)
     if config.miniature:
         config, note = shrink(config, here)
         return config, here, [note]
@@ -145,5 +152,24 @@ def _measured(data: PreparedData) -> Workload:
     )
 
 
-def _problem(config: Config, shape: Any, workload: Workload, hardware: Hardware, topology: Topology) -> Problem:
-    return Problem(config, facts_of(shape, config.model), workload, hardware, topology.nodes, topology.ranks)
+def _problem(
+    config: Config, shape: Any, workload: Workload, hardware: Hardware, topology: Topology, data: PreparedData | None
+) -> Problem:
+    # Timings differ from node to node, and the nodes must reach one plan.
+    measures = hardware.host_gib is not None and topology.is_whole_job
+    return Problem(
+        config,
+        facts_of(shape, config.model),
+        workload,
+        hardware,
+        topology.nodes,
+        topology.ranks,
+        first_steps=_first_steps(config, data) if data and workload.examples else (),
+        measure=partial(measured_rates, hardware) if measures else None,
+    )
+
+
+def _first_steps(config: Config, data: PreparedData) -> list[list[Example]]:
+    batch_size = config.train.batch_size
+    order = Order(data.corpus.split()[0], batch_size, config.train.seed)
+    return [order.step(step + 1) for step in range(min(math.ceil(_MODELLED_EXAMPLES / batch_size), _MODELLED_STEPS))]

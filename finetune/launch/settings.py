@@ -20,7 +20,7 @@ _RENDEZVOUS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_A
 # Set by a user's own `accelerate launch` or an operator; they would overrule the plan.
 _FOREIGN = ("ACCELERATE_", "PET_", "FSDP_")
 # glibc would hand each pass's activations back to the kernel, and the next pass would fault them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def command(job: Job, topology: Topology, mailbox: Path) -> list[str]:
@@ -71,7 +71,7 @@ def environment(job: Job, topology: Topology) -> dict[str, str]:
     if plan.hardware.kind == "cuda":
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # every pack has another length
     else:
-        defaults |= _KEEP_FREED_MEMORY
+        defaults |= KEEP_FREED_MEMORY
         env |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     if not job.config.model.trust_remote_code:  # remote code may import from another repository
         env = {name: value for name, value in env.items() if name not in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")}

@@ -15,6 +15,7 @@ from finetune.hub import ModelFiles
 from finetune.model import adapters
 from finetune.model.load import add_tokens, cast_parameters, load_base
 from finetune.model.network import Network
+from finetune.model.quantized import side_tensors
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 from finetune.plan.schema import Plan
@@ -57,6 +58,9 @@ def release(model: nn.Module) -> None:
     for parameter in model.parameters():
         parameter.grad = None
         for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
+            tensor.data = tensor.data.new_empty(0)
+    for module in model.modules():
+        for tensor in side_tensors(module):
             tensor.data = tensor.data.new_empty(0)
     gc.collect()
     torch.cuda.empty_cache()

@@ -13,8 +13,10 @@ from torch import nn
 
 from finetune.errors import UsageError
 from finetune.model import structure
+from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.plan.facts import Facts, Linear
+from finetune.plan.schema import FUSED_KERNELS
 
 
 def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Facts:
@@ -41,7 +43,7 @@ def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -
     window = _first(text, "sliding_window")
     kinds = set(getattr(text, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
     softcapped = _first(text, "attn_logit_softcapping")
-    head = model.get_output_embeddings()
+    head, sites = model.get_output_embeddings(), registry.find_sites(model, blocks)
     return Facts(
         model_type=config.model_type,
         parameters=structure.count_parameters(model),
@@ -73,6 +75,7 @@ def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -
         fp32_under_fp16=tuple(sorted(model._keep_in_fp32_modules or ())),
         fp32_always=tuple(sorted(model._keep_in_fp32_modules_strict or ())),
         quantized_bits=bits,
+        fusable=tuple(name for name in FUSED_KERNELS if len(sites.get(name, ())) >= len(blocks)),
     )
 
 

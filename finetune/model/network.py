@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
-from finetune.model.kernels import attention, loss, norms
+from finetune.model.kernels import attention, loss, registry
 from finetune.model.kernels.layout import Layout
-from finetune.model.kernels.linear import fuse_linears
 from finetune.model.load import shape_of
-from finetune.model.recompute import limit_activations
+from finetune.model.recompute import Recomputation
 from finetune.plan.facts import Facts
 from finetune.plan.schema import Execution
 
@@ -26,9 +25,8 @@ class Network(nn.Module):
         self.model, self.facts, self.device, self._router_loss = model, facts, device, router_loss
         self._transform: loss.LogitTransform | None = None
         self._probing = False
-        self._norms = norms.find_rms_norms(model)
-        fuse_linears(model)
-        limit_activations(self.blocks, execution)
+        self._sites = registry.find_sites(model, self.blocks)
+        self._recomputation = Recomputation(self.blocks)
         self.configure(execution)
         self.train()
 
@@ -50,7 +48,9 @@ class Network(nn.Module):
     def configure(self, execution: Execution, own_attention: str | None = None) -> None:
         """Switch the fast paths on or off."""
         self.execution = execution
-        norms.fuse(self._norms, execution.fused)
+        self._recomputation.remove()
+        registry.install(self._sites, execution.kernels)
+        self._recomputation.install(execution)
         packed = execution.attention != "model"
         self.base.set_attn_implementation(attention.NAME if packed else own_attention or self.facts.own_attention)
 
@@ -67,7 +67,7 @@ class Network(nn.Module):
         `call` is this module as the engine has wrapped it. False means that the model does something else to them.
         """
         execution, self._probing = self.execution, True
-        self.configure(execution.replace(attention="model"))
+        self.configure(execution.replace(attention="model").with_kernels(()))
         try:
             with torch.no_grad():
                 call(idle_pack())
@@ -79,23 +79,22 @@ class Network(nn.Module):
     def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """What to differentiate, and the summed loss without the router's share."""
         predicting, targets = self._tensor(pack.predicting), self._tensor(pack.targets)
+        self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
         if self._probing:
             probe = loss.probe_logits(shape_of(self._head_layer().weight)[0], self.device)
             with self._head_replaced(lambda _: probe.clone()):
                 output = self._run(pack)
             self._transform = loss.fit_transform(probe, output.logits)
             return probe, probe
-        if self._transform is None or not self.execution.fused:
+        if self._transform is None or "head" not in self.execution.kernels:
             output = self._run(pack)
             total = loss.summed_loss(output.logits[0, predicting], targets)
         else:
-            transform, rows = self._transform, self.execution.head_rows
+            settings = self._transform, self.execution.head_rows, registry.form("softmax", self.execution.kernels)
 
             def score(hidden: Tensor) -> Tensor:
                 bias = getattr(self._head_layer(), "bias", None)
-                return loss.head_loss(hidden[0, predicting], self.head.weight, bias, targets, transform, rows).view(
-                    1, 1, 1
-                )
+                return loss.head_loss(hidden[0, predicting], self.head.weight, bias, targets, *settings).view(1, 1, 1)
 
             with self._head_replaced(score) as results:
                 output = self._run(pack)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import re
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,22 +17,53 @@ from finetune.model.network import Network
 
 Forward = Callable[[Pack], tuple[Tensor, Tensor]]
 
+_SAMPLED_VALUES = 4096
+# A gradient this far below the typical one may be zero but for rounding, as a key's bias is.
+_NEGLIGIBLE = 0.02
+
 
 class Outputs(NamedTuple):
     states: Tensor
     """What the head is given at each supervised position."""
     loss: float
+    gradients: Mapping[str, Tensor] = {}
+    """A sample of each trainable tensor's."""
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and all(each.isfinite().all() for each in self.gradients.values())
 
     def differences(self, other: Outputs) -> tuple[float, float]:
         """Relative, in states and in loss. The median ignores the odd token that rounding sends to another expert."""
         errors = (self.states - other.states).norm(dim=-1) / other.states.norm(dim=-1).clamp(min=1e-9)
         return errors.median().item(), abs(self.loss - other.loss) / max(other.loss, 1)
 
+    def gradient_difference(self, other: Outputs) -> tuple[float, str]:
+        """Relative, for the kind of weight that differs most, such as `mlp.up_proj.lora_A`, over all its layers."""
+        if not other.gradients:
+            return 0, ""
+        sizes = {name: _rms(gradient) for name, gradient in other.gradients.items()}
+        floor = _NEGLIGIBLE * statistics.median(sizes.values()) + 1e-30
+        errors: dict[str, list[float]] = {}
+        for name, gradient in other.gradients.items():
+            error = _rms(self.gradients.get(name, 0) - gradient) / max(sizes[name], floor)
+            errors.setdefault(re.sub(r".*\.\d+\.|\.default\.weight", "", name), []).append(error)
+        return max((statistics.median(each), kind) for kind, each in errors.items())
+
+
+def sample_of(gradient: Tensor) -> Tensor:
+    """Evenly spread values. The stride is odd, so that it does not stay in one column."""
+    return gradient.detach().flatten()[:: gradient.numel() // _SAMPLED_VALUES | 1].to("cpu", torch.float32, copy=True)
+
+
+def _rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
+
 
 @torch.no_grad()
 def observe(network: Network, forward: Forward, packs: Sequence[Pack]) -> Outputs:
     inputs: list[Tensor] = []
-    hook = network.head.register_forward_pre_hook(lambda _module, args: inputs.append(args[0][0].float().cpu()))
+    hook = network.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach()[0].float().cpu()))
     network.eval()
     try:
         total = sum(forward(pack)[1].item() for pack in packs)

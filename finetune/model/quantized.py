@@ -108,6 +108,18 @@ def is_packed(name: str, parameter: nn.Parameter) -> bool:
     return isinstance(parameter, bnb.nn.Params4bit | bnb.nn.Int8Params) or ".parametrizations." in name
 
 
+def side_tensors(module: Any) -> list[Tensor]:
+    """What a quantized layer holds outside its parameters: its scales, and in 8 bits the weight a second time."""
+    if isinstance(module, bnb.nn.Linear8bitLt):
+        found = [getattr(holder, name) for holder in (module.state, module.weight) for name in ("CB", "SCB")]
+    elif isinstance(module, bnb.nn.Linear4bit | _Dense4bit):
+        state = module.state if isinstance(module, _Dense4bit) else module.weight.quant_state
+        found = [each.absmax for each in (state, state.state2) if each is not None]
+    else:
+        found = [module.scales] if isinstance(module, _Dense8bit) else []
+    return [tensor for tensor in found if tensor is not None]
+
+
 def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     """As outputs by inputs."""
     if isinstance(layer, bnb.nn.Linear4bit):

@@ -8,18 +8,41 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from finetune.plan.schema import Execution
 
 
-def limit_activations(blocks: Any, execution: Execution) -> None:
-    """The first blocks are the ones recomputed: what the last ones store is freed before any is rebuilt."""
-    for block in blocks[: execution.recompute]:
-        block.forward = partial(_recomputed, block.forward, execution.offload_activations)
-        if execution.mlp_slice:
-            block.mlp.forward = partial(_sliced, block.mlp.forward, execution.mlp_slice)
+class Recomputation:
+    """Wraps the blocks' forwards. The first are recomputed: what the last store is freed before any is rebuilt."""
+
+    def __init__(self, blocks: Any) -> None:
+        self.layers = 0
+        """How many are recomputed in this pass."""
+        self._blocks = blocks
+        self._unwrapped: dict[nn.Module, Callable[..., Any]] = {}
+
+    def install(self, execution: Execution) -> None:
+        for index, block in enumerate(self._blocks[: execution.recompute]):
+            self._wrap(block, partial(self._recomputed, index, execution.offload_activations))
+            if execution.mlp_slice:
+                self._wrap(block.mlp, partial(_sliced, execution.mlp_slice))
+
+    def remove(self) -> None:
+        while self._unwrapped:
+            module, forward = self._unwrapped.popitem()
+            module.forward = forward
+
+    def _wrap(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
+        self._unwrapped[module] = module.forward
+        module.forward = partial(wrapper, module.forward)
+
+    def _recomputed(self, index: int, offload: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if index >= self.layers or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        with torch.autograd.graph.saved_tensors_hooks(to_host, _from_host) if offload else nullcontext():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def to_host(tensor: Tensor) -> tuple[torch.device, Tensor]:
@@ -31,14 +54,7 @@ def _from_host(saved: tuple[torch.device, Tensor]) -> Tensor:
     return saved[1].to(saved[0], non_blocking=True, copy=True)
 
 
-def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    with torch.autograd.graph.saved_tensors_hooks(to_host, _from_host) if offload else nullcontext():
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def _sliced(forward: Callable[..., Any], tokens: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sliced(tokens: int, forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or x.shape[-2] <= tokens:  # other arguments, such as a residual, would need slicing too
         return forward(x, *args, **kwargs)
     outputs = [checkpoint(forward, piece, use_reentrant=False) for piece in x.split(tokens, -2)]

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from finetune.errors import ConfigError
-from finetune.plan.choose import Problem, make_plan
+from finetune.plan.choose import make_plan
 from finetune.plan.hardware import cards, described
+from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
 
 _LENGTH_STEP = 128
@@ -16,7 +17,8 @@ _LENGTH_STEP = 128
 
 def plan_with_alternatives(problem: Problem) -> Plan:
     plan = make_plan(problem)
-    return plan if plan.fits else plan.replace(alternatives=tuple(_alternatives(problem)))
+    untimed = replace(problem, first_steps=(), measure=None)
+    return plan if plan.fits else plan.replace(alternatives=tuple(_alternatives(untimed)))
 
 
 def longest_context(problem: Problem, limit: int) -> int | None:
@@ -37,6 +39,7 @@ def _alternatives(problem: Problem) -> Iterator[str]:
         "train.pack_tokens": config.train.pack_tokens,
         "train.recompute": config.train.recompute,
         "train.offload_activations": config.train.offload_activations,
+        "train.kernels": config.train.kernels,
         "precision": config.precision,
     }
     freed = {key: "auto" for key, value in pinned.items() if value != "auto"}

@@ -2,49 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from finetune.config.schema import Config, Strategy
-from finetune.errors import ConfigError
-from finetune.plan.facts import Facts, Workload, trainable_parameters
-from finetune.plan.flops import attended_pairs, step_flops
-from finetune.plan.hardware import Hardware, cores
+from finetune.config.schema import Strategy
+from finetune.display import duration
+from finetune.plan.facts import Facts, trainable_parameters
+from finetune.plan.hardware import Hardware
+from finetune.plan.limits import refuse_impossible
 from finetune.plan.memory import MemoryModel
 from finetune.plan.precision import Precision, is_zero, plan_precision, shards_weights
-from finetune.plan.schema import Attention, Execution, Memory, Plan
+from finetune.plan.problem import Problem
+from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, Attention, Execution, Memory, Plan, Speed
+from finetune.plan.speed import SpeedModel, rates_for
 
 _PACKS = {"cpu": (2048, 1024, 512), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 _LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _MLP_SLICE = 2048
+# With nothing cached. Measured on two CPU cores, and assumed for a GPU.
+_COMPILING_SECONDS = 60
 # The fixed cost of a pass, in tokens: kernel launches and dequantization, or gathering every weight.
 _PASS_COST, _SHARDED_PASS_COST = 400, 4000
 # For cards named with `hardware=`, whose host is unknown: RAM per GiB of GPU memory.
 _ASSUMED_HOST_RATIO = 4
-
-
-@dataclass(frozen=True)
-class Problem:
-    config: Config
-    facts: Facts
-    workload: Workload
-    hardware: Hardware
-    nodes: int = 1
-    ranks: int | None = None
-    """Over all nodes, when another launcher has fixed it."""
-
-    @property
-    def local_ranks(self) -> int:
-        if self.ranks:
-            return math.ceil(self.ranks / self.nodes)
-        if self.config.launch.processes != "auto":
-            return self.config.launch.processes
-        return 1 if self.config.strategy == "single" else self.hardware.count
-
-    @property
-    def world_size(self) -> int:
-        return self.ranks or self.local_ranks * self.nodes
 
 
 @dataclass(frozen=True)
@@ -60,22 +40,68 @@ class _Candidate:
 
 
 def make_plan(problem: Problem) -> Plan:
-    _refuse_impossible(problem)
+    refuse_impossible(problem)
+    chosen, why = _choose_kernels(problem)
+    return _as_plan(problem, chosen, why)
+
+
+def _choose_kernels(problem: Problem) -> tuple[_Candidate, str]:
+    wanted, lacking = problem.config.train.kernels, problem.hardware.lacks_to_compile
+    if problem.kernels is not None:
+        return _fastest(problem, problem.kernels), "as in the first attempt"
+    if wanted == "plain" or lacking:
+        why = "as requested" if wanted == "plain" else f"the fused ones are compiled, and this machine lacks {lacking}"
+        return _fastest(problem, PLAIN_KERNELS), why
+    fused = _fastest(problem, (*PLAIN_KERNELS, *FUSED_KERNELS))
+    if wanted == "fused":
+        return fused, "as requested"
+    plain = _fastest(problem, PLAIN_KERNELS)
+    if not plain.fits:
+        return fused, "they need less memory"
+    slow, fast = _speed(problem, plain), _speed(problem, fused)
+    if not (slow and fast and slow.hours and fast.hours):
+        return fused, "a long run is assumed"
+    saved = max(3600 * (slow.hours - fast.hours), 0)
+    why = f"fusing saves about {duration(saved)}, and compiling takes about {duration(_COMPILING_SECONDS)}"
+    return fused if saved > _COMPILING_SECONDS else plain, why
+
+
+def _fastest(problem: Problem, kernels: tuple[str, ...]) -> _Candidate:
+    """Or, if none fits, the one that needs least."""
     tried: list[_Candidate] = []
     for strategy, offload, lean_gradients in _tiers(problem):
-        candidates = list(_candidates(problem, strategy, offload, lean_gradients))
+        candidates = list(_candidates(problem, strategy, offload, lean_gradients, kernels))
         if problem.config.strategy == "auto" and strategy == "zero3_offload":
             host = problem.hardware.host_gib or _ASSUMED_HOST_RATIO * problem.hardware.usable_gib * problem.local_ranks
             candidates = [candidate for candidate in candidates if candidate.memory.host_gib <= host]
         if fitting := [candidate for candidate in candidates if candidate.fits]:
-            return _as_plan(problem, min(fitting, key=lambda candidate: candidate.cost))
+            return _finished(problem, min(fitting, key=lambda candidate: candidate.cost))
         tried += candidates
-    return _as_plan(problem, min(tried, key=lambda candidate: candidate.memory.required_gib))
+    return min(tried, key=lambda candidate: candidate.memory.required_gib)
+
+
+def _finished(problem: Problem, chosen: _Candidate) -> _Candidate:
+    """Passes shorter than the heaviest recompute fewer layers, unless the number was given."""
+    if problem.config.train.recompute != "auto" or problem.always_recomputed_because(chosen.precision.strategy):
+        return chosen
+    table = _memory_model(problem, chosen.precision).fits_recomputing(chosen.execution)
+    return replace(chosen, execution=chosen.execution.replace(fits_recomputing=table))
+
+
+def _memory_model(problem: Problem, precision: Precision) -> MemoryModel:
+    config, ranks = problem.config, (problem.world_size, problem.local_ranks)
+    return MemoryModel(config, problem.facts, problem.workload, problem.hardware, precision, *ranks)
+
+
+def _speed(problem: Problem, chosen: _Candidate) -> Speed | None:
+    rates = rates_for(problem, chosen.precision)
+    return SpeedModel(problem, chosen.precision, chosen.execution, rates).estimate() if rates else None
 
 
 def tightened(problem: Problem, plan: Plan) -> Plan | None:
     """After running out of memory: the next plan that needs clearly less, if any choice is still automatic."""
     ranks = problem.local_ranks if problem.hardware.kind == "cpu" else 1
+    problem = replace(problem, kernels=plan.execution.kernels)
     for share in (0.8, 0.9, 0.98):
         budget = plan.memory.overhead_gib + plan.memory.peak_gib * share
         smaller = make_plan(replace(problem, hardware=problem.hardware.replace(usable_gib=budget * ranks)))
@@ -83,24 +109,6 @@ def tightened(problem: Problem, plan: Plan) -> Plan | None:
             memory = smaller.memory.replace(usable_gib=plan.memory.usable_gib)
             return smaller.replace(hardware=plan.hardware, memory=memory, notes=plan.notes)
     return None
-
-
-def _refuse_impossible(problem: Problem) -> None:
-    config, hardware = problem.config, problem.hardware
-    if config.strategy == "single" and problem.world_size > 1:
-        raise ConfigError(f"strategy=single contradicts a job of {problem.world_size} ranks.", "Set strategy=auto.")
-    if hardware.kind == "cuda" and problem.local_ranks > hardware.count and not problem.ranks:
-        what = (
-            f"launch.processes={problem.local_ranks} is more than the {hardware.count} GPUs; each rank needs its own."
-        )
-        raise ConfigError(what, "Set launch.processes=auto.")
-    if config.train.router_loss and not problem.facts.experts:
-        raise ConfigError("train.router_loss is set, but this model has no experts.", "Set train.router_loss=0.")
-    if config.strategy == "zero3_offload" and config.train.optimizer != "adamw" and hardware.kind == "cuda":
-        what = (
-            f"train.optimizer={config.train.optimizer} runs on the GPU, and strategy=zero3_offload updates on the CPU."
-        )
-        raise ConfigError(what, "Set train.optimizer=adamw, or strategy=zero3.")
 
 
 def _tiers(problem: Problem) -> Iterator[tuple[Strategy, bool, bool]]:
@@ -119,11 +127,13 @@ def _tiers(problem: Problem) -> Iterator[tuple[Strategy, bool, bool]]:
     yield from ((strategy, offload, False) for offload in offloads for strategy in last)
 
 
-def _candidates(problem: Problem, strategy: Strategy, offload: bool, lean_gradients: bool) -> Iterator[_Candidate]:
+def _candidates(
+    problem: Problem, strategy: Strategy, offload: bool, lean_gradients: bool, kernels: tuple[str, ...]
+) -> Iterator[_Candidate]:
     """For each pack size, the least recomputation that fits, or the most there is."""
     config, facts, hardware = problem.config, problem.facts, problem.hardware
     precision = plan_precision(config.method, strategy, hardware, facts, config.precision, lean_gradients)
-    model = MemoryModel(config, facts, problem.workload, hardware, precision, problem.world_size, problem.local_ranks)
+    model, kernels = _memory_model(problem, precision), _applicable(problem, precision, kernels)
     packs = _PACKS[hardware.kind] if config.train.pack_tokens == "auto" else (config.train.pack_tokens,)
     levels: list[tuple[int, int | None]] = [(layers, None) for layers in _recompute_levels(problem, strategy, offload)]
     if levels[-1][0] == facts.layers and facts.has_mlp_module:
@@ -137,7 +147,9 @@ def _candidates(problem: Problem, strategy: Strategy, offload: bool, lean_gradie
             offload_activations=offload and layers > 0,
             head_rows=min(max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128), 2048),
             attention=attention_kernel(facts, hardware, precision),
-            share_prefix=_unshared_because(problem) is None,
+            share_prefix=problem.unshared_because() is None,
+            kernels=kernels,
+            fused="head" in kernels,
         )
         fixed = _SHARDED_PASS_COST if shards_weights(strategy) else _PASS_COST
         extra = 0.45 * layers / facts.layers + 0.3 * bool(mlp_slice)
@@ -152,17 +164,23 @@ def _candidates(problem: Problem, strategy: Strategy, offload: bool, lean_gradie
 
 def _recompute_levels(problem: Problem, strategy: Strategy, offload: bool) -> list[int]:
     wanted, layers = problem.config.train.recompute, problem.facts.layers
-    if wanted == "all" or _always_recomputed(problem, strategy) or (wanted == "auto" and offload):
+    if wanted == "all" or problem.always_recomputed_because(strategy) or (wanted == "auto" and offload):
         return [layers]
     return list(range(layers + 1)) if wanted == "auto" else [0 if wanted == "none" else min(wanted, layers)]
 
 
-def _always_recomputed(problem: Problem, strategy: Strategy) -> str | None:
-    if problem.facts.fused_experts and problem.config.method in ("qlora", "lora8bit"):
-        return "quantized experts would otherwise stay dequantized until the backward pass"
-    if shards_weights(strategy) and (problem.facts.fused_experts or problem.config.lora.dropout):
-        return "autograd would otherwise hold every gathered weight until the backward pass"
-    return None
+def _applicable(problem: Problem, precision: Precision, kernels: tuple[str, ...]) -> tuple[str, ...]:
+    config, fusable = problem.config, problem.facts.fusable
+    unusual = config.method != "full" and (config.lora.dora or config.lora.dropout > 0)
+    applies = {
+        "shared_lora": config.method != "full" and not unusual,
+        "gated_mlp": "gated_mlp" in fusable and not unusual,
+        "residual_norm": "residual_norm" in fusable,
+        "rotary": "rotary" in fusable,
+        # fp32 gradients are made in the buffer, and ZeRO keeps its own.
+        "accumulate": precision.compute != "fp32" and not is_zero(precision.strategy),
+    }
+    return tuple(name for name in kernels if applies.get(name, True))
 
 
 def attention_kernel(facts: Facts, hardware: Hardware, precision: Precision) -> Attention:
@@ -175,24 +193,17 @@ def attention_kernel(facts: Facts, hardware: Hardware, precision: Precision) -> 
     return "sdpa"
 
 
-def _unshared_because(problem: Problem) -> str | None:
-    config = problem.config
-    reasons = {
-        "as requested": not config.train.share_prefix,
-        "examples are not packed": problem.facts.unpackable,
-        "each example needs its own dropout": config.lora.dropout and config.method != "full",
-        "the router loss counts every token": config.train.router_loss,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def _as_plan(problem: Problem, chosen: _Candidate) -> Plan:
+def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
     config, facts, workload = problem.config, problem.facts, problem.workload
     steps_per_epoch, steps = workload.steps(config)
     trainable = trainable_parameters(config, facts, workload.trained_tokens)
     assumed = (
         [] if workload.examples else [f"No data was measured: examples of {workload.longest:,} tokens are assumed."]
     )
+    speed = _speed(problem, chosen)
+    seconds = speed.step_seconds * (steps or 1) if speed else 0
+    lacking = problem.hardware.lacks_to_compile if config.train.kernels == "fused" else ""
+    uncompiled = [f"The plain kernels are used, since fused ones are compiled and this machine lacks {lacking}."]
     return Plan(
         model=config.model.name,
         method=config.method,
@@ -209,16 +220,17 @@ def _as_plan(problem: Problem, chosen: _Candidate) -> Plan:
         learning_rate=config.learning_rate,
         execution=chosen.execution,
         memory=chosen.memory,
-        reasons=_reasons(problem, chosen),
-        estimated_seconds=_seconds(problem, chosen, trainable, steps or 1),
-        notes=(*problem.hardware.notes, *assumed),
+        reasons=_reasons(problem, chosen, why_kernels),
+        estimated_seconds=(0.75 * seconds, 1.25 * seconds) if speed else None,
+        speed=speed,
+        notes=(*problem.hardware.notes, *uncompiled * bool(lacking), *assumed),
         hardware=problem.hardware,
         workload=workload,
         facts=facts,
     )
 
 
-def _reasons(problem: Problem, chosen: _Candidate) -> dict[str, str]:
+def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str, str]:
     config, facts, execution, precision = problem.config, problem.facts, chosen.execution, chosen.precision
 
     def why(setting: object, automatic: str) -> str:
@@ -231,7 +243,9 @@ def _reasons(problem: Problem, chosen: _Candidate) -> dict[str, str]:
         "zero3": "the weights fit only when sharded",
         "zero3_offload": "nothing fits without moving weights and optimizer state to host memory",
     }[precision.strategy]
-    recompute = _always_recomputed(problem, precision.strategy) or why(config.train.recompute, "as few as fit")
+    fewest = "as few as fit, and fewer in a shorter pass" if any(execution.fits_recomputing) else "as few as fit"
+    recompute = problem.always_recomputed_because(precision.strategy) or why(config.train.recompute, fewest)
+    fused = [name for name in execution.kernels if name in FUSED_KERNELS]
     attention = {
         "flash_attn": "variable-length, from flash-attn",
         "varlen": "variable-length, from PyTorch",
@@ -239,13 +253,14 @@ def _reasons(problem: Problem, chosen: _Candidate) -> dict[str, str]:
         "tiled": "in tiles, one example of a pack at a time",
         "model": f"the model's own, one example a pass: packing does not implement {facts.unpackable}",
     }[execution.attention]
-    unshared = _unshared_because(problem)
+    unshared = problem.unshared_because()
     reasons = {
         "precision": f"{precision.compute}: {precision.reason}",
         "strategy": f"{precision.strategy}: {why(config.strategy, strategy)}",
         "pack_tokens": f"{execution.pack_tokens:,}: {why(config.train.pack_tokens, 'the fastest that fits')}",
         "recompute": f"{execution.recompute} of {facts.layers} layers: {recompute}",
         "attention": attention,
+        "kernels": f"fused ({', '.join(fused)}): {why_kernels}" if fused else f"plain: {why_kernels}",
         "share_prefix": f"off: {unshared}" if unshared else "on, wherever a pack's examples start alike",
     }
     if execution.offload_activations:
@@ -257,19 +272,3 @@ def _reasons(problem: Problem, chosen: _Candidate) -> dict[str, str]:
     if precision.gradients != "fp32":
         reasons["gradients"] = f"accumulated in {precision.gradients}: fp32 does not fit"
     return reasons
-
-
-def _seconds(problem: Problem, chosen: _Candidate, trainable: int, steps: int) -> tuple[float, float] | None:
-    """Between 20% and 50% of the device's peak rate, slowed by recomputation and offload."""
-    config, workload, hardware = problem.config, problem.workload, problem.hardware
-    if hardware.kind == "cpu":
-        peak = cores() * problem.nodes * (0.25e12 if chosen.precision.compute == "bf16" else 0.08e12)
-    elif hardware.tflops:
-        peak = hardware.tflops * 1e12 * problem.world_size / (8 if chosen.precision.compute == "fp32" else 1)
-    else:
-        return None
-    pairs = attended_pairs(workload.mean, problem.facts.window)
-    adapters = None if config.method == "full" else trainable
-    example = step_flops(problem.facts, adapters, workload.mean, pairs, workload.mean * workload.supervised_share)
-    seconds = steps * config.train.batch_size * example * chosen.cost / peak
-    return seconds / 0.5, seconds / (0.05 if chosen.precision.strategy == "zero3_offload" else 0.2)

@@ -11,6 +11,8 @@ from finetune.errors import ConfigError, suggest
 # Their scan reads these layers' weights without calling them, so peft refuses an adapter there, or it does nothing.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _READ_BY_THE_SCAN = (".dt_proj", ".out_proj")
+# Layers of one module that read the same input.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 
 class Linear(Frozen):
@@ -66,6 +68,8 @@ class Facts(Frozen):
     fp32_under_fp16: tuple[str, ...]
     fp32_always: tuple[str, ...]
     quantized_bits: int | None
+    fusable: tuple[str, ...] = ()
+    """The fused kernels for whole modules that suit every block."""
 
     @property
     def embedding(self) -> int:
@@ -74,6 +78,15 @@ class Facts(Frozen):
     @property
     def quantizable(self) -> int:
         return self.fused_experts + sum(linear.size for linear in self.linears if linear.role != "router")
+
+    @property
+    def largest_linear(self) -> int:
+        return max((linear.inputs * linear.outputs for linear in self.linears), default=0)
+
+    @property
+    def largest_in_block(self) -> int:
+        experts = self.fused_experts * 2 // (3 * self.layers)  # gate and up are one tensor
+        return max(experts, self.largest_linear)
 
     @property
     def active_in_blocks(self) -> int:

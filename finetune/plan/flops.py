@@ -20,7 +20,10 @@ def attended_pairs(length: float, window: int | None) -> float:
     return seen * (seen + 1) / 2 + (length - seen) * seen
 
 
+def pack_pairs(pack: Pack, window: int | None) -> float:
+    prefix = attended_pairs(pack.prefix, window)
+    return prefix + sum(attended_pairs(pack.prefix + length, window) - prefix for length in pack.lengths)
+
+
 def pack_flops(pack: Pack, facts: Facts, adapters: int | None) -> float:
-    prefix = attended_pairs(pack.prefix, facts.window)
-    attended = prefix + sum(attended_pairs(pack.prefix + length, facts.window) - prefix for length in pack.lengths)
-    return step_flops(facts, adapters, len(pack.ids), attended, len(pack.targets))
+    return step_flops(facts, adapters, len(pack.ids), pack_pairs(pack, facts.window), len(pack.targets))

@@ -9,8 +9,6 @@ import shutil
 import subprocess
 import sys
 from functools import cache
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +18,7 @@ from finetune.config import recipes
 from finetune.config.schema import Frozen
 from finetune.errors import ConfigError, UsageError, suggest
 from finetune.files import bundled
+from finetune.plan import installation
 
 GIB = 2**30
 
@@ -27,14 +26,46 @@ GIB = 2**30
 _PROBE = """
 import json, torch
 cards = []
-for index in range(torch.cuda.device_count()):
+for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
     card = torch.cuda.get_device_properties(index)
     free, total = torch.cuda.mem_get_info(index)
     cards.append({"name": card.name, "capability": card.major + card.minor / 10, "free": free, "total": total})
-print(json.dumps(cards))
+print(json.dumps({"cards": cards, "architectures": torch.cuda.get_arch_list(), "cuda": torch.version.cuda}))
 """
 # Set aside for the CUDA context. The probe's own is part of what it sees as used.
 CONTEXT_GIB = 0.6
+# As in "NVIDIA A100-SXM4-40GB MIG 2g.10gb": sevenths of the arithmetic, and memory.
+_MIG = re.compile(r"MIG (?:(\d)c\.)?(\d)g\.(\d+)gb")
+
+
+class Rates(Frozen):
+    """What one device sustains."""
+
+    tflops: float
+    """In large matrix products."""
+    memory_gbps: float
+    link_gbps: float = 8
+    """To the other devices of its machine."""
+    attention_share: float = 0.6
+    """Of `tflops`."""
+    nf4_gweights: float | None = None
+    """Billions of weights dequantized in a second, where arithmetic and not memory limits that."""
+    launch_microseconds: float = 20
+    """The host's time for each kernel, Python included."""
+    measured: bool = False
+
+    def scaled(self, arithmetic: float, memory: float | None = None) -> Rates:
+        """For a share of the device."""
+        return self.replace(
+            tflops=self.tflops * arithmetic,
+            memory_gbps=self.memory_gbps * (memory or arithmetic),
+            nf4_gweights=self.nf4_gweights and self.nf4_gweights * arithmetic,
+        )
+
+    def with_launches(self, seconds: float, launches: float, on_gpu: bool = True) -> float:
+        """A GPU works while its host launches; a CPU does one and then the other."""
+        launching = launches * self.launch_microseconds / 1e6
+        return max(seconds, launching) if on_gpu else seconds + launching
 
 
 class Hardware(Frozen):
@@ -48,7 +79,13 @@ class Hardware(Frozen):
     native_bf16: bool
     tflops: float | None = None
     """The published dense 16-bit rate."""
+    rates: Rates | None = None
+    """Assumed ones, for a known card."""
     flash_attn: bool = False
+    mig: bool = False
+    """Whether the devices are MIG slices."""
+    lacks_to_compile: str = ""
+    """What `torch.compile` needs and this machine does not have."""
     host_gib: float | None = None
     """Known only for the machine at hand."""
     notes: tuple[str, ...] = ()
@@ -73,40 +110,48 @@ def described(spec: str) -> Hardware:
     return Hardware(kind="cuda", count=int(count), native_bf16=float(card["capability"]) >= 8, **card)
 
 
-def detect() -> Hardware:
+def detect(shared_plan: bool = False) -> Hardware:
+    """With `shared_plan`, several launchers must each reach the same plan, so nothing that varies may enter it."""
     if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return this_cpu()
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
     if probe.returncode:
         fix = "Run finetune doctor, or set hardware=cpu."
         raise UsageError("The GPUs could not be queried.", fix, probe.stderr.strip()[-400:])
-    if reported := json.loads(probe.stdout.splitlines()[-1]):
-        return from_reports(reported)
-    note = f"There is an NVIDIA driver, but torch {version('torch')} sees no GPU; finetune doctor says why."
-    return this_cpu().replace(notes=(note,))
+    report = json.loads(probe.stdout.splitlines()[-1])
+    if not report["cards"]:
+        return this_cpu().replace(notes=(installation.why_no_gpu(report["cuda"]),))
+    for card in report["cards"]:
+        installation.refuse_without_code(card["name"], card["capability"], report["architectures"])
+    return from_reports(report["cards"], shared_plan)
 
 
-def from_reports(reported: list[dict[str, Any]]) -> Hardware:
+def from_reports(reported: list[dict[str, Any]], shared_plan: bool = False) -> Hardware:
     """Every rank runs the same plan, so the weakest card and the least free memory decide."""
-    usable = min(min(card["free"] / GIB + CONTEXT_GIB, card["total"] / GIB) for card in reported)
+    free = min(min(card["free"] / GIB + CONTEXT_GIB, card["total"] / GIB) for card in reported)
     smallest = min(card["total"] / GIB for card in reported)
     capability = min(card["capability"] for card in reported)
     names = sorted({card["name"] for card in reported})
-    rates = [_published_rate(name) for name in names]
+    known = [_known_speed(name, smallest) for name in names]
+    tflops, rates = min(known, key=lambda speed: speed[0] or 0)
     notes = []
     if len(names) > 1:
         notes.append("The cards differ, so the plan is made for the smallest memory and the oldest architecture.")
-    if smallest - usable > 0.25:
-        notes.append(f"Other programs already use {smallest - usable:.1f} GiB of a card.")
+    if smallest - free > 0.25:
+        ignored = "; the plan is for the whole card, so that every node reaches the same one" if shared_plan else ""
+        notes.append(f"Other programs already use {smallest - free:.1f} GiB of a card{ignored}.")
     return Hardware(
         kind="cuda",
         name=" and ".join(names),
         count=len(reported),
-        usable_gib=usable,
+        usable_gib=smallest if shared_plan else free,
         capability=capability,
         native_bf16=capability >= 8,
-        tflops=min(rate or 0 for rate in rates) or None,
-        flash_attn=find_spec("flash_attn") is not None,
+        tflops=tflops,
+        rates=rates,
+        flash_attn=installation.has_flash_attn(),
+        mig=any(map(_MIG.search, names)),
+        lacks_to_compile=installation.lacks_to_compile("cuda"),
         host_gib=host_memory_gib(),
         notes=tuple(notes),
     )
@@ -114,10 +159,14 @@ def from_reports(reported: list[dict[str, Any]]) -> Hardware:
 
 def this_cpu() -> Hardware:
     flags = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    native_bf16 = re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", flags) is not None
     memory = host_memory_gib()
     return Hardware(
-        kind="cpu", name=f"CPU, {cores()} cores", usable_gib=memory, native_bf16=native_bf16, host_gib=memory
+        kind="cpu",
+        name=f"CPU, {cores()} cores",
+        usable_gib=memory,
+        native_bf16=re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", flags) is not None,
+        lacks_to_compile=installation.lacks_to_compile("cpu"),
+        host_gib=memory,
     )
 
 
@@ -140,6 +189,14 @@ def host_memory_gib(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = P
     return min(limits) / GIB
 
 
-def _published_rate(name: str) -> float | None:
-    known = (card for card in cards().values() if re.search(rf"\b{card['reported_as']}\b(?! Ti| Laptop| NVL)", name))
-    return next((float(card["tflops"]) for card in known), None)
+def _known_speed(name: str, gib: float) -> tuple[float | None, Rates | None]:
+    """The published rate and the assumed ones, of the card or of this slice of it."""
+    known = [card for card in cards().values() if re.search(rf"\b{card['reported_as']}\b(?! Ti| Laptop| NVL)", name)]
+    if not known:
+        return None, None
+    whole, part = re.search(r"(\d+)GB", name), _MIG.search(name)
+    card = min(known, key=lambda each: abs(float(each["usable_gib"]) - (int(whole[1]) if whole else gib)))
+    arithmetic, memory = (
+        (int(part[1] or part[2]) / 7, min(int(part[3]) / float(card["usable_gib"]), 1)) if part else (1, 1)
+    )
+    return float(card["tflops"]) * arithmetic, Rates(**card["rates"]).scaled(arithmetic, memory)

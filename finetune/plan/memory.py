@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from finetune.config.schema import Config
 from finetune.plan.facts import Facts, Linear, Workload, lora_targets, trainable_parameters
@@ -18,6 +19,11 @@ NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 # Elements that DeepSpeed reduces, prefetches and updates at a time.
 BUCKET = 50_000_000
 SUB_GROUP = 100_000_000
+_LENGTH_STEP = 32
+# Attention copies a shared prefix's keys and values for each example. The copies are kept up to this share of a pack,
+# and otherwise made again, for about this many keys at a time.
+KEPT_PREFIX_SHARE = 1 / 16
+KEYS_PER_CALL = 8192
 # Assumed, not measured: allocator slack, NCCL's buffers, and a Python process with torch loaded.
 _SLACK = 0.08
 _NCCL_GIB = 0.4
@@ -48,7 +54,7 @@ class MemoryModel:
     def pass_tokens(self, execution: Execution) -> int:
         """The heaviest pass: a full pack, if a rank's share of a step can fill one."""
         longest = self.workload.longest
-        share = math.ceil(self.config.train.batch_size / self.world_size) * longest
+        share = self._share * longest
         return longest if execution.attention == "model" else max(longest, min(execution.pack_tokens, share))
 
     def estimate(self, execution: Execution) -> Memory:
@@ -64,7 +70,7 @@ class MemoryModel:
         on_cpu = self.hardware.kind == "cpu"
         fixed = _PROCESS_GIB["cpu"] if on_cpu else CONTEXT_GIB + _NCCL_GIB * (self.world_size > 1)
         overhead = fixed + _SLACK * peak
-        offloaded = execution.offload_activations * execution.recompute * tokens * self._row
+        offloaded = execution.offload_activations * execution.recompute * self._offloaded_input(tokens)
         host = self.local_ranks * (self._host_state + offloaded) / GIB
         host += self.local_ranks * (peak + overhead if on_cpu else _PROCESS_GIB["cuda"]) + self._gathered_save / GIB
         checkpoint = self._trainable * (4 + self._moment_bytes)
@@ -84,6 +90,17 @@ class MemoryModel:
             usable_gib=self.hardware.usable_gib / (self.local_ranks if on_cpu else 1),
             host_gib=host,
         )
+
+    def fits_recomputing(self, execution: Execution) -> tuple[int, ...]:
+        """For each smaller number of recomputed layers, the most tokens that need no more than the heaviest pass."""
+
+        def needs(layers: int, tokens: int) -> float:
+            return max(map(sum, self._high_points(execution.replace(recompute=layers), tokens)))
+
+        heaviest = self.pass_tokens(execution)
+        budget, lengths = needs(execution.recompute, heaviest), range(0, heaviest + 1, _LENGTH_STEP)
+        fitting = (bisect(lengths, budget, key=partial(needs, layers)) for layers in range(execution.recompute))
+        return tuple(lengths[max(count - 1, 0)] for count in fitting)
 
     # What stays allocated.
 
@@ -116,7 +133,24 @@ class MemoryModel:
     def _host_state(self) -> float:
         if not self._offloaded:
             return 0
-        return self.whole_weights / self.world_size + self._owned * (16 + BYTES[self.precision.gradients])
+        # DeepSpeed pins each weight's shard, flat buffers of trainable weights and of gradients, and, by sub-group,
+        # the masters and their fp32 gradients.
+        facts, group = self.facts, min(self._owned, SUB_GROUP + self._largest_trainable / self.world_size)
+        tensors = [(linear.count, linear.inputs * linear.outputs * self._weight_bytes) for linear in facts.linears]
+        experts = facts.fused_experts * self._weight_bytes / facts.layers
+        tensors += [(facts.layers, experts / 3), (facts.layers, 2 * experts / 3)]
+        tensors += [(2 - facts.tied, facts.embedding * self._bytes)]
+        weights = sum(count * self._pinned(size / self.world_size) for count, size in tensors)
+        flat = self._pinned(self._owned * self._bytes) + self._pinned(self._owned * BYTES[self.precision.gradients])
+        return weights + flat + 2 * self._owned / group * self._pinned(4 * group) + 8 * self._owned
+
+    def _offloaded_input(self, tokens: int) -> float:
+        """Freed pinned blocks are kept for their own size, so shorter passes add a half, a quarter and so on."""
+        return self._pinned(tokens * self._row) * (2 if self.hardware.kind == "cuda" else 1)
+
+    def _pinned(self, size: float) -> float:
+        """PyTorch rounds a pinned block up to a power of two."""
+        return 2 ** math.ceil(math.log2(size)) if size >= 1 and self.hardware.kind == "cuda" else size
 
     @cached_property
     def _gathered_save(self) -> float:
@@ -127,7 +161,7 @@ class MemoryModel:
     @cached_property
     def _loading(self) -> float:
         if self._quantized:  # whole on every rank, whatever the strategy; one tensor at a time is unquantized
-            return self.whole_weights + self._largest_in_block * (self._bytes + 1)
+            return self.whole_weights + self.facts.largest_in_block * (self._bytes + 1)
         return self._weights + self.facts.largest_tensor * self._bytes * shards_weights(self.precision.strategy)
 
     @cached_property
@@ -156,32 +190,37 @@ class MemoryModel:
         """Activations and loss: at the head, in the backward pass of a block, and at the embedding."""
         facts, row = self.facts, tokens * self._row
         stored = facts.layers - execution.recompute
-        layer = tokens * (self._attention_saved(execution) + self._mlp_saved)
+        mlp_saved, mlp_working = self._mlp_saved, self._mlp_working
+        if "gated_mlp" in execution.kernels:  # gate and up; and one more tensor, in either direction
+            mlp_saved, mlp_working = 2 * facts.mlp_width * self._bytes, facts.mlp_width * self._bytes
+        layer = tokens * (self._attention_saved(execution) + mlp_saved)
         if execution.attention == "model" and facts.own_attention == "eager":
             layer += facts.heads * tokens**2 * (4 + 2 * self._bytes)
         inputs = 0 if execution.offload_activations else execution.recompute * row
         kept = inputs + stored * (layer + self._dequantized_experts)
 
-        rows = min(execution.head_rows, tokens) if execution.fused else tokens
-        logits = rows * facts.vocabulary * (4 + max(self._bytes, 2))
+        rows = min(execution.head_rows, tokens) if "head" in execution.kernels else tokens
+        logits = rows * facts.vocabulary * (self._bytes + 4 * ("softmax" not in execution.kernels))
         head_gradient = facts.embedding * (4 + self._bytes) if self._head_trains else 0
         at_head = (kept + 2 * row, 2 * row + logits + head_gradient)
 
         sliced = min(execution.mlp_slice or tokens, tokens)
         rebuilt = (
-            0
-            if stored
-            else layer + self._dequantized_experts - (tokens - sliced) * self._mlp_saved - row * bool(inputs)
+            0 if stored else layer + self._dequantized_experts - (tokens - sliced) * mlp_saved - row * bool(inputs)
         )
-        in_mlp = sliced * self._mlp_working + (2 + 2 * (sliced < tokens)) * row
-        dense = self._largest_linear * (self._quantized + self.config.lora.dora)
-        weight = (dense + self._largest_in_block * self._full) * self._bytes  # dequantized, or a weight's gradient
+        in_mlp = sliced * mlp_working + (2 + 2 * (sliced < tokens)) * row
+        dense = facts.largest_linear * (self._quantized + self.config.lora.dora)
+        weight = (dense + self.facts.largest_in_block * self._full) * self._bytes  # dequantized, or a weight's gradient
         waiting = facts.embedding * self._bytes * (self._head_trains and facts.tied)  # for the embedding's half
         in_block = (kept + rebuilt + in_mlp + weight, waiting)
         at_embedding = (row + self._head_trains * facts.embedding * self._bytes * (1 + facts.tied), waiting)
         # A flash kernel's backward holds the output's gradient, an fp32 one for queries, and three per head.
         queries, keys = facts.heads * facts.head_dim, facts.kv_heads * facts.head_dim
         working = tokens * (self._attention_saved(execution) + self._bytes * (6 * queries + 2 * keys)) - row
+        if self._copies_prefix(execution):  # one call's keys and values, and their gradients
+            per_call = self.workload.longest if execution.attention == "sdpa" else KEYS_PER_CALL
+            copied = min(max(per_call, self.workload.longest), self._share * self.workload.longest)
+            working += copied * self._bytes * (4 * keys + (4 if execution.attention == "sdpa" else 2) * queries)
         in_attention = (kept - bool(stored) * layer + working, waiting)
         return [at_head, in_block, in_attention, at_embedding]
 
@@ -191,7 +230,8 @@ class MemoryModel:
         queries, keys = facts.heads * facts.head_dim, facts.kv_heads * facts.head_dim
         norms = sum(facts.norm_widths) * (self._bytes if facts.lean_norms else 4 + self._bytes * self._full)
         repeated = execution.attention == "sdpa"  # K and V for every head, and the output before it is joined
-        attention = 2 * queries + (3 * queries if repeated else 2 * keys)
+        attention: float = 2 * queries + (3 * queries if repeated else 2 * keys)
+        attention += self._copies_prefix(execution) * KEPT_PREFIX_SHARE * 2 * (queries if repeated else keys)
         projected = facts.hidden * self._trains(lambda linear: linear.inputs == facts.hidden) * 2
         ranks = sum(target.count for target in self._targets) / facts.layers * self.config.lora.r
         unfused = self.config.lora.dora + (self.config.lora.dropout > 0) * 1.5
@@ -218,6 +258,14 @@ class MemoryModel:
 
     # Shorthand.
 
+    def _copies_prefix(self, execution: Execution) -> bool:
+        return execution.share_prefix and self._share > 1 and execution.attention not in ("tiled", "model")
+
+    @property
+    def _share(self) -> int:
+        """A rank's examples in a step."""
+        return math.ceil(self.config.train.batch_size / self.world_size)
+
     def _trains(self, where: Callable[[Linear], bool]) -> bool:
         return self._full or any(map(where, self._targets))
 
@@ -232,15 +280,6 @@ class MemoryModel:
     @property
     def _owned(self) -> float:
         return self._trainable / (self.world_size if is_zero(self.precision.strategy) else 1)
-
-    @cached_property
-    def _largest_in_block(self) -> int:
-        expert = self.facts.fused_experts * 2 // (3 * self.facts.layers)  # gate and up are one tensor
-        return max(expert, self._largest_linear)
-
-    @cached_property
-    def _largest_linear(self) -> int:
-        return max((linear.inputs * linear.outputs for linear in self.facts.linears), default=0)
 
     @property
     def _largest_trainable(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 from rich.console import Group, RenderableType
@@ -15,6 +16,9 @@ from finetune.plan.hardware import Hardware
 from finetune.plan.precision import Precision
 
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
+# `model/kernels/registry.py` has each. The plain ones need no compiler.
+PLAIN_KERNELS = ("linear", "norm", "head")
+FUSED_KERNELS = ("shared_lora", "gated_mlp", "residual_norm", "rotary", "softmax", "accumulate")
 
 _BAR = 40
 _PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine", "overhead")
@@ -25,7 +29,9 @@ class Execution(Frozen):
 
     pack_tokens: int
     recompute: int
-    """Layers, counted from the first."""
+    """Layers, counted from the first, in the heaviest pass."""
+    fits_recomputing: tuple[int, ...] = ()
+    """The most tokens that fit with 0, 1, 2… layers recomputed, so that a shorter pass recomputes fewer."""
     offload_activations: bool = False
     mlp_slice: int | None = None
     """Tokens that an MLP takes at a time."""
@@ -33,8 +39,22 @@ class Execution(Frozen):
     """Positions whose logits exist at a time."""
     attention: Attention
     share_prefix: bool
+    kernels: tuple[str, ...] = PLAIN_KERNELS
     fused: bool = True
-    """False leaves the loss and the norms to the model's own code."""
+    """Whether `kernels` has the chunked loss. Format 1 has this field."""
+
+    def with_kernels(self, names: Iterable[str]) -> Execution:
+        chosen = set(names)
+        kernels = tuple(name for name in (*PLAIN_KERNELS, *FUSED_KERNELS) if name in chosen)
+        return self.replace(kernels=kernels, fused="head" in kernels)
+
+    def uncompiled(self) -> Execution:
+        """For work too short to repay a compilation, and for generation."""
+        return self.with_kernels(name for name in self.kernels if name in PLAIN_KERNELS)
+
+    def recomputed_layers(self, tokens: int) -> int:
+        fewest = (layers for layers, most in enumerate(self.fits_recomputing) if tokens <= most)
+        return min(next(fewest, self.recompute), self.recompute)
 
     @property
     def packing(self) -> Packing:
@@ -65,6 +85,24 @@ class Memory(Frozen):
     """For the run folder."""
 
 
+class Speed(Frozen):
+    """Modelled from shapes, without the start, evaluations and checkpoints. `finetune bench` measures it."""
+
+    tokens_per_second: float
+    """The examples' own tokens, over all devices."""
+    step_seconds: float
+    hours: float | None
+    """None without data."""
+    basis: Literal["modelled"] = "modelled"
+    rates: Literal["measured", "assumed"]
+    """Whether the model starts from timings of this machine."""
+
+    def __str__(self) -> str:
+        time = f"{duration(self.hours * 3600)} in all" if self.hours else f"{self.step_seconds:.3g} s a step"
+        source = "rates measured here" if self.rates == "measured" else "assumed rates"
+        return f"{self.tokens_per_second:,.0f} tokens/s, {time} (modelled, from {source})"
+
+
 class Plan(Displayable, Frozen):
     format: int = 1
     model: str
@@ -84,7 +122,9 @@ class Plan(Displayable, Frozen):
     memory: Memory
     reasons: dict[str, str]
     estimated_seconds: tuple[float, float] | None
-    """For the run, or for one step if their number is unknown."""
+    """`speed`, give or take a quarter: for the run, or for one step if their number is unknown."""
+    speed: Speed | None = None
+    """None for a card whose rates are unknown."""
     alternatives: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     hardware: Hardware
@@ -125,9 +165,7 @@ class Plan(Displayable, Frozen):
                      f"{memory.disk_gib:.1f} GiB of disk for the run"),
             *((key, reason) for key, reason in self.reasons.items()),
         ]  # fmt: skip
-        if self.estimated_seconds:
-            low, high = map(duration, self.estimated_seconds)
-            rest.append(("Time", f"{low} to {high}{'' if self.steps else ' a step'} (an estimate, from arithmetic)"))
+        rest += [("Speed", str(self.speed))] if self.speed else []
         rest += [("Note", note) for note in self.notes] + [("Would fit", change) for change in self.alternatives]
         verdict = Text("It fits.", "bold green") if self.fits else Text("It does not fit.", "bold red")
         return Group(fields([*self.brief(), *parts, *totals, *rest]), verdict)

@@ -24,7 +24,9 @@ from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.hub import ModelFiles
 from finetune.model.generate import complete
 from finetune.model.network import Network
+from finetune.model.probe import observe
 from finetune.plan.choose import attention_kernel
+from finetune.plan.schema import PLAIN_KERNELS
 from finetune.run.evaluation import Evaluation
 from finetune.run.tuned import Tuned
 
@@ -89,9 +91,11 @@ def _score(
 ) -> tuple[float, list[str]]:
     facts = tuned.plan.facts
     kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
-    network = Network(model, facts, tuned.plan.execution.replace(recompute=0, attention=kernel), tuned.device)
+    execution = tuned.plan.execution.with_kernels(PLAIN_KERNELS).replace(recompute=0, attention=kernel)
+    network = Network(model, facts, execution, tuned.device)
     network.calibrate(network)
-    list(prove_fast_paths(network, network, probe_examples(examples[0], facts.context), tuned.precision.compute, bool))
+    probe = probe_examples(examples[0], facts.context)
+    list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, tuned.precision.compute))
     network.eval()
     groups = [examples[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(examples), _EXAMPLES_PER_PASS)]
     packs = (pack for group in _shown(groups, f"{label}: loss") for pack in pack_all(group, network.execution.packing))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from finetune.config.schema import Train
 from finetune.data.examples import Example
 from finetune.data.packs import Pack, deal, idle_pack
 from finetune.model.build import release
+from finetune.model.kernels import registry
 from finetune.model.masters import Masters
 from finetune.model.network import Network
+from finetune.model.probe import Outputs, observe, sample_of
 from finetune.model.save import collect
 from finetune.plan.precision import Precision
 from finetune.run.checkpoints import Progress
@@ -54,8 +57,7 @@ class Engine(ABC):
 
     def step_on(self, packs: list[Pack], supervised: int, rate: float) -> Outcome:
         progress, scaled = self.progress, self.precision.loss_scaling
-        for parameters in self.optimizer.param_groups:
-            parameters["lr"] = rate
+        self._set_rate(rate)
         while True:
             scale = progress.loss_scale if scaled else 1.0
             total = torch.zeros((), device=self.group.device)
@@ -88,6 +90,20 @@ class Engine(ABC):
                 self.on_pass()
         self.network.train()
         return self.group.add(total).item() / supervised
+
+    def observe(self, packs: Sequence[Pack], loss_scale: float) -> Outputs:
+        """The outputs and gradients of the packs' summed loss. No weight changes."""
+
+        def differentiate(pack: Pack) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                objective, loss = self.forward(pack)
+                self._backward(objective * loss_scale, 1.0, last=pack is packs[-1])
+            self.on_pass()
+            return objective, loss
+
+        with self._sampling_gradients() as gradients:
+            outputs = observe(self.network, differentiate, packs)
+        return outputs._replace(gradients=gradients)
 
     def own_packs(self, examples: Sequence[Example]) -> list[Pack]:
         shares = deal(examples, self.group.size, self.network.execution.packing)
@@ -129,6 +145,10 @@ class Engine(ABC):
         self.optimizer.state.clear()
         release(self.network)
 
+    def _set_rate(self, rate: float) -> None:
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = rate
+
     def _set_updates(self, updates: int) -> None:
         for state in self.optimizer.state.values():
             state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
@@ -143,6 +163,10 @@ class Engine(ABC):
     @abstractmethod
     def moments(self) -> Named:
         """The optimizer's state. A collective."""
+
+    @abstractmethod
+    def _sampling_gradients(self) -> AbstractContextManager[dict[str, Tensor]]:
+        """By its end, holds a sample of each gradient that was made inside. The gradients are then discarded."""
 
     @abstractmethod
     def _backward(self, objective: Tensor, scale: float, last: bool) -> None: ...
@@ -180,8 +204,19 @@ class ReplicatedEngine(Engine):
         self._masters.gradients.untyped_storage().resize_(0)
         super().release()
 
+    @contextmanager
+    def _sampling_gradients(self) -> Iterator[dict[str, Tensor]]:
+        samples: dict[str, Tensor] = {}
+        try:
+            yield samples
+            samples |= {name: sample_of(master.grad) for name, master in self.masters() if master.grad is not None}
+        finally:
+            self._masters.discard_gradients()
+
     def _backward(self, objective: Tensor, scale: float, last: bool) -> None:
+        self._masters.accumulate = registry.form("accumulate", self.network.execution.kernels)
         (objective * scale).backward()
+        self._masters.end_pass()
 
     def _update(self, scale: float) -> float:
         gradients = self.group.add(self._masters.gradients)

@@ -48,7 +48,7 @@ def finish(context: Context, engine: Engine) -> None:
             context.tell("note", text="The model does not fit one device, so its files were checked but not run.")
         elif context.guards("saved_model") or context.config.eval.samples:
             reloaded, missing = _reload(context, folder)
-            execution = network.execution.replace(recompute=0)
+            execution = network.execution.uncompiled().replace(recompute=0)
             tuned = Network(reloaded, plan.facts, execution, context.group.device)
             tuned.calibrate(tuned)
             context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, missing, plan.precision.compute))

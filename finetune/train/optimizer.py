@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,19 +13,37 @@ from torch import nn
 from finetune.config.schema import Train
 from finetune.model.load import shape_of
 from finetune.model.quantized import bnb
+from finetune.plan.limits import BITSANDBYTES_ELEMENTS
 
 _BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW", "paged_adamw_8bit": "PagedAdamW8bit"}
+# Room for DeepSpeed to align a partition, and for a kernel to round its count up to a block.
+_PADDING = 1 << 13
 
 
-def parameter_groups(parameters: Iterable[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
-    groups: dict[float, list[nn.Parameter]] = {}
+def parameter_groups(
+    parameters: Iterable[nn.Parameter], weight_decay: float, most: float = math.inf
+) -> list[dict[str, Any]]:
+    """By weight decay, and with at most `most` values in each."""
+    groups: list[dict[str, Any]] = []
+    filling: dict[float, tuple[list[nn.Parameter], int]] = {}
     for parameter in parameters:
-        groups.setdefault(weight_decay if len(shape_of(parameter)) > 1 else 0.0, []).append(parameter)
-    return [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+        shape = shape_of(parameter)
+        decay = weight_decay if len(shape) > 1 else 0.0
+        members, size = filling.get(decay, ([], 0))
+        if not members or size + shape.numel() > most:
+            members, size = [], 0
+            groups.append({"params": members, "weight_decay": decay})
+        members.append(parameter)
+        filling[decay] = members, size + shape.numel()
+    return groups
 
 
-def make_optimizer(parameters: Iterable[nn.Parameter], train: Train) -> Any:
-    groups = parameter_groups(parameters, train.weight_decay)
+def make_optimizer(parameters: Iterable[nn.Parameter], train: Train, flattened_over: int | None = None) -> Any:
+    """ZeRO-2 flattens each group, and hands each of `flattened_over` ranks its part as one tensor."""
+    most = math.inf
+    if flattened_over and train.optimizer != "adamw":
+        most = (BITSANDBYTES_ELEMENTS - _PADDING) * flattened_over
+    groups = parameter_groups(parameters, train.weight_decay, most)
     if train.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr=0.0, fused=True)
     return getattr(bnb.optim, _BITSANDBYTES[train.optimizer])(groups, lr=0.0)

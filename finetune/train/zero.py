@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -16,6 +17,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.network import Network
+from finetune.model.probe import sample_of
 from finetune.model.upstream import link_zero2_state, skip_deepspeed_shm_build
 from finetune.plan.engine import deepspeed_config
 from finetune.plan.precision import shards_weights
@@ -52,7 +54,7 @@ class ZeroEngine(Engine):
             groups = parameter_groups(self._trainable.values(), train.weight_decay)
             self.optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=0.0)
         else:
-            self.optimizer = make_optimizer(self._trainable.values(), train)
+            self.optimizer = make_optimizer(self._trainable.values(), train, None if self._stage3 else group.size)
         self._engine, *_ = deepspeed.initialize(
             model=network, optimizer=self.optimizer, config=deepspeed_config(plan, train)
         )
@@ -85,6 +87,23 @@ class ZeroEngine(Engine):
     def release(self) -> None:
         self._engine.destroy()
         super().release()
+
+    @contextmanager
+    def _sampling_gradients(self) -> Iterator[dict[str, Tensor]]:
+        samples: dict[str, Tensor] = {}
+
+        def note(name: str, gradient: Tensor | None) -> None:  # before DeepSpeed shards it
+            if gradient is not None:
+                samples[name] = sample_of(gradient) + samples.get(name, 0)
+
+        hooks = [parameter.register_hook(partial(note, name)) for name, parameter in self._trainable.items()]
+        try:
+            yield samples
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._set_rate(0.0)
+        self._update(1.0)  # DeepSpeed's only way to clear its gradients
 
     def _backward(self, objective: Tensor, scale: float, last: bool) -> None:
         if self.precision.loss_scaling:

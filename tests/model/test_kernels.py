@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from finetune.bench.trace import LiveBytes
-from finetune.model.kernels import attention, loss
+from finetune.model.kernels import attention, loss, softmax
 from finetune.model.kernels.layout import Layout
 from tests import support
 
@@ -91,15 +91,17 @@ def test_attention_on_a_gpu(kernel, prefix, window):
     assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
 
 
+@pytest.mark.parametrize("form", [softmax.plain, softmax.fused])
+@settings(max_examples=40)
 @given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]))
-def test_the_chunked_loss_equals_cross_entropy(count, rows, scale, cap):
+def test_the_chunked_loss_equals_cross_entropy(form, count, rows, scale, cap):
     torch.manual_seed(count)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((count, 8), (11, 8), (11,))]
     targets, transform = torch.randint(11, (count,)), loss.LogitTransform(scale, cap)
     probe = loss.probe_logits(11, torch.device("cpu"))
     assert loss.fit_transform(probe, transform(probe)) == transform
     found, expected = (
-        loss.head_loss(*inputs, targets, transform, rows),
+        loss.head_loss(*inputs, targets, transform, rows, form),
         loss.summed_loss(transform(functional.linear(*inputs)), targets),
     )
     torch.testing.assert_close(
@@ -115,7 +117,8 @@ def test_an_unknown_treatment_of_logits_is_not_mistaken_for_a_known_one():
 def test_full_logits_never_exist():
     hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(4096, 8)
     with LiveBytes() as live:
-        loss.head_loss(hidden, weight, None, torch.zeros(1024, dtype=torch.int64), loss.LogitTransform(), 32).backward()
+        targets = torch.zeros(1024, dtype=torch.int64)
+        loss.head_loss(hidden, weight, None, targets, loss.LogitTransform(), 32, softmax.plain).backward()
     assert live.peak < 1024 * 4096 * 4 / 10
 
 

@@ -134,7 +134,7 @@ def test_unknown_mixed_and_busy_cards_are_taken_as_they_report():
     mixed = from_reports(reports)
     assert (mixed.count, mixed.usable_gib, mixed.native_bf16, mixed.tflops) == (2, pytest.approx(10), False, None)
     assert len(mixed.notes) == 2
-    assert from_reports(reports[1:]).replace(name="T4", host_gib=None, flash_attn=False) == described("1xt4")
+    assert from_reports(reports[1:]).replace(name="T4", host_gib=None, lacks_to_compile="") == described("1xt4")
 
 
 def test_a_containers_memory_limit_counts():

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from finetune.lifeline import die_with_parent
+from finetune.model.kernels.compiled import Region
 from finetune.model.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.job import Job
@@ -88,6 +89,7 @@ def run_case(job, case, group):
 
 if __name__ == "__main__":
     die_with_parent(os.getppid())
+    Region.run = lambda region, *args: region.function(*args)  # compiling is tested on one rank
     folder, group = Path(sys.argv[1]), Group.join("cpu")
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         print(name, flush=True)

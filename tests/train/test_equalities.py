@@ -107,12 +107,10 @@ def test_execution_settings_do_not_change_the_curve(method, change):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
 def test_sliced_mlps_equal_whole_ones(kind):
-    from finetune.model.recompute import limit_activations
-
     _, engine, examples = warmed(settings(kind, method="full"))
     whole = gradients(engine, examples)
     sliced = engine.network.execution.replace(recompute=2, mlp_slice=7, offload_activations=True)
-    limit_activations(engine.network.blocks, sliced)
+    engine.network.configure(sliced)
     assert_same(gradients(engine, examples), whole)
 
 

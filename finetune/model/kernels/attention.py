@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from finetune.model.kernels.layout import Layout, visible
+from finetune.config.schema import Dtype
+from finetune.model.dtypes import TORCH
+from finetune.model.kernels.layout import Call, Layout, visible
 from finetune.model.kernels.tiled import TiledAttention
+from finetune.plan.facts import Facts
+from finetune.plan.schema import Attention
 
 NAME = "finetune_packed"
 # Queries per call where a mask is needed, so that no mask is as large as a long example squared.
@@ -40,54 +47,109 @@ def packed_attention(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+    sizes = [end - start for start, end, _ in layout.segments]
+    queries, keys, values = (tensor.transpose(0, 1).unsqueeze(0).split(sizes, 2) for tensor in (q, k, v))
+
+    def after_prefix(own_q: Tensor, own_k: Tensor, own_v: Tensor, prefix_k: Tensor, prefix_v: Tensor) -> Tensor:
+        seen_k, seen_v = torch.cat([prefix_k, own_k], 2), torch.cat([prefix_v, own_v], 2)
+        return _sdpa_on_one(own_q, seen_k, seen_v, layout, scale, window)
+
+    outputs = [
+        _rebuilding(after_prefix, layout)(own_q, own_k, own_v, keys[0], values[0])
+        if segment.prefix
+        else _sdpa_on_one(own_q, own_k, own_v, layout, scale, window)
+        for segment, own_q, own_k, own_v in zip(layout.segments, queries, keys, values, strict=True)
+    ]
+    return torch.cat(outputs)
+
+
+def _sdpa_on_one(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+    """From [1, heads, tokens, width] to [tokens, heads, width]. The queries are those of the last keys."""
     # On CUDA only the flash and math kernels take grouped heads, so a T4 would fall to the quadratic one.
     if (groups := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    sizes = [end - start for start, end, _ in layout.segments]
-    queries, keys, values = (tensor.transpose(0, 1).unsqueeze(0).split(sizes, 2) for tensor in (q, k, v))
-    outputs = []
-    for segment, own_q, own_k, own_v in zip(layout.segments, queries, keys, values, strict=True):
-        if segment.prefix:
-            own_k, own_v = torch.cat([keys[0], own_k], 2), torch.cat([values[0], own_v], 2)
-        elif window is None:
-            outputs.append(functional.scaled_dot_product_attention(own_q, own_k, own_v, is_causal=True, scale=scale))
-            continue
-        last = segment.prefix
-        for part in own_q.split(_MASKED_QUERIES, 2):
-            first, last = max(0, last - window + 1) if window else 0, last + part.shape[2]
-            shape = (part.shape[2], last - first, window)
-            if shape not in layout.masks:
-                layout.masks[shape] = q.new_zeros(shape[:2]).masked_fill_(~visible(*shape, q.device), -torch.inf)
-            seen = own_k[:, :, first:last], own_v[:, :, first:last]
-            outputs.append(functional.scaled_dot_product_attention(part, *seen, layout.masks[shape], scale=scale))
-    return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
+    last, outputs = k.shape[2] - q.shape[2], []
+    if not last and window is None:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[0].transpose(0, 1)
+    for part in q.split(_MASKED_QUERIES, 2):
+        first, last = max(0, last - window + 1) if window else 0, last + part.shape[2]
+        shape = (part.shape[2], last - first, window)
+        if shape not in layout.masks:
+            layout.masks[shape] = q.new_zeros(shape[:2]).masked_fill_(~visible(*shape, q.device), -torch.inf)
+        seen = k[:, :, first:last], v[:, :, first:last]
+        outputs.append(functional.scaled_dot_product_attention(part, *seen, layout.masks[shape], scale=scale))
+    return (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0])[0].transpose(0, 1)
 
 
-def _varlen_arguments(k: Tensor, v: Tensor, layout: Layout) -> tuple[Any, ...]:
+def _variable_length(
+    kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None
+) -> Tensor:
     """Both flash kernels align a causal mask at the bottom right, which is what a prefix needs."""
-    *bounds, order = layout.offsets
-    return (k, v, *bounds) if order is None else (k[order], v[order], *bounds)
+
+    def attend(own_q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+        _, *bounds, order = call
+        seen = (k, v) if order is None else (k[order], v[order])
+        return kernel(own_q, *seen, *bounds, scale=scale, window=window)
+
+    if len(layout.calls) == 1:
+        return _rebuilding(attend, layout)(q, k, v, layout.calls[0])
+    parts = zip(q.split([call.queries for call in layout.calls]), layout.calls, strict=True)
+    return torch.cat([_rebuilding(attend, layout)(own_q, k, v, call) for own_q, call in parts])
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def _rebuilding(attend: Callable[..., Tensor], layout: Layout) -> Callable[..., Tensor]:
+    """Each example gets a copy of the prefix's keys and values. Unless they are few, they are made again, not kept."""
+    if layout.keeps_copies or not torch.is_grad_enabled():
+        return attend
+    return partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+
+
+def _varlen(*arguments: Any, scale: float, window: int | None) -> Tensor:
     from torch.nn.attention import varlen
 
     reach = (window - 1 if window else -1, 0)
     # PyTorch 2.11 takes grouped heads without being asked, and has no such option.
     grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ()) else {}
-    output = varlen.varlen_attn(q, *_varlen_arguments(k, v, layout), scale=scale, window_size=reach, **grouped)
+    output = varlen.varlen_attn(*arguments, scale=scale, window_size=reach, **grouped)
     assert isinstance(output, Tensor)
     return output
 
 
-def _flash_attn(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def _flash_attn(*arguments: Any, scale: float, window: int | None) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
     reach = (window - 1, 0) if window else (-1, -1)
-    arguments = _varlen_arguments(k, v, layout)
-    return flash_attn_varlen_func(q, *arguments, softmax_scale=scale, causal=True, window_size=reach)  # type: ignore[no-any-return]
+    return flash_attn_varlen_func(*arguments, softmax_scale=scale, causal=True, window_size=reach)  # type: ignore[no-any-return]
 
 
-KERNELS = {"sdpa": _sdpa, "varlen": _varlen, "flash_attn": _flash_attn, "tiled": TiledAttention.apply}
+KERNELS: dict[str, Callable[..., Tensor]] = {
+    "flash_attn": partial(_variable_length, _flash_attn),
+    "varlen": partial(_variable_length, _varlen),
+    "sdpa": _sdpa,
+    "tiled": TiledAttention.apply,
+}
+_ON_A_GPU: tuple[Attention, ...] = ("flash_attn", "varlen", "sdpa")
+
+
+def fallbacks(kernel: Attention) -> tuple[Attention, ...]:
+    """The kernel, and then those to try in its place, fastest first."""
+    if kernel in _ON_A_GPU:
+        return _ON_A_GPU[_ON_A_GPU.index(kernel) :]
+    return () if kernel == "model" else (kernel,)
+
+
+def launch_error(kernel: str, facts: Facts, compute: Dtype, device: torch.device) -> str:
+    """Why the kernel cannot run here at all, as when flash-attn was built for another torch; empty if it can."""
+    q, k, v = (
+        torch.ones(8, heads, facts.head_dim, dtype=TORCH[compute], device=device, requires_grad=True)
+        for heads in (facts.heads, facts.kv_heads, facts.kv_heads)
+    )
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(KERNELS[kernel](q, k, v, Layout(0, (5, 3), kernel, device), 1.0, None).sum(), q)
+    except Exception as error:  # a broken installation can raise anything
+        return f"{type(error).__name__}: {error}"
+    return ""
+
 
 AttentionInterface.register(NAME, packed_attention)

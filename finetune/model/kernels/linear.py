@@ -6,35 +6,47 @@ inputs on `ctx`, where neither recomputation nor ZeRO-3 can free them.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from finetune.model.quantized import dense_weight, is_quantized
 
 
-def fuse_linears(model: Any) -> None:
-    for module in model.modules():
-        if is_quantized(module):
-            module.forward = partial(_frozen_forward, module)
-        elif "default" in getattr(module, "lora_A", ()) and _is_ordinary(module.base_layer):
-            if module.use_dora["default"]:
-                module.forward = partial(_dora_forward, module)
-            elif isinstance(module.lora_dropout["default"], nn.Identity):  # else peft's forward adds to the frozen node
-                module.forward = partial(_lora_forward, module)
+def sites(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if is_quantized(module) or _is_fusable_lora(module)]
 
 
-def _is_ordinary(layer: nn.Module) -> bool:
+def _is_fusable_lora(layer: Any) -> bool:
+    """Under dropout without DoRA, peft's own forward adds to the frozen node."""
+    if not ("default" in getattr(layer, "lora_A", ()) and is_ordinary(layer.base_layer)):
+        return False
+    return layer.use_dora["default"] or isinstance(layer.lora_dropout["default"], nn.Identity)
+
+
+def is_ordinary(layer: nn.Module) -> bool:
     """A subclass may compute something else."""
     return type(layer) in (nn.Linear, Conv1D) or is_quantized(layer)
 
 
-def _frozen_forward(layer: nn.Module, x: Tensor) -> Tensor:
-    return _FrozenLinear.apply(x, layer, None, None, 0.0)  # type: ignore[no-any-return, no-untyped-call]
+def forward(layer: Any, x: Tensor) -> Tensor:
+    if is_quantized(layer):
+        return _FrozenLinear.apply(x, layer, None, None, 0.0)  # type: ignore[no-any-return, no-untyped-call]
+    return _dora_forward(layer, x) if layer.use_dora["default"] else _lora_forward(layer, x)
+
+
+def plain(layer: Any, x: Tensor) -> Any:
+    """peft's own forward, over autograd's product with the dense weight.
+
+    bitsandbytes' forward is no reference for an 8-bit layer, since it quantizes the activations too.
+    """
+    if not is_quantized(layer):
+        return type(layer).forward(layer, x)
+    return checkpoint(lambda x: functional.linear(x, dense_weight(layer, x.dtype), layer.bias), x, use_reentrant=False)
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:

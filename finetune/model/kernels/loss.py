@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,9 @@ class LogitTransform(NamedTuple):
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+Softmax = Callable[[Tensor, Tensor, LogitTransform, bool], Tensor]
 
 
 def probe_logits(vocabulary: int, device: torch.device) -> Tensor:
@@ -41,10 +45,16 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, rows: int
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    rows: int,
+    softmax: Softmax,
 ) -> Tensor:
-    """The summed loss of `targets`, one for each row of `hidden`."""
-    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
+    """The summed loss of `targets`, one for each row of `hidden`. `softmax` is a form from `softmax.py`."""
+    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, softmax, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -59,6 +69,7 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         rows: int,
+        softmax: Softmax,
         differentiate: bool,
     ) -> Tensor:
         def accumulator(like: Tensor | None) -> Tensor | None:
@@ -69,8 +80,8 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), accumulator(weight), accumulator(bias)
         for start in range(0, len(hidden), rows):
             chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            loss, grad_logits = _chunk(functional.linear(chunk, weight, bias), wanted, transform, differentiate)
-            total += loss
+            grad_logits = functional.linear(chunk, weight, bias)  # the logits, until the next line overwrites them
+            total += softmax(grad_logits, wanted, transform, differentiate)
             if differentiate:
                 torch.mm(grad_logits, weight, out=grad_hidden[start : start + rows])
             if grad_weight is not None:
@@ -87,16 +98,4 @@ class _HeadLoss(torch.autograd.Function):
         factor, dtype = grad * ctx.scale, gradients[0].dtype
         # Scaled in fp32: the factor holds the loss scale, which fp16 may be unable to represent.
         scaled = [None if each is None else each.float().mul_(factor).to(dtype) for each in gradients]
-        return (*scaled, None, None, None, None)
-
-
-def _chunk(logits: Tensor, wanted: Tensor, transform: LogitTransform, differentiate: bool) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient up to the transform's scale, which overwrites `logits`."""
-    wide = transform(logits.float())
-    slope = None if transform.cap is None else 1 - (wide / transform.cap).square_()
-    torch.log_softmax(wide, -1, out=wide)
-    picked = wide.gather(1, wanted)
-    if differentiate:
-        wide.exp_().scatter_(1, wanted, picked.expm1())
-        logits.copy_(wide if slope is None else wide.mul_(slope))
-    return -picked.sum(), logits
+        return (*scaled, None, None, None, None, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,31 +16,26 @@ def is_plain_rms_norm(module: nn.Module) -> bool:
     x, weight = torch.linspace(-1, 2, 16).view(2, 8), torch.linspace(0.5, 3, 8)
     try:
         found = torch.func.functional_call(module, {"weight": weight}, (x,))
-        return torch.allclose(found, functional.rms_norm(x, (8,), weight, _epsilon(module)), atol=1e-6)
+        return torch.allclose(found, functional.rms_norm(x, (8,), weight, epsilon_of(module)), atol=1e-6)
     except (RuntimeError, TypeError, AttributeError):
         return False
 
 
-def find_rms_norms(model: nn.Module) -> list[nn.Module]:
+def sites(model: nn.Module) -> list[nn.Module]:
     one_of_each = {type(module): module for module in model.modules()}
     plain = {kind for kind, module in one_of_each.items() if is_plain_rms_norm(module)}
     return [module for module in model.modules() if type(module) in plain]
 
 
-def fuse(norms: list[nn.Module], enabled: bool) -> None:
-    for norm in norms:
-        norm.forward = partial(_forward if enabled else type(norm).forward, norm)
-
-
-def _forward(norm: Any, x: Tensor) -> Tensor:
+def forward(norm: Any, x: Tensor) -> Tensor:
     if x.dtype != norm.weight.dtype:  # a norm that the architecture keeps in fp32 casts in its own way
         return type(norm).forward(norm, x)  # type: ignore[no-any-return]
-    if x.is_cuda:
-        return functional.rms_norm(x, norm.weight.shape, norm.weight, _epsilon(norm))
-    return _CpuRmsNorm.apply(x, norm.weight, _epsilon(norm))  # type: ignore[no-any-return, no-untyped-call]
+    if not x.is_cpu:
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, epsilon_of(norm))
+    return _CpuRmsNorm.apply(x, norm.weight, epsilon_of(norm))  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _epsilon(norm: Any) -> float:
+def epsilon_of(norm: Any) -> float:
     return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 

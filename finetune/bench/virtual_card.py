@@ -1,0 +1,241 @@
+"""A GPU that is not there: `meta` stands for the card, and every operation on it is checked and recorded.
+
+These are plain meta tensors. transformers skips its checks of values when it sees a `FakeTensor`, and those checks are
+host synchronisations that a real card would pay for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from finetune.model.dtypes import TORCH
+from finetune.model.kernels.compiled import Region
+from finetune.plan.flops import attended_pairs
+from finetune.plan.hardware import Rates
+from finetune.plan.precision import Precision
+
+CARD = torch.device("meta")
+Kind = Literal["weight products", "attention", "LoRA products", "dequantizing", "elementwise"]
+
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
+_NO_KERNEL = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh")
+_WRITES_ONLY = ("copy_", "zero_", "fill_", "zeros_like", "ones_like", "new_zeros", "new_ones", "_foreach_copy_")
+_PICKS = ("index", "embedding", "gather", "index_select")
+_SCATTERS = ("scatter_", "index_put_", "_index_put_impl_")
+# The size of their result depends on values, which the host must wait for.
+_SIZED_BY_VALUES = ("nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive", "unique_dim")
+
+
+class CardError(AssertionError):
+    """What a real card would refuse, or would do slowly and in silence."""
+
+
+class Launch(NamedTuple):
+    name: str
+    kind: Kind
+    flops: float
+    bytes: float
+    kernels: int = 1
+
+    def seconds(self, rates: Rates) -> float:
+        flops_per_second = rates.tflops * 1e12 * (rates.attention_share if self.kind == "attention" else 1)
+        return max(self.flops / flops_per_second, self.bytes / (rates.memory_gbps * 1e9))
+
+
+class Trace(list[Launch]):
+    @property
+    def kernels(self) -> int:
+        return sum(launch.kernels for launch in self)
+
+    def seconds(self, rates: Rates) -> float:
+        return rates.with_launches(sum(launch.seconds(rates) for launch in self), self.kernels)
+
+    def shares(self, rates: Rates) -> dict[str, float]:
+        """Of the device's time, by kind."""
+        seconds: dict[str, float] = defaultdict(float)
+        for launch in self:
+            seconds[launch.kind] += launch.seconds(rates)
+        return {kind: each / sum(seconds.values()) for kind, each in seconds.items()}
+
+
+class VirtualCard(TorchDispatchMode):
+    def __init__(self, precision: Precision, lora_rank: int | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace, self.in_pass = Trace(), False
+        self.in_region = False
+        """Inside one, intermediate tensors live in registers."""
+        self.on_result: Callable[[Any], None] = lambda _: None
+        """Called with the tensors that a region returns."""
+        self._compute = TORCH[precision.compute]
+        self._thin = {lora_rank * count for count in (1, 2, 3)} if lora_rank else set()
+        self._sent: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def plugged_in(self) -> Iterator[None]:
+        """torch chooses some kernels by the device's name before it dispatches, so those choices are made here."""
+        stand_ins: list[tuple[Any, str, Any]] = [
+            (Region, "run", lambda region, *args: self._as_one(region.function, region.launches, *args)),
+            (functional, "rms_norm", lambda x, _shape, weight, _eps: _RmsNorm.apply(x, weight, self)),  # type: ignore[no-untyped-call]
+            (functional, "scaled_dot_product_attention", _efficient_attention),
+            (torch, "tensor", self._blocking(torch.tensor)),
+            (torch, "as_tensor", self._blocking(torch.as_tensor)),
+        ]
+        with ExitStack() as stack, self:
+            for owner, name, stand_in in stand_ins:
+                stack.enter_context(patch.object(owner, name, stand_in))
+            stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        inputs = _tensors((args, {key: value for key, value in kwargs.items() if key != "out"}))
+        if not (any(each.is_meta for each in inputs) or kwargs.get("device") == CARD):
+            return func(*args, **kwargs)
+        if name in ("_local_scalar_dense", "equal", "is_nonzero"):
+            self._waits(name)
+            return 1
+        if name in _SIZED_BY_VALUES or (name == "index" and any(each.dtype == torch.bool for each in inputs[1:])):
+            self._waits(name)
+        if name in ("copy_", "_to_copy") and (moved := self._transfer(func, args, kwargs)) is not None:
+            return moved
+        if host := [each for each in inputs if not each.is_meta and each.ndim]:
+            raise CardError(f"{name} is given a host tensor of shape {tuple(host[0].shape)}.")
+        result = func(*args, **kwargs)
+        self._check_dtypes(name, inputs, _tensors(result))
+        if not (self.in_region or func.is_view or name in _NO_KERNEL):
+            self.trace.append(self._launch(name, args, kwargs, inputs, _tensors(result)))
+        return result
+
+    def _waits(self, what: str) -> None:
+        if self.in_pass:
+            raise CardError(f"{what} makes the host wait for the card inside a pass.")
+
+    def _blocking(self, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def checked(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+            if torch.device(kwargs.get("device") or "cpu") == CARD and not getattr(data, "is_meta", False):
+                self._waits(f"torch.{make.__name__}(…, device=card)")
+            return make(data, *args, **kwargs)
+
+        return checked
+
+    def _transfer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The result of a copy between the host and the card; None for any other copy."""
+        in_place = func is torch.ops.aten.copy_.default
+        source = args[1] if in_place else args[0]
+        target = args[0].device if in_place else kwargs.get("device") or source.device
+        if target == source.device:
+            return None
+        if not (kwargs.get("non_blocking") or (in_place and args[2:] and args[2])):
+            self._waits(f"A blocking copy to {'the card' if target == CARD else 'the host'}")
+        if in_place:
+            return args[0]  # type: ignore[no-any-return]
+        result = torch.empty_like(source, device=target, dtype=kwargs.get("dtype"))
+        if source.dtype == torch.int32:  # the lengths of examples, which decide attention's arithmetic
+            self._sent[id(result.untyped_storage())] = result, source
+        return result
+
+    def _check_dtypes(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+        """fp32 is for sums and masters. A product of any size in it would run at a fraction of the card's rate."""
+        is_product = name in _PRODUCTS and min(inputs[-1].shape[-2:]) > 1
+        allowed = {self._compute} if is_product else {self._compute, torch.float32}
+        for tensor in (*inputs, *results) if is_product else results:
+            if tensor.is_floating_point() and tensor.dtype not in allowed:
+                raise CardError(f"{name} works in {tensor.dtype}, and the plan chose {self._compute}.")
+
+    def _launch(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], results: list[Tensor]) -> Launch:
+        moved = _bytes(inputs) + _bytes(results)
+        if name in _PRODUCTS:
+            left, right = [each for each in inputs if each.is_floating_point()][-2:]
+            moved -= _bytes(inputs[:1]) * (kwargs.get("beta") == 0)
+            is_thin = self._thin & {*left.shape, *right.shape}
+            return Launch(
+                name, "LoRA products" if is_thin else "weight products", 2 * left.numel() * right.shape[-1], moved
+            )
+        if "attn" in name or "attention" in name:
+            return Launch(name, "attention", self._attention_flops(name, args, inputs), moved)
+        if name in _WRITES_ONLY:
+            moved -= _bytes(_tensors(args[0])) if results else 0
+        elif name in _PICKS:
+            moved = 2 * _bytes(results)
+        elif name in _SCATTERS:
+            moved = 2 * _bytes(inputs[1:])
+        elif name.startswith("_fused_adam"):
+            moved *= 2
+        return Launch(name, "dequantizing" if "dequantize" in name else "elementwise", 0, moved)
+
+    def _attention_flops(self, name: str, args: Any, inputs: list[Tensor]) -> float:
+        backward = "backward" in name
+        q, k = inputs[backward], inputs[backward + 1]
+        if "varlen" in name:
+            bounds = [self._sent[id(each.untyped_storage())][1] for each in inputs if each.dtype == torch.int32]
+            reach = next((each[0] for each in args if isinstance(each, list)), -1)
+            window = reach + 1 if reach >= 0 else None
+            lengths = zip(*(each.diff().tolist() for each in bounds), strict=True)
+            pairs = sum(attended_pairs(keys, window) - attended_pairs(keys - own, window) for own, keys in lengths)
+        else:
+            pairs = q.shape[2] * k.shape[2] / (2 if q.shape[2] == k.shape[2] else 1)
+        return (10 if backward else 4) * pairs * q.shape[1] * q.shape[-1]
+
+    def _as_one(self, function: Callable[..., Any], kernels: int, *args: Any) -> Any:
+        """It reads each argument once, and writes each result and each argument that it changes once."""
+        inputs = _tensors(args)
+        versions, self.in_region = [each._version for each in inputs], True
+        try:
+            result = function(*args)
+        finally:
+            self.in_region = False
+        changed = [each for each, version in zip(inputs, versions, strict=True) if each._version != version]
+        moved = _bytes(inputs) + _bytes(changed) + _bytes(_tensors(result))
+        self.trace.append(Launch(function.__name__, "elementwise", 0, moved, kernels))
+        self.on_result(_tensors(result))
+        return result
+
+
+class _RmsNorm(torch.autograd.Function):
+    """On CUDA, `rms_norm` is one kernel in each direction, and one more for the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, card: VirtualCard) -> Any:
+        def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+            return x * weight
+
+        ctx.save_for_backward(x, weight)
+        ctx.card = card
+        return card._as_one(rms_norm, 1, x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+            return grad * x, torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+
+        return *ctx.card._as_one(rms_norm_backward, 1 + ctx.needs_input_grad[1], grad, *ctx.saved_tensors), None
+
+
+def _efficient_attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, **options: Any
+) -> Any:
+    """The kernel that SDPA takes on a T4 or V100."""
+    bias = None if attn_mask is None else attn_mask.expand(*q.shape[:3], k.shape[2])
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    return attend(q, k, v, bias, True, 0.0, is_causal, scale=options.get("scale"))[0]
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _bytes(tensors: list[Tensor]) -> int:
+    """A dimension that is broadcast is read once."""
+    sizes = (math.prod(n for n, stride in zip(each.shape, each.stride(), strict=True) if stride) for each in tensors)
+    return sum(size * each.element_size() for size, each in zip(sizes, tensors, strict=True))

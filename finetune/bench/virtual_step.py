@@ -1,0 +1,120 @@
+"""One training step of a planned job on the virtual card, through the engine and kernels that a real run uses.
+
+Collectives cannot run there, so a ZeRO job is traced as one rank that holds all of its weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from finetune.bench.trace import LiveBytes
+from finetune.bench.virtual_card import CARD, Trace, VirtualCard
+from finetune.config.schema import Config
+from finetune.data.examples import Example
+from finetune.data.packs import Pack, make_pack
+from finetune.model import quantized, structure
+from finetune.model.adapters import make_trainable
+from finetune.model.dtypes import TORCH
+from finetune.model.kernels.loss import LogitTransform
+from finetune.model.load import cast_parameters
+from finetune.model.network import Network
+from finetune.plan.schema import Plan
+from finetune.train.engine import ReplicatedEngine
+from finetune.train.group import Group
+
+
+class Step(NamedTuple):
+    passes: list[Trace]
+    update: Trace
+    peak_bytes: int
+
+
+def full_pack(*lengths: int) -> Pack:
+    """Examples of these lengths, supervised throughout."""
+    return make_pack([Example(np.zeros(length + 1, np.int64), np.arange(length + 1) > 0) for length in lengths])
+
+
+def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
+    """Raises `CardError` at anything that a card would refuse or wait for. The config must have a `model.shape`."""
+    network = Network(empty_model(config, plan), plan.facts, plan.execution, CARD, config.train.router_loss)
+    network._transform = LogitTransform()  # finding it takes values
+    card = VirtualCard(plan.precision, None if config.method == "full" else config.lora.r)
+    live, passes = _CardBytes(card), list[Trace]()
+
+    def begin_pass(*_: Any) -> None:
+        card.in_pass, card.trace = True, Trace()
+
+    def end_pass() -> None:
+        passes.append(card.trace)
+        card.in_pass, card.trace = False, Trace()
+
+    with card.plugged_in(), live:
+        live.add([*network.parameters(), *_scales(network)])
+        # bitsandbytes has no meta form of its optimizers.
+        engine = ReplicatedEngine(network, Group(CARD), plan.precision, config.train.replace(optimizer="adamw"))
+        engine.idle_step()
+        network.register_forward_pre_hook(begin_pass)
+        engine.on_pass, live.peak = end_pass, live.current
+        engine.step_on(list(packs), sum(len(pack.targets) for pack in packs), 1e-4)
+    return Step(passes, card.trace, live.peak)
+
+
+def empty_model(config: Config, plan: Plan) -> Any:
+    """What loading would put on the card, without the values."""
+    assert config.model.shape
+    shape = {key: value for key, value in config.model.shape.items() if key != "quantization_config"}
+    with CARD:
+        model = structure.build(structure.load_config(shape), dtype=TORCH[plan.precision.compute])
+    if plan.method in ("qlora", "lora8bit"):
+        _quantize(model.get_submodule(plan.facts.blocks), plan)
+    quantized.conform(model, plan.precision)
+    cast_parameters(model, plan.precision)
+    return make_trainable(model, config, plan.facts, plan.precision, [])
+
+
+def _quantize(blocks: nn.Module, plan: Plan) -> None:
+    bnb = quantized.bnb
+    for path, module in list(blocks.named_modules()):
+        if type(module) is nn.Linear and structure.linear_role(path) != "router":
+            sizes = module.in_features, module.out_features, module.bias is not None
+            if plan.method == "qlora":
+                layer = bnb.nn.Linear4bit(*sizes, quant_type="nf4", device=CARD)
+                data, state = bnb.functional.quantize_4bit(module.weight, compress_statistics=True, quant_type="nf4")
+                layer.weight = bnb.nn.Params4bit(data, quant_state=state, quant_type="nf4", bnb_quantized=True)
+            else:
+                layer = bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False, device=CARD)
+                data, scales, _ = bnb.functional.int8_vectorwise_quant(module.weight.half())
+                layer.weight = bnb.nn.Int8Params(data, requires_grad=False, CB=data, SCB=scales)
+            blocks.set_submodule(path, layer)
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if structure.is_expert_tensor(module, parameter):
+                data, unpack = quantized.pack_experts(parameter.data, plan.precision)
+                setattr(module, name, nn.Parameter(data, requires_grad=False))
+                parametrize.register_parametrization(module, name, unpack, unsafe=True)
+
+
+def _scales(model: nn.Module) -> list[Tensor]:
+    return [tensor for module in model.modules() for tensor in quantized.side_tensors(module)]
+
+
+class _CardBytes(LiveBytes):
+    """Leaves out the host's tensors, and those that never leave a fused kernel."""
+
+    def __init__(self, card: VirtualCard) -> None:
+        super().__init__()
+        self._card, card.on_result = card, self.add
+
+    def add(self, tensors: Any) -> None:
+        if not self._card.in_region:
+            super().add(tensor for tensor in tensors if tensor.is_meta)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if "attn_backward" in func.name():  # inside, a flash kernel holds dq in fp32, and dk and dv for every head
+            self.peak = max(self.peak, self.current + args[1].numel() * (4 + 2 * args[1].element_size()))
+        return result

@@ -1,0 +1,97 @@
+"""Every kernel: where it applies, its fast form and its plain form.
+
+The plan lists the kernels that a run uses, by these names, and the rehearsal proves them in this order. Attention has
+several fast forms, so the plan names the one from `attention.KERNELS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from finetune.model.kernels import (
+    accumulate,
+    gated_mlp,
+    linear,
+    loss,
+    norms,
+    residual_norm,
+    rotary,
+    shared_lora,
+    softmax,
+)
+from finetune.model.kernels.compiled import Region
+
+Form = Callable[..., Any]
+
+
+class Kernel(NamedTuple):
+    title: str
+    sites: Callable[[nn.Module, nn.ModuleList], list[nn.Module]] | None
+    """From the model and its blocks, the modules whose `forward` it replaces. None if our own code calls it."""
+    fast: Form
+    plain: Form
+    regions: tuple[Region, ...] = ()
+
+
+def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _in_blocks(sites: Callable[[nn.ModuleList], list[nn.Module]]) -> Form:
+    return lambda _model, blocks: sites(blocks)
+
+
+def _anywhere(sites: Callable[[nn.Module], list[nn.Module]]) -> Form:
+    return lambda model, _blocks: sites(model)
+
+
+KERNELS = {
+    # These need no compiler, and every run uses them.
+    "linear": Kernel("The node for frozen and LoRA layers", _anywhere(linear.sites), linear.forward, linear.plain),
+    "norm": Kernel("The lean RMS norm", _anywhere(norms.sites), norms.forward, _own_forward),
+    "head": Kernel("The chunked loss", None, loss.head_loss, loss.summed_loss),
+    # `train.kernels=fused` adds these.
+    "shared_lora": Kernel("The shared LoRA product", _in_blocks(shared_lora.sites), shared_lora.forward, _own_forward),
+    "gated_mlp": Kernel(
+        "The fused MLP",
+        _in_blocks(gated_mlp.sites),
+        gated_mlp.forward,
+        _own_forward,
+        (gated_mlp.gated, gated_mlp.gated_backward),
+    ),
+    "residual_norm": Kernel(
+        "The norm with its residual",
+        _in_blocks(residual_norm.sites),
+        residual_norm.forward,
+        _own_forward,
+        (residual_norm.norm, residual_norm.add_norm, residual_norm.add_norm_backward, residual_norm.weight_backward),
+    ),
+    "rotary": Kernel(
+        "The fused rotary embedding", _in_blocks(rotary.sites), rotary.forward, _own_forward, (rotary.rotate,)
+    ),
+    "softmax": Kernel("The head's fused softmax", None, softmax.fused, softmax.plain, (softmax.cross_entropy,)),
+    "accumulate": Kernel("Adding gradients in buckets", None, accumulate.fused, accumulate.plain),
+}
+
+
+def form(name: str, enabled: Collection[str]) -> Form:
+    return KERNELS[name].fast if name in enabled else KERNELS[name].plain
+
+
+def find_sites(model: nn.Module, blocks: nn.ModuleList) -> dict[str, list[nn.Module]]:
+    return {name: kernel.sites(model, blocks) for name, kernel in KERNELS.items() if kernel.sites}
+
+
+def install(sites: dict[str, list[nn.Module]], enabled: Collection[str]) -> None:
+    """Where two kernels apply to one module, the later fast form wins, and then the earlier plain one."""
+    for name in (*reversed(sites), *(name for name in sites if name in enabled)):
+        for module in sites[name]:
+            module.forward = partial(form(name, enabled), module)
+
+
+def compile_failure(enabled: Collection[str]) -> str:
+    return next((region.failure for name in enabled for region in KERNELS[name].regions if region.failure), "")

@@ -1,0 +1,94 @@
+"""The rotary embedding as one kernel for the queries and one for the keys, in place of five each."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.model.kernels.compiled import Region, as_rows
+from finetune.model.kernels.probing import gives, sample
+
+# Attention layers in transformers call a function of this name in their own file.
+_NAME = "apply_rotary_pos_emb"
+
+
+def sites(blocks: nn.ModuleList) -> list[nn.Module]:
+    modules: list[Any] = list(blocks.modules())
+    return [module for module in modules if _rebound(module.__class__)]
+
+
+def forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
+    rebound = _rebound(attention.__class__)
+    assert rebound
+    return rebound(attention, *args, **kwargs)
+
+
+@cache
+def _rebound(kind: Any) -> Callable[..., Any] | None:
+    """A copy of the class's forward that calls our function, if its own rotates halves as ours does.
+
+    The class and its file stay as they are, for any other model in this process.
+    """
+    own = inspect.unwrap(kind.forward)
+    if not isinstance(own, FunctionType) or _NAME not in own.__code__.co_names:
+        return None
+    plain = own.__globals__.get(_NAME)
+    q, k, cos, sin = sample(3, 4, 8), sample(3, 2, 8), sample(3, 8), sample(3, 8).flip(0)
+    expected = tuple(map(_by_head, _rotate(q, k, cos, sin, False)))
+    if not (plain and gives(expected, plain, _by_head(q), _by_head(k), cos[None], sin[None])):
+        return None
+    names = own.__globals__ | {_NAME: partial(_apply, plain)}
+    copy = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return copy
+
+
+def _apply(plain: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+    rotates_whole_heads = cos.shape == (1, *q.shape[2:]) and len(q) == 1
+    if args or kwargs or not rotates_whole_heads or cos.dtype != q.dtype:
+        return plain(q, k, cos, sin, *args, **kwargs)
+    return _Rotary.apply(q, k, as_rows(cos), as_rows(sin))  # type: ignore[no-untyped-call]
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        q, k = rotate(_by_token(q), _by_token(k), cos, sin, False)
+        return _by_head(q), _by_head(k)
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        grad_q, grad_k = rotate(_by_token(grad_q), _by_token(grad_k), *ctx.saved_tensors, True)
+        return _by_head(grad_q), _by_head(grad_k), None, None
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """[1, heads, tokens, width] as [tokens, heads, width], which is how the projections left it in memory."""
+    return x[0].transpose(0, 1).contiguous()
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin`, or its transpose, which is its backward pass."""
+    cos, sin = (torch.unflatten(each.float(), -1, (1, 2, -1)) for each in (cos, sin))  # [tokens, 1, 2, width / 2]
+    sin = sin * (2 * torch.arange(2, device=sin.device)[:, None] - 1)
+    sin = sin.flip(2) if transposed else sin
+
+    def rotated(x: Tensor) -> Tensor:
+        halves = torch.unflatten(x, -1, (2, -1))
+        return (halves * cos + halves.flip(2) * sin).flatten(2).to(x.dtype)
+
+    return rotated(q), rotated(k)
+
+
+rotate = Region(_rotate, launches=2)

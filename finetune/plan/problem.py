@@ -1,0 +1,59 @@
+"""What a plan is made for, and the choices that follow from it directly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from finetune.config.schema import Config, Dtype, Strategy
+from finetune.data.examples import Example
+from finetune.plan.facts import Facts, Workload
+from finetune.plan.hardware import Hardware, Rates
+from finetune.plan.precision import shards_weights
+
+
+@dataclass(frozen=True)
+class Problem:
+    config: Config
+    facts: Facts
+    workload: Workload
+    hardware: Hardware
+    nodes: int = 1
+    ranks: int | None = None
+    """Over all nodes, when another launcher has fixed it."""
+    first_steps: Sequence[Sequence[Example]] = ()
+    """Their examples, from which the speed is modelled."""
+    measure: Callable[[Dtype], Rates | None] | None = None
+    """The rates of the machine at hand, if that is what the plan is for."""
+    kernels: tuple[str, ...] | None = None
+    """Set when a rehearsal has already decided them."""
+
+    @property
+    def local_ranks(self) -> int:
+        if self.ranks:
+            return math.ceil(self.ranks / self.nodes)
+        if self.config.launch.processes != "auto":
+            return self.config.launch.processes
+        return 1 if self.config.strategy == "single" else self.hardware.count
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks or self.local_ranks * self.nodes
+
+    def always_recomputed_because(self, strategy: Strategy) -> str | None:
+        if self.facts.fused_experts and self.config.method in ("qlora", "lora8bit"):
+            return "quantized experts would otherwise stay dequantized until the backward pass"
+        if shards_weights(strategy) and (self.facts.fused_experts or self.config.lora.dropout):
+            return "autograd would otherwise hold every gathered weight until the backward pass"
+        return None
+
+    def unshared_because(self) -> str | None:
+        config = self.config
+        reasons = {
+            "as requested": not config.train.share_prefix,
+            "examples are not packed": self.facts.unpackable,
+            "each example needs its own dropout": config.lora.dropout and config.method != "full",
+            "the router loss counts every token": config.train.router_loss,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
