@@ -15,7 +15,7 @@ from finetune.launch.model import random_weights_of, shape_of
 from finetune.launch.prepare import Prepared, prepare, topology_of
 from finetune.launch.progress import Reporter
 from finetune.launch.training import Session, launch_aside
-from finetune.plan.schema import Plan
+from finetune.plan.schema import PLAIN_KERNELS, Plan
 
 WARM_UP = 2
 
@@ -61,6 +61,7 @@ def benchmark(
             world_size=job.plan.world_size,
             settings=values,
             predicted_memory_gib=job.plan.predicted_memory_gib,
+            predicted_tokens_per_second=job.plan.speed.tokens_per_second if job.plan.speed else None,
         )
         for (name, job), (values, _) in zip(jobs.items(), variants, strict=True)
     }
@@ -87,11 +88,15 @@ def _name(values: dict[str, Any]) -> str:
 
 
 def _prepared(config: Config, steps: int, random_weights: bool) -> Prepared:
-    changes: dict[str, Any] = {"train.max_steps": WARM_UP + steps}
+    changes: dict[str, Any] = {}
     if random_weights and not config.miniature:
         folder = random_weights_of(shape_of(config.model), config.model)
         changes |= {"model.name": str(folder), "model.shape": None, "model.revision": None}
-    return prepare(config.updated(changes), topology_of(config))
+    topology = topology_of(config)
+    if config.train.kernels == "auto":  # as for the whole job: these few steps would never repay a compilation
+        kernels = prepare(config.updated(changes), topology).plan.execution.kernels
+        changes["train.kernels"] = "plain" if kernels == PLAIN_KERNELS else "fused"
+    return prepare(config.updated(changes | {"train.max_steps": WARM_UP + steps}), topology)
 
 
 def _time_ours(prepared: Prepared, notes: list[str]) -> tuple[Trial, float]:

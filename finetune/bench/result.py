@@ -30,6 +30,8 @@ class Measurement(Frozen):
     mfu: float
     peak_memory_gib: float
     predicted_memory_gib: float | None = None
+    predicted_tokens_per_second: float | None = None
+    """The plan's modelled figure."""
     step_seconds: float
     step_seconds_spread: float
     """The standard deviation over steps, whose examples differ in length."""

@@ -57,6 +57,8 @@ def environment(job: Job, topology: Topology) -> dict[str, str]:
     env = {
         name: value for name, value in os.environ.items() if name not in _RENDEZVOUS and not name.startswith(_FOREIGN)
     }
+    if Path(env.get("TORCHINDUCTOR_CACHE_DIR", "")).name.startswith("torchinductor_"):
+        del env["TORCHINDUCTOR_CACHE_DIR"]  # importing torch's compiler exports its default, a temporary folder
     local_ranks = max(plan.world_size // plan.nodes, 1)
     defaults = {
         "OMP_NUM_THREADS": str(max(cores() // local_ranks, 1)),

@@ -90,7 +90,8 @@ class Network(nn.Module):
             output = self._run(pack)
             total = loss.summed_loss(output.logits[0, predicting], targets)
         else:
-            settings = self._transform, self.execution.head_rows, registry.form("softmax", self.execution.kernels)
+            forms = (registry.form(name, self.execution.kernels) for name in loss.HeadKernels._fields)
+            settings = self._transform, self.execution.head_rows, loss.HeadKernels(*forms)
 
             def score(hidden: Tensor) -> Tensor:
                 bias = getattr(self._head_layer(), "bias", None)

@@ -177,6 +177,7 @@ def _applicable(problem: Problem, precision: Precision, kernels: tuple[str, ...]
         "gated_mlp": "gated_mlp" in fusable and not unusual,
         "residual_norm": "residual_norm" in fusable,
         "rotary": "rotary" in fusable,
+        "logits": problem.hardware.kind == "cpu" and precision.compute == "fp32",
         # fp32 gradients are made in the buffer, and ZeRO keeps its own.
         "accumulate": precision.compute != "fp32" and not is_zero(precision.strategy),
     }

@@ -18,7 +18,7 @@ from finetune.plan.precision import Precision
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
 # `model/kernels/registry.py` has each. The plain ones need no compiler.
 PLAIN_KERNELS = ("linear", "norm", "head")
-FUSED_KERNELS = ("shared_lora", "gated_mlp", "residual_norm", "rotary", "softmax", "accumulate")
+FUSED_KERNELS = ("shared_lora", "gated_mlp", "residual_norm", "rotary", "logits", "softmax", "accumulate")
 
 _BAR = 40
 _PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine", "overhead")

@@ -74,10 +74,10 @@ def test_a_gpu_recipe_without_a_gpu_names_the_alternatives_and_on_other_gpus_rep
     from finetune.launch import prepare
     from finetune.plan.hardware import described, this_cpu
 
-    monkeypatch.setattr(prepare, "detect", this_cpu)
+    monkeypatch.setattr(prepare, "detect", lambda **_: this_cpu())
     with pytest.raises(finetune.UsageError, match="(?s)no GPU.*miniature=true.*finetune plan"):
         finetune.train("mistral7b_qlora_4x3080")
-    monkeypatch.setattr(prepare, "detect", lambda: described("2xt4"))
+    monkeypatch.setattr(prepare, "detect", lambda **_: described("2xt4"))
     plan = prepare.prepare(compose("mistral7b_qlora_4x3080", {"model.name": tiny()}), prepare.Topology()).plan
     assert (plan.world_size, plan.precision.compute) == (2, "fp16") and "replanned for 2 × T4" in plan.notes[0]
 

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from finetune.bench.trace import LiveBytes
-from finetune.model.kernels import attention, loss, softmax
+from finetune.model.kernels import attention, logits, loss, softmax
 from finetune.model.kernels.layout import Layout
 from tests import support
+
+PLAIN_HEAD = loss.HeadKernels(functional.linear, softmax.plain)
 
 
 def dense_attention(q, k, v, prefix, lengths, window):
@@ -91,10 +93,11 @@ def test_attention_on_a_gpu(kernel, prefix, window):
     assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
 
 
-@pytest.mark.parametrize("form", [softmax.plain, softmax.fused])
+@pytest.mark.parametrize("form", [PLAIN_HEAD, loss.HeadKernels(logits.blocked, softmax.fused)])
 @settings(max_examples=40)
 @given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]))
-def test_the_chunked_loss_equals_cross_entropy(form, count, rows, scale, cap):
+def test_the_chunked_loss_equals_cross_entropy(form, monkeypatch, count, rows, scale, cap):
+    monkeypatch.setattr(logits, "_BLOCK", 4)
     torch.manual_seed(count)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((count, 8), (11, 8), (11,))]
     targets, transform = torch.randint(11, (count,)), loss.LogitTransform(scale, cap)
@@ -118,7 +121,7 @@ def test_full_logits_never_exist():
     hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(4096, 8)
     with LiveBytes() as live:
         targets = torch.zeros(1024, dtype=torch.int64)
-        loss.head_loss(hidden, weight, None, targets, loss.LogitTransform(), 32, softmax.plain).backward()
+        loss.head_loss(hidden, weight, None, targets, loss.LogitTransform(), 32, PLAIN_HEAD).backward()
     assert live.peak < 1024 * 4096 * 4 / 10
 
 

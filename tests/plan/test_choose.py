@@ -69,7 +69,7 @@ def test_long_contexts_fit_small_cards(model, card, length):
 @pytest.mark.parametrize(
     ("words", "offered"),
     [
-        ("model=mistral7b hardware=1x4090 method=full", ("method=qlora", "strategy=zero3_offload", "hardware=2x4090")),
+        ("model=mistral7b hardware=1x4090 method=full", ("method=qlora", "strategy=zero3_offload", "hardware=4x4090")),
         ("model=llama31_8b hardware=1x3080 data.max_length=131072", ("data.max_length=", "hardware=1x")),
         ("model=mistral7b hardware=1x3080 train.recompute=none data.max_length=8192", ("train.recompute=auto",)),
     ],

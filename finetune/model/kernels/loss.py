@@ -23,7 +23,11 @@ class LogitTransform(NamedTuple):
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-Softmax = Callable[[Tensor, Tensor, LogitTransform, bool], Tensor]
+class HeadKernels(NamedTuple):
+    """The forms, from the registry, of a chunk's two steps."""
+
+    logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    softmax: Callable[[Tensor, Tensor, LogitTransform, bool], Tensor]
 
 
 def probe_logits(vocabulary: int, device: torch.device) -> Tensor:
@@ -51,10 +55,10 @@ def head_loss(
     targets: Tensor,
     transform: LogitTransform,
     rows: int,
-    softmax: Softmax,
+    kernels: HeadKernels,
 ) -> Tensor:
-    """The summed loss of `targets`, one for each row of `hidden`. `softmax` is a form from `softmax.py`."""
-    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, softmax, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
+    """The summed loss of `targets`, one for each row of `hidden`."""
+    return _HeadLoss.apply(hidden, weight, bias, targets, transform, rows, kernels, torch.is_grad_enabled())  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -69,7 +73,7 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         rows: int,
-        softmax: Softmax,
+        kernels: HeadKernels,
         differentiate: bool,
     ) -> Tensor:
         def accumulator(like: Tensor | None) -> Tensor | None:
@@ -80,8 +84,8 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), accumulator(weight), accumulator(bias)
         for start in range(0, len(hidden), rows):
             chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            grad_logits = functional.linear(chunk, weight, bias)  # the logits, until the next line overwrites them
-            total += softmax(grad_logits, wanted, transform, differentiate)
+            grad_logits = kernels.logits(chunk, weight, bias)  # the logits, until the next line overwrites them
+            total += kernels.softmax(grad_logits, wanted, transform, differentiate)
             if differentiate:
                 torch.mm(grad_logits, weight, out=grad_hidden[start : start + rows])
             if grad_weight is not None:

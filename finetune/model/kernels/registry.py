@@ -11,11 +11,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn import functional
 
 from finetune.model.kernels import (
     accumulate,
     gated_mlp,
     linear,
+    logits,
     loss,
     norms,
     residual_norm,
@@ -73,6 +75,7 @@ KERNELS = {
     "rotary": Kernel(
         "The fused rotary embedding", _in_blocks(rotary.sites), rotary.forward, _own_forward, (rotary.rotate,)
     ),
+    "logits": Kernel("The head's product in blocks", None, logits.blocked, functional.linear),
     "softmax": Kernel("The head's fused softmax", None, softmax.fused, softmax.plain, (softmax.cross_entropy,)),
     "accumulate": Kernel("Adding gradients in buckets", None, accumulate.fused, accumulate.plain),
 }
