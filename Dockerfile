@@ -5,7 +5,8 @@ ARG BASE=${BUILD_BASE}
 
 FROM ${BUILD_BASE} AS build
 ARG EXTRAS=deepspeed,gguf,tensorboard
-ARG GPU_EXTRAS=flash-attn
+# flash-attn may be named here. It compiles for hours, and without it PyTorch's own flash kernel is used.
+ARG GPU_EXTRAS=
 ARG TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;8.9;9.0;12.0"
 ARG MAX_JOBS=4
 # hadolint ignore=DL3008
@@ -16,10 +17,11 @@ RUN apt-get update \
 ENV PATH=/opt/finetune/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt
 WORKDIR /src
 COPY constraints.txt ./
-# The extensions compile against the installed torch. DeepSpeed's CPU Adam is built now, and not at a job's start.
+# The extensions compile against the installed torch. DeepSpeed's CPU Adam is left out: built here, it would suit only
+# this machine's processor, and a job on a GPU would compile it again. Offload uses PyTorch's fused AdamW.
 # hadolint ignore=DL3013
 RUN pip install torch numpy ninja packaging psutil py-cpuinfo pydantic setuptools wheel \
-    && case ",${EXTRAS}," in *,deepspeed,*) DS_BUILD_CPU_ADAM=1 pip install --no-build-isolation deepspeed ;; esac \
+    && case ",${EXTRAS}," in *,deepspeed,*) pip install --no-build-isolation deepspeed ;; esac \
     && if [ -n "${GPU_EXTRAS}" ]; then pip install --no-build-isolation "${GPU_EXTRAS}"; fi
 COPY pyproject.toml README.md LICENSE ./
 COPY conf conf

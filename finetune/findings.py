@@ -26,7 +26,7 @@ GUARDS: dict[str, tuple[str, str]] = {
     "missing_weights": ("rehearsal", "weights that the checkpoint lacks and transformers would fill at random"),
     "dtypes": ("rehearsal", "a parameter, buffer or block input whose dtype is not the plan's"),
     "untrained_tokens": ("rehearsal", "tokens in the data whose embeddings are untrained and frozen"),
-    "fast_paths": ("rehearsal", "packed attention, shared prefixes or the chunked loss disagreeing with the model"),
+    "fast_paths": ("rehearsal", "a kernel whose outputs or gradients are not the model's own; it is switched off"),
     "gradients": ("rehearsal", "a non-finite loss, or a trainable tensor with no gradient, in the heaviest pass"),
     "rehearsal": (
         "rehearsal",

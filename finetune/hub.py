@@ -13,6 +13,10 @@ from finetune.files import digest, file_digest, read_json, redact
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _SAMPLED_BYTES = 1 << 20
+TRANSFER_FIX = (
+    "Check the network, HTTPS_PROXY and the free space in HF_HOME, and run the command again. "
+    "HF_HUB_DISABLE_XET=1 downloads over plain HTTP, and HF_HUB_OFFLINE=1 uses what is already cached."
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,19 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...], progre
             raise UsageError(f"HF_HUB_OFFLINE is set, and {wanted} of {name} is not in the cache.", fix) from None
         fix = "Check the spelling of model.name, the network, and your access (`hf auth login` or HF_TOKEN)."
         raise UsageError(f"Could not get {name} from the Hub.", fix, redact(str(error)).splitlines()[0]) from None
+    except transfer_errors() as error:
+        raise UsageError(f"The download of {name} failed.", TRANSFER_FIX, describe_error(error)) from None
+
+
+def transfer_errors() -> tuple[type[Exception], ...]:
+    """Of a proxy, a broken connection or a full disk. Xet's native code raises RuntimeError."""
+    from huggingface_hub import errors
+
+    return errors.HTTPError, errors.XetDownloadError, OSError, RuntimeError  # type: ignore[attr-defined]
+
+
+def describe_error(error: Exception) -> str:
+    return redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -36,7 +36,7 @@ SHAPES = {
     "qwen3": _GATED | {"head_dim": 16},
     "gemma": _GATED | {"head_dim": 16},
     "gemma2": _GATED | {"head_dim": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
-    "granite": _GATED | {"logits_scaling": 4.0},
+    "granite": _GATED | {"logits_scaling": 4.0, "residual_multiplier": 0.5},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
     "opt": _SMALL | {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "gpt_neox": _SMALL | {"intermediate_size": 128},

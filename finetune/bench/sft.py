@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,8 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
     smallest = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
     if not attempt(smallest) or job.plan.execution.recompute:
         attempt(smallest | {"gradient_checkpointing": True})
+    if job.plan.hardware.kind == "cuda" and find_spec("liger_kernel"):  # early, as it lets larger batches fit
+        attempt(best() | {"use_liger_kernel": True})
     if job.plan.hardware.capability >= 9:  # where PyTorch prefers cuDNN's kernel, which is built anew for each length
         attempt(best() | {"cudnn_attention": False})
     for size in sizes[1:]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from torch import Tensor, nn
@@ -71,7 +72,8 @@ def empty_model(config: Config, plan: Plan) -> Any:
     with CARD:
         model = structure.build(structure.load_config(shape), dtype=TORCH[plan.precision.compute])
     if plan.method in ("qlora", "lora8bit"):
-        _quantize(model.get_submodule(plan.facts.blocks), plan)
+        with patch.dict(quantized.bnb.functional.name2qmap):  # it would cache its code book, without values
+            _quantize(model.get_submodule(plan.facts.blocks), plan)
     quantized.conform(model, plan.precision)
     cast_parameters(model, plan.precision)
     return make_trainable(model, config, plan.facts, plan.precision, [])

@@ -266,8 +266,8 @@ class Slurm(Frozen):
     """The account to charge."""
     time: str = "04:00:00"
     """The time limit of each attempt; the job requeues itself until it is done."""
-    signal_seconds: Count = 300
-    """How long before the limit to save and requeue."""
+    signal_seconds: Count | Auto = "auto"
+    """How long before the limit to save and requeue. `auto` allows for a step and a checkpoint, and at least 300."""
     container: str | None = None
     """An Apptainer image to run in."""
 

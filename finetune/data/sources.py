@@ -15,7 +15,7 @@ from finetune.config.schema import Source
 from finetune.data.records import Note
 from finetune.errors import DataError, nearest, suggest
 from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
-from finetune.hub import offline
+from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
@@ -99,8 +99,14 @@ def _hub_files(name: str, source: Source) -> list[Path]:
             fix = "Run `finetune fetch` with the same settings on a machine with network access."
             raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)
         return files
-    remote: list[Any] = [HfFileSystem().resolve_path(url) for url in _split_files(name, source)]
-    local = [hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision) for at in remote]
+    urls = _split_files(name, source)
+    try:
+        remote: list[Any] = [HfFileSystem().resolve_path(url) for url in urls]
+        local = [
+            hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision) for at in remote
+        ]
+    except transfer_errors() as error:
+        raise DataError(f"The download of {name} failed.", TRANSFER_FIX, describe_error(error)) from None
     write_json(listing, local)
     return [Path(file) for file in local]
 

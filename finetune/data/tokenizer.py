@@ -97,7 +97,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
     logging.set_verbosity_error()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Where mistral_common is installed, the default is its tokenizer, which has no offsets and no Jinja template.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
     except (OSError, ValueError, ImportError) as error:
         fix = "Put the tokenizer's files beside the model. If it brings its own code, set model.trust_remote_code=true."
         raise UsageError(f"The tokenizer in {folder} does not load.", fix, str(error).strip()[:400]) from None

@@ -35,8 +35,9 @@ for device in [f"cuda:{index}" for index in range(torch.cuda.device_count())] or
 """
 _DEEPSPEED = """
 import deepspeed
-from deepspeed.git_version_info import installed_ops
-print("imports; offload uses", "its CPU Adam" if installed_ops.get("cpu_adam") else "PyTorch's AdamW")
+from deepspeed.git_version_info import accelerator_name, installed_ops
+built = installed_ops.get("cpu_adam") and accelerator_name == deepspeed.get_accelerator()._name
+print("imports; offload uses", "its CPU Adam" if built else "PyTorch's AdamW")
 """
 _FLASH_ATTN = """
 import flash_attn, torch
@@ -44,6 +45,7 @@ x = torch.randn(1, 8, 2, 64, device="cuda", dtype=torch.float16)
 assert flash_attn.flash_attn_func(x, x, x, causal=True).isfinite().all()
 print(flash_attn.__version__, "runs")
 """
+_NO_GPU_FIX = "Install a CUDA build of torch that the driver supports; in a container, pass --gpus all."
 
 
 class Check(Frozen):
@@ -85,8 +87,12 @@ def _checks() -> Iterator[Check]:
     try:
         hardware = detect()
     except UsageError as error:
-        hardware = this_cpu().replace(notes=(error.evidence,))
-    yield _devices(hardware)
+        hardware = this_cpu()
+        fix = error.fix if "doctor" not in error.fix else _NO_GPU_FIX
+        yield Check(name="Devices", status="fault", detail=f"{error.what} {error.evidence}", fix=fix)
+    else:
+        yield _devices(hardware)
+    yield _compiler(hardware)
     if shutil.which("nvidia-smi"):
         yield _run(
             "Driver",
@@ -105,7 +111,11 @@ def _checks() -> Iterator[Check]:
     if hardware.capability < 8:
         yield Check(name="flash-attn", status="absent", detail="of no use here: it needs an Ampere or newer GPU")
     elif hardware.flash_attn:
-        yield _python("flash-attn", _FLASH_ATTN, f"Uninstall it, or build it for this torch. {install}")
+        yield _python(
+            "flash-attn",
+            _FLASH_ATTN,
+            f"PyTorch's own kernel is used instead. Uninstall it, or build it for this torch. {install}",
+        )
     else:
         yield Check(name="flash-attn", status="absent", detail="PyTorch's own kernel is used", fix=install)
     yield _cache()
@@ -114,9 +124,14 @@ def _checks() -> Iterator[Check]:
 def _devices(hardware: Hardware) -> Check:
     detail = f"{hardware}, {hardware.usable_gib:.1f} GiB usable, {'with' if hardware.native_bf16 else 'no'} native bf16"
     if hardware.kind == "cpu" and hardware.notes and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        fix = "Install a CUDA build of torch that the driver supports; in a container, pass --gpus all."
-        return Check(name="Devices", status="fault", detail=" ".join(hardware.notes), fix=fix)
+        return Check(name="Devices", status="fault", detail=" ".join(hardware.notes), fix=_NO_GPU_FIX)
     return Check(name="Devices", status="ok", detail=" ".join([f"{detail}.", *hardware.notes]))
+
+
+def _compiler(hardware: Hardware) -> Check:
+    if lacking := hardware.lacks_to_compile:
+        return Check(name="Compiler", status="absent", detail="the plain kernels are used", fix=f"Install {lacking}.")
+    return Check(name="Compiler", status="ok", detail="the fused kernels can be compiled")
 
 
 def _cache() -> Check:

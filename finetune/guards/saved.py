@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from finetune.model.shards import Checkpoint
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
 
 
-def check_files(folder: Path, trained: dict[str, Tensor], base: Path) -> Iterator[Finding]:
+def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Callable[[], None]) -> Iterator[Finding]:
     is_adapter = (folder / "adapter_config.json").exists()
     expected = {saved_name(name): tensor for name, tensor in trained.items()}
     sizes: dict[str, int] = {}
@@ -29,6 +29,7 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path) -> Iterato
         saved = Checkpoint(folder)
         changed = not is_adapter and _differs_from(Checkpoint(base), saved)
         for name in saved:
+            beat()
             tensor = saved[name]
             sizes[name] = tensor.numel()
             changed |= ".lora_B." in name and bool(tensor.any())

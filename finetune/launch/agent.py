@@ -19,7 +19,6 @@ def main(mailbox: Path, settings_file: Path) -> int:
     # On these, torch's agent would kill the ranks before they have saved.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
-    from accelerate.commands.launch import launch_command, launch_command_parser
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from finetune.model.upstream import let_accelerate_use_a_held_port
@@ -31,14 +30,24 @@ def main(mailbox: Path, settings_file: Path) -> int:
         store = loopback_store(port)  # port 0 takes a free one and holds it, so two runs cannot collide
         port = store.port
         let_accelerate_use_a_held_port()
-    arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
     try:
-        launch_command(launch_command_parser().parse_args([*arguments, "-m", "finetune.train.rank", str(mailbox)]))
+        launch(mailbox, settings_file, port)
     except ChildFailedError as failed:
         for rank, failure in failed.failures.items():
             Mailbox(mailbox, f"rank-{rank}").post("exit", code=failure.exitcode)
         return 1
     return 0
+
+
+def launch(mailbox: Path, settings_file: Path, port: int) -> None:
+    from accelerate.commands.launch import launch_command, launch_command_parser
+
+    from finetune.train.group import TIMEOUT
+
+    arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
+    # torch's agent would give up after 900 s, while another node may still be downloading.
+    arguments += ["--rdzv_conf", f"timeout={TIMEOUT.total_seconds():.0f}"]
+    launch_command(launch_command_parser().parse_args([*arguments, "-m", "finetune.train.rank", str(mailbox)]))
 
 
 if __name__ == "__main__":

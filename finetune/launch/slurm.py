@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 from rich.console import RenderableType
 
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config, Frozen, Slurm
 from finetune.data.sources import SAMPLE
 from finetune.display import Displayable, fields
 from finetune.errors import ConfigError, UsageError
@@ -32,6 +32,9 @@ from finetune.run.job import Job
 
 _CORES_PER_GPU = 4
 _RAM_MARGIN = 1.25
+_LEAST_SIGNAL_SECONDS, _MOST_SIGNAL_SECONDS = 300, 65535  # the second is SLURM's limit
+# Assumed: one rank gathers, writes and checksums it, on a shared file system.
+_CHECKPOINT_GIB_PER_SECOND = 0.2
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 # The warning goes to the batch shell and is passed on, since a step that has not started yet would miss it.
@@ -92,6 +95,12 @@ def submit(config: Config, dry_run: bool) -> Submission:
         raise UsageError(f"This job has already finished in {job.output}.", "To repeat it, set output.")
     versions = [] if config.slurm.container else list(check_versions(job.plan))
     enforce([*versions, *check_disk(job.plan, job.files, job.output)], config.guards.skip, UsageError)
+    signal_seconds, needed = _signal_seconds(config, job.plan), _seconds_to_stop(job.plan)
+    _refuse_short_limit(config.slurm, signal_seconds)
+    if signal_seconds < needed - 60:
+        what = f"slurm.signal_seconds={signal_seconds} may end the job before its checkpoint is written"
+        size = f"a step and {job.plan.memory.checkpoint_gib:.0f} GiB take about {needed} s"
+        Reporter(stderr=True).say(f"Warning: {what}; {size}. Set slurm.signal_seconds=auto.", "yellow")
     script, path = _script(job, config), job.output / "launch" / "job.sbatch"
     if dry_run:
         return Submission(job_id=None, script=script, output=job.output)
@@ -123,7 +132,7 @@ def _script(job: Job, config: Config) -> str:
         "time": slurm.time,
         "partition": slurm.partition,
         "account": slurm.account,
-        "signal": f"B:USR1@{slurm.signal_seconds}",
+        "signal": f"B:USR1@{_signal_seconds(config, plan)}",
         "output": '"' + str(job.output / "logs").replace("%", "%%") + '/slurm-%j.log"',
         "open-mode": "append",
     }
@@ -167,11 +176,28 @@ def _refuse_bad_settings(config: Config) -> None:
             )
     if re.search(r'["\\\n\r]', os.path.abspath(config.output or ".")):  # noqa: PTH100
         raise ConfigError("SLURM cannot log to a path with a quote, backslash or line break.", "Choose another output.")
+    _refuse_short_limit(slurm, _LEAST_SIGNAL_SECONDS if slurm.signal_seconds == "auto" else slurm.signal_seconds)
+
+
+def _refuse_short_limit(slurm: Slurm, signal_seconds: int) -> None:
     if not (time := _TIME.fullmatch(slurm.time)):
         raise ConfigError(f"slurm.time={slurm.time} is not a SLURM time.", "Write it as 04:00:00 or 2-00:00:00.")
     days, *parts = time.groups()
     units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
     limit = 86400 * int(days or 0) + sum(unit * int(part or 0) for unit, part in zip(units, parts, strict=True))
-    if 0 < limit <= slurm.signal_seconds:
-        fix = "Raise slurm.time, or lower slurm.signal_seconds."
-        raise ConfigError(f"slurm.time={slurm.time} ends within slurm.signal_seconds of the start.", fix)
+    if 0 < limit <= signal_seconds:
+        what = f"slurm.time={slurm.time} ends within slurm.signal_seconds of the start."
+        evidence = f"the job is told to save {signal_seconds} s before its limit"
+        raise ConfigError(what, "Raise slurm.time, or lower slurm.signal_seconds.", evidence)
+
+
+def _signal_seconds(config: Config, plan: Plan) -> int:
+    if config.slurm.signal_seconds != "auto":
+        return config.slurm.signal_seconds
+    return min(max(_seconds_to_stop(plan), _LEAST_SIGNAL_SECONDS), _MOST_SIGNAL_SECONDS)
+
+
+def _seconds_to_stop(plan: Plan) -> int:
+    """To finish a step, at half the modelled speed, and write a checkpoint; in whole minutes."""
+    step = 2 * plan.speed.step_seconds if plan.speed else 0
+    return 60 * math.ceil((step + plan.memory.checkpoint_gib / _CHECKPOINT_GIB_PER_SECOND) / 60)

@@ -139,13 +139,16 @@ def _candidates(
     if levels[-1][0] == facts.layers and facts.has_mlp_module:
         levels.append((facts.layers, _MLP_SLICE))
 
+    # The fused softmax makes no fp32 copy, so twice the rows fit in no more memory, and make a better product.
+    head_rows = max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128) * (2 if "softmax" in kernels else 1)
+
     def candidate(pack: int, layers: int, mlp_slice: int | None) -> _Candidate:
         execution = Execution(
             pack_tokens=pack,
             recompute=layers,
             mlp_slice=mlp_slice,
             offload_activations=offload and layers > 0,
-            head_rows=min(max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128), 2048),
+            head_rows=min(head_rows, 2048),
             attention=attention_kernel(facts, hardware, precision),
             share_prefix=problem.unshared_because() is None,
             kernels=kernels,

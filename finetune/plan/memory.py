@@ -80,7 +80,7 @@ class MemoryModel:
             "optimizer": self._optimizer, "activations": activations, "loss": loss, "engine": engine, "step": step,
             "loading": self._loading, "saving": saving,
             "download": self.whole_weights if self.facts.quantized_bits else 2 * self.facts.parameters,
-            "disk": (self.config.train.keep_checkpoints + 1) * checkpoint + saved,
+            "disk": (self.config.train.keep_checkpoints + 1) * checkpoint + saved, "checkpoint": checkpoint,
         }  # fmt: skip
         return Memory(
             **{f"{name}_gib": size / GIB for name, size in sizes.items()},
@@ -200,7 +200,7 @@ class MemoryModel:
         kept = inputs + stored * (layer + self._dequantized_experts)
 
         rows = min(execution.head_rows, tokens) if "head" in execution.kernels else tokens
-        logits = rows * facts.vocabulary * (self._bytes + 4 * ("softmax" not in execution.kernels))
+        logits = rows * facts.vocabulary * (self._bytes if "softmax" in execution.kernels else self._bytes + 4)
         head_gradient = facts.embedding * (4 + self._bytes) if self._head_trains else 0
         at_head = (kept + 2 * row, 2 * row + logits + head_gradient)
 

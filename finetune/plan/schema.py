@@ -83,6 +83,7 @@ class Memory(Frozen):
     download_gib: float
     disk_gib: float
     """For the run folder."""
+    checkpoint_gib: float = 0
 
 
 class Speed(Frozen):

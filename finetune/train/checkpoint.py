@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import safe_open
 from torch import Tensor
@@ -13,19 +16,24 @@ from finetune.model.shards import write_shards
 from finetune.run.checkpoints import Progress, checksum, read_progress
 from finetune.train.engine import Engine
 
+T = TypeVar("T")
+
 
 def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
+    def beating(items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            engine.on_pass()
+            yield item
+
+    masters, moments = beating(engine.masters()), beating(engine.moments())
     if not engine.group.leads:
-        for tensors in (engine.masters(), engine.moments()):
-            for _ in tensors:  # each is a collective
-                pass
+        for _ in itertools.chain(masters, moments):  # each is a collective
+            pass
         return
     with atomic(folder) as partial:
         partial.mkdir()
-        files = write_shards(engine.masters(), partial, "weights") + write_shards(
-            engine.moments(), partial, "optimizer"
-        )
-        sums = {file.name: checksum(file) for file in files}
+        files = write_shards(masters, partial, "weights") + write_shards(moments, partial, "optimizer")
+        sums = {file.name: checksum(file) for file in beating(files)}
         progress = engine.progress.model_copy(update={"layout": layout, "checksums": sums})
         (partial / "state.json").write_text(progress.model_dump_json(indent=2))
 

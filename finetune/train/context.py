@@ -6,8 +6,10 @@ import dataclasses
 import os
 import re
 import resource
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ class Context:
         self.job, self.config, self.plan, self.group, self.mailbox = job, job.config, job.plan, group, mailbox
         self.folder = RunFolder(job.output)
         self.examples, self.held_out = job.corpus.split()
-        self._last_beat = 0.0
+        self._last_beat, self._beat_seconds = 0.0, min(10, 6 * job.config.guards.stall_minutes)
         self._stop_watching = group.watch_neighbour(self._node_lost) if job.plan.nodes > 1 else lambda: None
 
     def guards(self, name: str) -> bool:
@@ -45,9 +47,28 @@ class Context:
         self.mailbox.post("phase", phase=phase)
 
     def beat(self) -> None:
-        if time.monotonic() - self._last_beat > min(10, 6 * self.config.guards.stall_minutes):
+        if time.monotonic() - self._last_beat > self._beat_seconds:
             self._last_beat = time.monotonic()
             self.mailbox.post("beat")
+
+    @contextmanager
+    def beating_while_growing(self, folder: Path) -> Iterator[None]:
+        """For a library call that writes for long. A write that hangs still counts as a stall."""
+        done = threading.Event()
+
+        def watch() -> None:
+            written = 0
+            while not done.wait(self._beat_seconds):
+                with suppress(OSError):  # a file may be renamed as it is counted
+                    before, written = written, sum(file.stat().st_size for file in folder.rglob("*"))
+                    if written != before:
+                        self.mailbox.post("beat")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def peak_memory_gib(self) -> float:
         """The largest over ranks. A collective."""

@@ -1,24 +1,30 @@
-"""Save the model, read it back, and only then give it its name."""
+"""Save the model and read it back. Once it is saved, only a verdict that it is wrong takes it away."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from finetune.data.chat import MARK, ChatFormat
-from finetune.data.packs import make_pack
+from finetune.data.packs import Pack, make_pack
 from finetune.data.tokenizer import load_tokenizer
-from finetune.files import atomic, remove
+from finetune.errors import GuardError
+from finetune.files import atomic, redact, remove
+from finetune.findings import Finding
 from finetune.guards.proof import probe_examples
 from finetune.guards.saved import check_files, check_outputs
 from finetune.model.build import load_saved, release
 from finetune.model.generate import complete
 from finetune.model.network import Network
-from finetune.model.probe import observe
+from finetune.model.probe import Outputs, observe
 from finetune.model.save import write_model
 from finetune.plan.hardware import GIB
 from finetune.plan.memory import whole_weights_bytes
+from finetune.plan.schema import Execution
 from finetune.run.saved import describe_model
 from finetune.train.context import Context
 from finetune.train.engine import Engine
@@ -37,22 +43,50 @@ def finish(context: Context, engine: Engine) -> None:
     if not context.group.leads:
         return
     remove(context.folder.model)  # from an attempt that was killed between this save and its summary
-    with atomic(context.folder.model) as folder:
+    with atomic(context.folder.model) as folder, context.beating_while_growing(folder):
         stop_ids = write_model(folder, network.model, state, job.files, job.vocabulary, job.is_chat)
         describe_model(folder, job, stop_ids)
-        context.beat()
-        context.enforce(check_files(folder, state, job.files.folder))
+    try:
+        with _keeping_the_model(context, "its files could not be checked"):
+            context.enforce(check_files(context.folder.model, state, job.files.folder, context.beat))
         del state
-        engine.release()
-        if whole_weights_bytes(plan.facts, plan.precision) / GIB > 0.9 * plan.memory.usable_gib:
-            context.tell("note", text="The model does not fit one device, so its files were checked but not run.")
-        elif context.guards("saved_model") or context.config.eval.samples:
-            reloaded, missing = _reload(context, folder)
-            execution = network.execution.uncompiled().replace(recompute=0)
-            tuned = Network(reloaded, plan.facts, execution, context.group.device)
-            tuned.calibrate(tuned)
-            context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, missing, plan.precision.compute))
-            tuned.configure(execution.replace(attention="model"))
+        with _keeping_the_model(context, "it could not be run"):
+            engine.release()
+            _run_saved(context, network.execution, probe, in_memory, stop_ids)
+    except GuardError:
+        remove(context.folder.model)
+        raise
+
+
+@contextmanager
+def _keeping_the_model(context: Context, what: str) -> Iterator[None]:
+    """An error in a check, such as running out of memory, says nothing about the model."""
+    try:
+        yield
+    except GuardError:
+        raise
+    except Exception as error:
+        print(redact(traceback.format_exc()), file=sys.stderr)
+        evidence = redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
+        fix = f'Try it with: finetune generate {context.folder.path} "Your prompt"'
+        context.enforce([Finding("saved_model", f"The model is saved, but {what}.", evidence, fix, fatal=False)])
+
+
+def _run_saved(
+    context: Context, execution: Execution, probe: list[Pack], in_memory: Outputs, stop_ids: list[int]
+) -> None:
+    plan = context.plan
+    if whole_weights_bytes(plan.facts, plan.precision) / GIB > 0.9 * plan.memory.usable_gib:
+        context.tell("note", text="The model does not fit one device, so its files were checked but not run.")
+    elif context.guards("saved_model") or context.config.eval.samples:
+        reloaded, missing = _reload(context, context.folder.model)
+        context.beat()
+        execution = execution.uncompiled().replace(recompute=0)
+        tuned = Network(reloaded, plan.facts, execution, context.group.device)
+        tuned.calibrate(tuned)
+        context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, missing, plan.precision.compute))
+        tuned.configure(execution.replace(attention="model"))
+        with _keeping_the_model(context, "it gave no sample answers"):
             _sample(context, tuned.eval().model, stop_ids)
 
 

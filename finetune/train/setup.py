@@ -82,6 +82,8 @@ def _check_all_reduce(context: Context) -> Iterator[Finding]:
     group, total = context.group, list[float]()
 
     def reduce() -> None:
+        if group.device.type == "cuda":  # every new thread starts on the first card
+            torch.cuda.set_device(group.device)
         values = group.add(torch.full((_ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device))
         total.extend((values.min().item(), values.max().item()))
 

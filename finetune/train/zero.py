@@ -170,7 +170,10 @@ def _differentiate_input(_block: nn.Module, args: tuple[Tensor, ...]) -> None:
 
 
 def _cpu_adam_is_built() -> bool:
-    """It is faster than PyTorch's, but takes minutes to compile, so it is used only where it was built ahead."""
-    from deepspeed.git_version_info import installed_ops
+    """It is faster than PyTorch's, but takes minutes to compile, so it is used only where it was built ahead.
 
-    return bool(installed_ops.get("cpu_adam"))
+    DeepSpeed compiles it again if it was built for another accelerator, as on a machine without a GPU.
+    """
+    from deepspeed import git_version_info as built
+
+    return bool(built.installed_ops.get("cpu_adam") and built.accelerator_name == deepspeed.get_accelerator()._name)

@@ -1,4 +1,7 @@
 import json
+import os
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import finetune
 from finetune.plan.flops import pack_flops
+from scripts import gpu_check
 from tests.support import SYSTEM, engine_for, settings
 
 
@@ -36,13 +40,33 @@ def test_variants_are_compared_on_random_weights(inline):
     assert 0 < result.mfu < 1 and "method=qlora" in str(result)
 
 
-@pytest.mark.slow
-def test_the_gpu_check_runs_in_miniature_with_the_trl_baseline(inline, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    from scripts import gpu_check
+def test_the_gpu_check_writes_as_it_goes_and_outlives_a_failing_check():
+    def raises(_):
+        raise ValueError("no such kernel")
 
-    assert gpu_check.main("result.json", miniature=True)
-    result = json.loads(Path("result.json").read_text())["against_trl"]
+    def crashes(_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def sees_the_others(_):
+        return {"passed": True, "seen": list(json.loads(path.read_text()))}
+
+    def hangs(_):
+        time.sleep(60)
+
+    path = Path("result.json")
+    assert not gpu_check.run([raises, crashes, sees_the_others], path, miniature=True, seconds=60)
+    assert not gpu_check.run([sees_the_others, hangs], path, miniature=True, seconds=0.2)
+    results = json.loads(path.read_text())
+    assert results["sees_the_others"]["seen"] == ["raises", "crashes"]
+    errors = [results[name]["error"] for name in ("raises", "crashes", "hangs")]
+    assert all(map(str.__contains__, errors, ["no such kernel", "code -9", "out of time"]))
+
+
+@pytest.mark.slow
+def test_the_gpu_check_times_both_kernels_and_trl_in_miniature(inline, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    result = gpu_check.against_trl(miniature=True)
+    assert result["passed"] and list(result["variants"]) == ["train.kernels=fused", "train.kernels=plain"]
     assert result["baselines"].keys() == {"trl", "trl_default"}
     for measured in (result, *result["baselines"].values()):
         assert min(measured[key] for key in ("tokens_per_second", "mfu", "peak_memory_gib")) > 0

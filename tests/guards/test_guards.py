@@ -3,6 +3,8 @@
 import errno
 import json
 import shutil
+import threading
+import time
 from collections import namedtuple
 from pathlib import Path
 
@@ -18,7 +20,18 @@ from finetune.model.network import Network
 from finetune.plan import hardware
 from finetune.train import finish, loop, setup, stages
 from finetune.train.engine import Engine
-from tests.support import ROOT, SYSTEM, assert_same_curve, context_for, job_for, settings, steps_of, tiny
+from tests.support import (
+    ROOT,
+    SYSTEM,
+    assert_same_curve,
+    context_for,
+    engine_for,
+    job_for,
+    settings,
+    steps_of,
+    tiny,
+    wait_for,
+)
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -319,3 +332,59 @@ def test_check_runs_the_guards_and_trains_nothing(monkeypatch):
     after_build(monkeypatch, lambda network: network.head.double())
     with pytest.raises(finetune.GuardError, match="lm_head"):
         finetune.check(overrides=settings(), quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("failing", "said"),
+    [("load_saved", "it could not be run"), ("complete", "no sample answers"), ("check_files", "could not be checked")],
+)
+def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, failing, said):
+    def out_of_memory(*_):
+        assert Path("run/model/adapter_model.safetensors").exists(), "a kill here would lose the model"
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(finish, failing, out_of_memory)
+    run = train(eval__samples=1, train__max_steps=1)
+    (finding,) = run.summary["findings"]
+    assert said in finding["what"] and "out of memory" in finding["evidence"]
+    assert run.status == "finished" and load_file(run.model_path / "adapter_model.safetensors")
+
+
+def test_saving_keeps_the_heart_beating(monkeypatch):
+    from finetune.train.checkpoint import save_checkpoint
+
+    context, engine = engine_for(settings(guards__stall_minutes=0.001, guards__skip="rehearsal"))
+    beats = []
+    engine.on_pass = lambda: beats.append(None)
+    save_checkpoint(engine, Path("checkpoint"), "any strategy")
+    assert len(beats) > 3 * len(engine.network.trainable())
+
+    def heard():
+        return [event for event in context.mailbox.collect() if event["kind"] == "beat"]
+
+    heard()
+    with context.beating_while_growing(Path("checkpoint")):
+        wait_for(heard)
+        Path("checkpoint/more").write_text("more")
+        wait_for(heard)
+        time.sleep(0.05)
+        assert not heard(), "a write that hangs must not look alive"
+
+
+def test_the_all_reduce_thread_works_on_its_ranks_own_card(monkeypatch):
+    context, chosen = context_for(job_for(settings())), []
+    context.group.device, full = torch.device("cuda", 3), torch.full
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: chosen.append((device, threading.current_thread())))
+    monkeypatch.setattr(torch, "full", lambda *args, device: full(*args))
+    assert not list(setup._check_all_reduce(context))
+    ((device, thread),) = chosen
+    assert device.index == 3 and thread is not threading.current_thread()
+
+
+def test_running_out_of_memory_on_a_mig_slice_is_recognised(monkeypatch):
+    def assertion(*_):
+        raise RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1016')
+
+    monkeypatch.setattr(Engine, "step", assertion)
+    with pytest.raises(finetune.GuardError, match="ran out of memory"):
+        train()

@@ -96,6 +96,24 @@ def test_the_script_is_sized_from_the_plan_and_text_stays_text():
             finetune.submit(overrides=settings() | {key: value}, dry_run=True)
 
 
+def test_the_warning_leaves_time_to_write_the_checkpoint(monkeypatch, capsys):
+    from finetune.launch import prepare, slurm
+
+    mixtral = finetune.plan("mixtral8x7b_full_zero3")
+    assert 255 < mixtral.memory.checkpoint_gib < 270
+    monkeypatch.setattr(prepare, "plan_with_alternatives", lambda _: mixtral)
+    monkeypatch.setattr(slurm, "check_disk", lambda *_: ())
+
+    def warning(**overrides):
+        script = finetune.submit(overrides=settings(hardware="8xa100_80gb", **overrides), dry_run=True).script
+        return int(script.partition("signal=B:USR1@")[2].split()[0])
+
+    assert 1300 < warning() < 2400 and not capsys.readouterr().err
+    assert warning(slurm__signal_seconds=300) == 300 and "before its checkpoint" in capsys.readouterr().err
+    with pytest.raises(finetune.ConfigError, match="slurm.time"):
+        warning(slurm__time="00:20:00")
+
+
 @pytest.mark.slow
 def test_a_warned_job_saves_requeues_and_finishes_and_a_guards_stop_does_not_requeue(cluster):
     def state(number):

@@ -46,3 +46,18 @@ def test_a_host_file_places_this_machine():
         find_topology(Launch(hostfile="hosts"), {})
     with pytest.raises(finetune.ConfigError, match="launch.address"):
         find_topology(Launch(nodes=2), {})
+
+
+@pytest.mark.slow
+def test_a_node_waits_for_the_others_for_as_long_as_a_download_may_take(monkeypatch):
+    import yaml
+    from torch.distributed import run as torchrun
+
+    from finetune.launch import agent, settings
+    from tests import support
+
+    plan, started = support.job_for(support.settings(launch__processes=2)).plan, []
+    Path("accelerate.yaml").write_text(yaml.safe_dump(settings.accelerate_config(plan, Topology(nodes=2, node_rank=1))))
+    monkeypatch.setattr(torchrun, "run", lambda arguments: started.append(torchrun.config_from_args(arguments)[0]))
+    agent.launch(Path("mailbox"), Path("accelerate.yaml"), 29500)
+    assert int(started[0].rdzv_configs["timeout"]) >= 6 * 3600

@@ -1,7 +1,5 @@
 """Each fast path against the obvious way to compute the same thing."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,8 +7,11 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from finetune.bench.trace import LiveBytes
+from finetune.model.build import release
 from finetune.model.kernels import attention, logits, loss, softmax
 from finetune.model.kernels.layout import Layout
+from finetune.model.load import load_base
+from finetune.plan.installation import has_flash_attn
 from tests import support
 
 PLAIN_HEAD = loss.HeadKernels(functional.linear, softmax.plain)
@@ -79,17 +80,19 @@ def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, 
         return torch.cat(outputs)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
+    monkeypatch.setattr("finetune.model.kernels.layout.KEYS_PER_CALL", 300)
     assert_kernel_matches("varlen", prefix, lengths, window, groups)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kernel", ["sdpa", "varlen", "flash_attn"])
 @pytest.mark.parametrize(("prefix", "window"), [(0, None), (150, None), (0, 40), (150, 140)])
-def test_attention_on_a_gpu(kernel, prefix, window):
+def test_attention_on_a_gpu(monkeypatch, kernel, prefix, window):
     if (kernel != "sdpa" and torch.cuda.get_device_capability() < (8, 0)) or (
-        kernel == "flash_attn" and not find_spec(kernel)
+        kernel == "flash_attn" and not has_flash_attn()
     ):
         pytest.skip(f"{kernel} cannot run here")
+    monkeypatch.setattr("finetune.model.kernels.layout.KEYS_PER_CALL", 400)
     assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
 
 
@@ -159,3 +162,22 @@ def test_the_router_loss_is_the_models_own_and_stays_out_of_the_logged_loss():
     engine.network.configure(engine.network.execution.replace(attention="model"))
     own = engine.network.base(torch.tensor(pack.ids)[None].long(), output_router_logits=True).aux_loss
     assert (objective - logged).item() / len(pack.targets) == pytest.approx(0.5 * own.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["qlora", "lora8bit"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_releasing_a_quantized_model_leaves_none_of_it(kind, method):
+    job = support.job_for(support.settings(kind, method=method))
+    model, _ = load_base(job.files.folder, job.plan.facts, job.plan.precision, torch.device("cpu"))
+
+    def held(value, seen):
+        if id(value) in seen or isinstance(value, type) or not hasattr(value, "__dict__"):
+            return 0
+        seen.add(id(value))
+        own = value.nbytes if isinstance(value, torch.Tensor) and value.numel() > 256 else 0  # or it is a code book
+        parts = [*vars(value).values(), *(getattr(value, "_parameters", {}) | getattr(value, "_modules", {})).values()]
+        return own + sum(held(part, seen) for part in parts)
+
+    assert held(model, set()) > 0
+    release(model)
+    assert held(model, set()) == 0

@@ -6,6 +6,7 @@ import finetune
 from finetune.config.compose import compose
 from finetune.plan.engine import deepspeed_config
 from finetune.plan.hardware import GIB, described, from_reports, host_memory_gib
+from finetune.plan.schema import PLAIN_KERNELS
 from tests.support import settings
 
 PARAMETERS = {
@@ -143,3 +144,43 @@ def test_a_containers_memory_limit_counts():
     Path("cgroup/job/step/memory.max").write_text("max\n")
     Path("membership").write_text("0::/job/step\n")
     assert host_memory_gib(Path("cgroup"), Path("membership")) == 1
+
+
+def test_speed_is_one_modelled_figure():
+    speed = plan("model=qwen2_7b method=lora hardware=1xh100 data.max_length=4096").speed
+    assert (speed.basis, speed.rates, speed.hours) == ("modelled", "assumed", None)
+    assert 15_000 < speed.tokens_per_second < 20_000
+    found = finetune.plan(overrides=settings(train__max_steps=None, train__epochs=3))
+    tokens = 3 * found.workload.examples * found.workload.mean
+    assert found.speed.hours * 3600 * found.speed.tokens_per_second == pytest.approx(tokens)
+    assert found.speed.rates == "measured" and "modelled, from rates measured here" in str(found)
+    assert found.estimated_seconds[0] < found.speed.hours * 3600 < found.estimated_seconds[1]
+
+
+def test_auto_compiles_only_where_the_run_repays_it():
+    short, long = (finetune.plan(overrides=settings(train__max_steps=steps)) for steps in (4, 10**6))
+    assert short.execution.kernels == PLAIN_KERNELS and short.reasons["kernels"].startswith("plain: fusing saves")
+    assert "gated_mlp" in long.execution.kernels
+
+
+def test_without_a_compiler_the_plan_says_so_and_is_plain(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    found = finetune.plan(overrides=settings(train__kernels="fused"))
+    assert found.execution.kernels == PLAIN_KERNELS
+    assert all("a compiler (no-such-compiler)" in text for text in (found.reasons["kernels"], found.notes[0]))
+
+
+def test_pinned_host_memory_is_counted_in_powers_of_two():
+    words = "model=llama31_8b hardware=1xh200 train.batch_size=1 train.recompute=all data.max_length=66000"
+    on, off = (plan(f"{words} train.offload_activations={value}").memory.host_gib for value in ("true", "false"))
+    assert on - off == pytest.approx(32 * 2)  # 0.504 GiB a layer takes a block of 1, and shorter passes add as much
+    offloaded = plan("model=mistral7b hardware=1x4090 method=full strategy=zero3_offload")
+    assert offloaded.memory.host_gib > 1.2 * 24 * offloaded.parameters / GIB
+
+
+def test_a_tensor_too_large_for_bitsandbytes_is_refused():
+    shape = compose(None, {"model": "mixtral8x7b"}).model.shape | {"num_local_experts": 32, "num_hidden_layers": 1}
+    overrides = {"model.shape": shape, "hardware": "1xh200"}
+    for change in ({"method": "qlora"}, {"method": "full", "train.optimizer": "adamw_8bit"}):
+        with pytest.raises(finetune.ConfigError, match="tensor of 3,758,096,384 values"):
+            finetune.plan(overrides=overrides | change)

@@ -9,6 +9,13 @@ from finetune.model.load import load_base
 from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of, tiny
 
 UNPACKABLE = {"gemma2": "soft-capping", "bloom": "ALiBi", "mamba": "recurrent"}
+# Gemma's norms add 1 to their weight, and Granite scales what it adds to the residual stream.
+FUSABLE = {
+    **{kind: {"gated_mlp", "residual_norm", "rotary"} for kind in ("llama", "mistral", "qwen2", "qwen3")},
+    **{kind: {"gated_mlp", "rotary"} for kind in ("gemma", "gemma2", "granite")},
+    **{kind: {"rotary"} for kind in ("gpt_neox", "phi")},
+    "mixtral": {"residual_norm", "rotary"},
+}
 
 
 def gradients(engine, examples):
@@ -24,7 +31,7 @@ def gradients(engine, examples):
 
 def warmed(overrides):
     """After two steps, so that LoRA's B is no longer zero and A has a gradient."""
-    context, engine = engine_for(overrides | {"train.max_grad_norm": 0, "train.lr": 1e-2})
+    context, engine = engine_for(overrides | {"train.max_grad_norm": 0, "train.lr": 1e-2, "train.kernels": "fused"})
     curve(context, engine, 2)
     return context, engine, [context.examples[index] for index in range(6)]
 
@@ -60,14 +67,22 @@ def assert_same(found, expected, rel=1e-4):
         assert (found[1][name] - gradient).norm() <= rel * max(gradient.norm(), largest / 100), name
 
 
+def assert_both_kernels_equal_plain_transformers(context, engine, examples):
+    expected, fused = plain_transformers(context, engine, examples), engine.network.execution
+    for execution in (fused, fused.uncompiled()):
+        engine.network.configure(execution)
+        assert_same(gradients(engine, examples), expected)
+
+
 @pytest.mark.parametrize("kind", SHAPES)
 def test_every_architecture_equals_plain_transformers(kind):
     context, engine, examples = warmed(settings(kind, method="full", data__system=SYSTEM))
     assert engine.network.execution == context.plan.execution, "a fast path fell back"
     assert (context.plan.execution.attention == "model") == (kind in UNPACKABLE)
+    assert set(context.plan.facts.fusable) == FUSABLE.get(kind, set())
     assert UNPACKABLE.get(kind, "") in context.plan.reasons["attention"]
     assert kind in UNPACKABLE or engine.own_packs(examples)[0].prefix > 20
-    assert_same(gradients(engine, examples), plain_transformers(context, engine, examples))
+    assert_both_kernels_equal_plain_transformers(context, engine, examples)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +92,7 @@ def test_every_architecture_equals_plain_transformers(kind):
         *((kind, method, {}) for kind in ("llama", "gpt2", "opt") for method in ("lora", "lora8bit")),
         ("mixtral", "lora8bit", {}),
         *(("mamba", method, {}) for method in ("lora", "qlora")),
+        ("qwen2", "qlora", {"lora.targets": "q_proj,v_proj,up_proj"}),
         ("llama", "lora", {"lora.rslora": True, "lora.targets": "q_proj,down_proj"}),
         *(("llama", method, {"lora.dora": True}) for method in ("lora", "qlora", "lora8bit")),
     ],
@@ -84,7 +100,7 @@ def test_every_architecture_equals_plain_transformers(kind):
 def test_every_method_equals_plain_peft(kind, method, lora):
     context, engine, examples = warmed(settings(kind, method=method) | lora)
     assert engine.network.execution == context.plan.execution
-    assert_same(gradients(engine, examples), plain_transformers(context, engine, examples))
+    assert_both_kernels_equal_plain_transformers(context, engine, examples)
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
@@ -96,6 +112,7 @@ def test_every_method_equals_plain_peft(kind, method, lora):
         {"train.share_prefix": False},
         {"train.recompute": "all"},
         {"train.recompute": 1, "train.offload_activations": True},
+        {"train.kernels": "fused", "train.recompute": "all", "train.offload_activations": True},
         {"guards.skip": "rehearsal"},
     ],
     ids=str,
@@ -115,9 +132,11 @@ def test_sliced_mlps_equal_whole_ones(kind):
 
 
 @pytest.mark.parametrize(("precision", "noise"), [("bf16", 0.03), ("fp16", 0.004)])
-def test_16_bit_runs_follow_fp32(precision, noise):
-    found = curve(*engine_for(settings(precision=precision)))
-    assert_same_curve(found, curve(*engine_for(settings())), rel=noise)
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_16_bit_runs_follow_fp32(kernels, precision, noise):
+    context, engine = engine_for(settings(precision=precision, train__kernels=kernels))
+    assert engine.network.execution == context.plan.execution
+    assert_same_curve(curve(context, engine), curve(*engine_for(settings())), rel=noise)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])

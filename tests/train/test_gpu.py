@@ -15,8 +15,9 @@ TOLERANCE = {"fp32": 2e-3, "fp16": 0.02, "auto": 0.05}
 LEAN = {"train.optimizer": "adamw_8bit", "train.recompute": "all", "train.offload_activations": True}
 
 
-def assert_learns_as_on_a_cpu(overrides, precision, rel=None):
-    context, engine = engine_for(overrides | ON_GPU | {"precision": precision})
+def assert_learns_as_on_a_cpu(overrides, precision, rel=None, kernels="plain"):
+    context, engine = engine_for(overrides | ON_GPU | {"precision": precision, "train.kernels": kernels})
+    assert ("softmax" in context.plan.execution.kernels) == (kernels == "fused"), context.plan.reasons["kernels"]
     assert (engine.network.device.type, engine.network.execution) == ("cuda", context.plan.execution)
     assert_same_curve(curve(context, engine), curve(*engine_for(overrides)), rel or TOLERANCE[precision])
 
@@ -25,6 +26,15 @@ def assert_learns_as_on_a_cpu(overrides, precision, rel=None):
 @pytest.mark.parametrize(("precision", "change"), [("fp32", {}), ("auto", {}), ("fp16", LEAN)])
 def test_every_method_and_precision(method, precision, change):
     assert_learns_as_on_a_cpu(settings(method=method, data__system=SYSTEM) | change, precision)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "precision", "change"),
+    [("qwen2", "qlora", "auto", {}), ("llama", "lora", "fp16", LEAN), ("qwen3", "full", "auto", {})],
+)
+def test_fused_kernels(kind, method, precision, change):
+    overrides = settings(kind, method=method, data__system=SYSTEM) | change
+    assert_learns_as_on_a_cpu(overrides, precision, kernels="fused")
 
 
 @pytest.mark.parametrize("kind", SHAPES)

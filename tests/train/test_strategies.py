@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
 STRATEGIES = ("ddp", "zero2", "zero3", "zero3_offload")
 # Eleven rows in steps of five: the third step has one example for two ranks, and small packs make passes unequal.
 UNEVEN = {"train.pack_tokens": 70, "train.weight_decay": 0.1}
+FUSED = {"train.kernels": "fused"}
 CASES = {
     f"{strategy}-{method}": ("llama", {"strategy": strategy, "method": method})
     for strategy in STRATEGIES
@@ -43,6 +44,10 @@ CASES = {
     "zero3-dora-4bit": ("llama", {"strategy": "zero3", "lora.dora": True, "method": "qlora"}),
     "zero3-unpacked": ("gemma2", {"strategy": "zero3", "method": "full", "train.recompute": 1}),
     "zero3-head-bias": ("phi", {"strategy": "zero3", "method": "full"}),
+    "zero3-fused-qlora": ("qwen2", FUSED | {"strategy": "zero3", "method": "qlora", "train.recompute": 1}),
+    "zero3-fused-full": ("llama", FUSED | {"strategy": "zero3", "method": "full"}),
+    "zero2-fused": ("llama", FUSED | {"strategy": "zero2"}),
+    "ddp-fused-bf16": ("llama", FUSED | {"strategy": "ddp", "precision": "bf16"}),
     "zero3-gpt2": ("gpt2", {"strategy": "zero3"}),
     "zero3-8bit-adam": ("llama", {"strategy": "zero3", "method": "full", "train.optimizer": "adamw_8bit"}),
     "zero2-8bit-adam": ("llama", {"strategy": "zero2", "train.optimizer": "adamw_8bit"}),

@@ -50,6 +50,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window:
     sizes = [end - start for start, end, _ in layout.segments]
     queries, keys, values = (tensor.transpose(0, 1).unsqueeze(0).split(sizes, 2) for tensor in (q, k, v))
 
+    for own in (*keys[1:], *values[1:]) if layout.prefix else ():
+        if own.requires_grad:  # its gradient is a slice, which would keep that of its copy of the prefix alive
+            own.register_hook(torch.clone)
+
     def after_prefix(own_q: Tensor, own_k: Tensor, own_v: Tensor, prefix_k: Tensor, prefix_v: Tensor) -> Tensor:
         seen_k, seen_v = torch.cat([prefix_k, own_k], 2), torch.cat([prefix_v, own_v], 2)
         return _sdpa_on_one(own_q, seen_k, seen_v, layout, scale, window)
