@@ -28,6 +28,7 @@ from finetune.model.kernels.loss import LogitTransform
 # Qwen2-7B, with 4,096 tokens.
 ROWS, HIDDEN, MLP, VOCABULARY = 4096, 3584, 18944, 152064
 CAPABILITIES = (75, 86, 90, 120)
+WITHOUT_A_CARD = {"force_disable_caches": True, "joint_graph_constant_folding": False}
 H100 = SimpleNamespace(
     name="H100", major=9, minor=0, multi_processor_count=132, regs_per_multiprocessor=65536, warp_size=32,
     max_threads_per_multi_processor=2048, max_threads_per_block=1024, total_memory=80 << 30, L2_cache_size=50 << 20,
@@ -75,7 +76,7 @@ def generate(region, arguments):
         tensors = [fake(each) for each in arguments if isinstance(each, list)]
     graph = make_fx(call, tracing_mode="symbolic")(*tensors)
     with patch.object(GraphLowering, "compile_to_module", stop), suppress(Generated):
-        torch._inductor.compile(graph, tensors, options=OPTIONS | {"force_disable_caches": True})
+        torch._inductor.compile(graph, tensors, options=OPTIONS | WITHOUT_A_CARD)
     return sources[0]
 
 
@@ -102,6 +103,7 @@ def pretend_there_is_a_card(stack):
         stack.enter_context(patch.object(torch.cuda, name, return_value=answer))
         stack.enter_context(patch.object(CudaInterface, name, return_value=answer, create=True))
     stack.enter_context(patch.object(CudaInterface.Worker, "get_device_properties", return_value=H100))
+    stack.enter_context(patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"))
     stack.enter_context(patch("torch._inductor.scheduler.has_triton", return_value=True))
     stack.enter_context(patch("torch.utils._triton.triton_hash_with_backend", return_value="no card"))
 

@@ -50,21 +50,25 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window:
     sizes = [end - start for start, end, _ in layout.segments]
     queries, keys, values = (tensor.transpose(0, 1).unsqueeze(0).split(sizes, 2) for tensor in (q, k, v))
 
-    for own in (*keys[1:], *values[1:]) if layout.prefix else ():
-        if own.requires_grad:  # its gradient is a slice, which would keep that of its copy of the prefix alive
-            own.register_hook(torch.clone)
-
     def after_prefix(own_q: Tensor, own_k: Tensor, own_v: Tensor, prefix_k: Tensor, prefix_v: Tensor) -> Tensor:
         seen_k, seen_v = torch.cat([prefix_k, own_k], 2), torch.cat([prefix_v, own_v], 2)
         return _sdpa_on_one(own_q, seen_k, seen_v, layout, scale, window)
 
     outputs = [
-        _rebuilding(after_prefix, layout)(own_q, own_k, own_v, keys[0], values[0])
+        _rebuilding(after_prefix, layout)(own_q, _apart(own_k), _apart(own_v), keys[0], values[0])
         if segment.prefix
         else _sdpa_on_one(own_q, own_k, own_v, layout, scale, window)
         for segment, own_q, own_k, own_v in zip(layout.segments, queries, keys, values, strict=True)
     ]
     return torch.cat(outputs)
+
+
+def _apart(own: Tensor) -> Tensor:
+    """Its gradient is a slice, which unless it is copied at once keeps that of its copy of the prefix alive."""
+    own = own.view_as(own)
+    if own.requires_grad:
+        own.register_hook(torch.clone)
+    return own
 
 
 def _sdpa_on_one(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
@@ -74,7 +78,7 @@ def _sdpa_on_one(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, 
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     last, outputs = k.shape[2] - q.shape[2], []
     if not last and window is None:
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[0].transpose(0, 1)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).squeeze(0).transpose(0, 1)
     for part in q.split(_MASKED_QUERIES, 2):
         first, last = max(0, last - window + 1) if window else 0, last + part.shape[2]
         shape = (part.shape[2], last - first, window)
@@ -82,7 +86,7 @@ def _sdpa_on_one(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, 
             layout.masks[shape] = q.new_zeros(shape[:2]).masked_fill_(~visible(*shape, q.device), -torch.inf)
         seen = k[:, :, first:last], v[:, :, first:last]
         outputs.append(functional.scaled_dot_product_attention(part, *seen, layout.masks[shape], scale=scale))
-    return (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0])[0].transpose(0, 1)
+    return (torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]).squeeze(0).transpose(0, 1)
 
 
 def _variable_length(
