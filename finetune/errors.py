@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
+from importlib import metadata
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemoryError|can't allocate memory|^MemoryError|ALLOC_FAILED"
@@ -82,3 +84,11 @@ def missing_extra(feature: str, extra: str) -> UsageError:
         f"{feature} needs a package that is not installed.",
         f"In your checkout, run: pip install -c constraints.txt '.[{extra}]'",
     )
+
+
+def refuse_if_replaced(package: str) -> None:
+    """An install in a notebook replaces the files under a loaded package, whose next import then fails obscurely."""
+    loaded = getattr(sys.modules.get(package), "__version__", None)
+    if loaded and loaded != (installed := metadata.version(package)):
+        what = f"{package} {installed} was installed after this Python had imported {loaded}."
+        raise UsageError(what, f"Restart Python (in Colab: Runtime, Restart session), or install {package}=={loaded}.")

@@ -84,6 +84,8 @@ def cuda_tests(selection):
     options = ["-q", "-m", "cuda", "-k", selection, "-n", str(min(cores - 2, 12) if cores > 3 else 0), "--timeout=200"]
     command = [sys.executable, "-m", "pytest", *options, "tests/train/test_gpu.py", "tests/model/test_kernels.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode == 0 and " passed" not in done.stdout:
+        return {"skipped": "every test was skipped, as there is no GPU"}
     return {"passed": done.returncode == 0, "output": (done.stdout + done.stderr)[-100_000:]}
 
 

@@ -1,11 +1,13 @@
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT, settings
+import finetune
+from tests.support import ROOT, pairs, settings
 
 INTERRUPTED = """
 import os, signal
@@ -32,3 +34,27 @@ def test_the_colab_notebook_runs_in_a_real_kernel(monkeypatch):
     assert all(shown in html for shown in ("It fits.", "⟦", "<progress value=4 max=4>", "exact match", "Finished"))
     assert "130 1\n" in [output.get("text") for output in outputs]
     assert Path("my-model/model.safetensors").exists()
+
+
+def test_the_install_cell_leaves_the_loaded_pyarrow_in_place():
+    import pyarrow
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    (cell,) = (each for each in nbformat.read(ROOT / "examples/colab.ipynb", 4).cells if "%pip" in each.source)
+    installs, names = [], {}
+    shell = SimpleNamespace(run_line_magic=lambda _, line: installs.append(line.format(**names)))
+    names["get_ipython"] = lambda: shell
+    exec(TransformerManager().transform_cell(cell.source), names)
+    assert "finetune-launcher" in installs[0] and installs[-1].endswith(f" pyarrow=={pyarrow.__version__}")
+
+
+def test_a_pyarrow_that_was_upgraded_under_the_notebook_is_named(monkeypatch):
+    import pandas
+    import pyarrow
+
+    pandas.DataFrame(pairs()).to_parquet("rows.parquet")
+    monkeypatch.setattr(pyarrow, "__version__", "23.0.0")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for path in ("rows.parquet", "someone/rows"):
+        with pytest.raises(finetune.UsageError, match="(?s)had imported 23.0.0.*Restart"):
+            finetune.data(overrides=settings(data__path=path))

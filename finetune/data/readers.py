@@ -15,6 +15,7 @@ from finetune.data.decoding import detect_encoding, open_bytes, open_text
 from finetune.data.jsonfiles import looks_like_json, read_json_rows
 from finetune.data.records import Document, Malformed, Note, Record, Row
 from finetune.data.shapes import known_names, names_columns
+from finetune.errors import refuse_if_replaced
 
 _HEAD = 1 << 18
 _STRETCH = 1 << 21
@@ -88,6 +89,7 @@ def _read_zip(file: BinaryIO, source: Source, note: Note) -> Iterator[Row]:
 
 
 def _read_arrow(file: BinaryIO, parquet: bool) -> Iterator[Record]:
+    refuse_if_replaced("pyarrow")
     import pyarrow
     import pyarrow.parquet
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from finetune.config.schema import Source
 from finetune.data.records import Note
-from finetune.errors import DataError, nearest, suggest
+from finetune.errors import DataError, nearest, refuse_if_replaced, suggest
 from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
 from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
 
@@ -113,6 +113,7 @@ def _hub_files(name: str, source: Source) -> list[Path]:
 
 def _split_files(name: str, source: Source) -> list[str]:
     """`datasets` knows the Hub's layout. The files are then read by our readers, which leave values as typed."""
+    refuse_if_replaced("pyarrow")
     import datasets
 
     datasets.disable_progress_bars()
