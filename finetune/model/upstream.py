@@ -52,6 +52,16 @@ def keep_8bit_scales(model: Any) -> None:
             module.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "CB", None))
 
 
+@contextmanager
+def keeping_the_weight(layer: Any) -> Iterator[None]:
+    """It swaps a 4-bit weight too, for a copy that ZeRO-3 does not know."""
+    weight = layer.weight
+    try:
+        yield
+    finally:
+        layer.weight = weight
+
+
 def skip_deepspeed_shm_build() -> None:
     """DeepSpeed compiles a shared-memory op at every cold start on a CPU, and a killed build stalls the next run."""
     import deepspeed

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from finetune.model.quantized import dense_weight, is_quantized
+from finetune.model.upstream import keeping_the_weight
 
 
 def sites(model: nn.Module) -> list[nn.Module]:
@@ -45,7 +46,8 @@ def plain(layer: Any, x: Tensor) -> Any:
     bitsandbytes' forward is no reference for an 8-bit layer, since it quantizes the activations too.
     """
     if not is_quantized(layer):
-        return type(layer).forward(layer, x)
+        with keeping_the_weight(layer.base_layer):
+            return type(layer).forward(layer, x)
     return checkpoint(lambda x: functional.linear(x, dense_weight(layer, x.dtype), layer.bias), x, use_reentrant=False)
 
 
