@@ -14,15 +14,15 @@ from finetune.api import bench, check, data, doctor, eval, export, fetch, genera
 from finetune.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
 
 if TYPE_CHECKING:
+    from finetune.infer.run import Run
     from finetune.plan.schema import Plan
-    from finetune.run.result import Run
 
 __all__ = [
     "ConfigError", "DataError", "FinetuneError", "GuardError", "Plan", "Run", "Stopped", "UsageError", "bench", "check",
     "data", "doctor", "eval", "export", "fetch", "generate", "plan", "recipes", "submit", "sweep", "train",
 ]  # fmt: skip
 
-_HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.run.result"}
+_HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.infer.run"}
 
 
 def __getattr__(name: str) -> Any:

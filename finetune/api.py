@@ -10,14 +10,14 @@ if TYPE_CHECKING:
     from finetune.bench.result import Benchmark
     from finetune.config.schema import Config
     from finetune.data.report import DataReport
+    from finetune.exporters.result import Export
     from finetune.findings import Finding
     from finetune.guards.doctor import Diagnosis
+    from finetune.infer.run import Run
+    from finetune.infer.scores import Evaluation
     from finetune.launch.slurm import Submission
     from finetune.launch.sweep import Sweep
     from finetune.plan.schema import Plan
-    from finetune.run.evaluation import Evaluation
-    from finetune.run.exported import Export
-    from finetune.run.result import Run
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any]
@@ -135,11 +135,11 @@ def submit(
 def eval(run: Run | Location, *, data: Any = None, overrides: Overrides | None = None) -> Evaluation:
     """Loss and exact match, tuned beside base, on the held-out split or on `data`."""
     from finetune.config.keys import flatten
-    from finetune.run.result import existing_folder
+    from finetune.infer.run import existing_folder
 
     folder, given = existing_folder(_run(run)), flatten(_with_data(data, overrides), "")
-    from finetune.run.evaluate import evaluate
-    from finetune.run.tuned import Tuned
+    from finetune.infer.evaluate import evaluate
+    from finetune.infer.tuned import Tuned
 
     return evaluate(Tuned(folder), given)
 
@@ -159,10 +159,10 @@ def export(
     public: bool = False,
 ) -> Export:
     """A model to serve: `merged` or `gguf`. `push` names a Hub repository, which is private unless `public`."""
-    from finetune.run.result import existing_folder
+    from finetune.infer.run import existing_folder
 
     folder = existing_folder(_run(run))
-    from finetune.run import export as exporting
+    from finetune.exporters import export as exporting
 
     return exporting.export(folder, format, to, quantize, push, public)
 
@@ -196,6 +196,6 @@ def _with_data(data: Any, overrides: Overrides | None) -> Overrides:
 
 
 def _run(run: Run | Location) -> Run:
-    from finetune.run.result import Run
+    from finetune.infer.run import Run
 
     return run if isinstance(run, Run) else Run(run)

@@ -70,10 +70,10 @@ def _submit(arguments: Namespace) -> Any:
 
 
 def _generate(arguments: Namespace) -> None:
-    from finetune.run.result import Run, existing_folder
+    from finetune.infer.run import Run, existing_folder
 
     folder = existing_folder(Run(arguments.run))
-    from finetune.run.tuned import Tuned
+    from finetune.infer.tuned import Tuned
 
     tuned, messages = Tuned(folder), list[dict[str, Any]]()
     model = tuned.load()

@@ -16,6 +16,7 @@ from finetune.files import remove, write_json, write_text
 from finetune.findings import Finding, enforce
 from finetune.guards.preflight import check_disk, versions
 from finetune.hub import fetch_weights
+from finetune.infer.run import Run, describe
 from finetune.launch.diagnosis import diagnose, ran_out_of_memory
 from finetune.launch.prepare import Prepared, prepare, topology_of
 from finetune.launch.progress import Reporter
@@ -27,7 +28,6 @@ from finetune.run import checkpoints
 from finetune.run.folder import FORMAT, RunFolder
 from finetune.run.job import Event, Job
 from finetune.run.report import write_report
-from finetune.run.result import Run, describe
 
 Callback = Callable[[dict[str, Any]], object]
 

@@ -25,7 +25,7 @@ from finetune.model.save import write_model
 from finetune.plan.hardware import GIB
 from finetune.plan.memory import whole_weights_bytes
 from finetune.plan.schema import Execution
-from finetune.run.saved import describe_model
+from finetune.run.model_card import describe_model
 from finetune.train.context import Context
 from finetune.train.engine import Engine
 

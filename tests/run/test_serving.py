@@ -61,7 +61,7 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
     import io
 
     from finetune.cli.main import main
-    from finetune.run import tuned
+    from finetune.infer import tuned
 
     memorised()
     prompts, complete = [], tuned.complete
@@ -75,7 +75,7 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
 
 
 def test_a_long_evaluation_shows_life_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr("finetune.run.evaluate._QUIET_SECONDS", 0)
+    monkeypatch.setattr("finetune.infer.evaluate._QUIET_SECONDS", 0)
     finetune.eval(train(), data=FACTS)
     assert "Base: answers, batch 1 of 1" in capsys.readouterr().err
 
@@ -177,8 +177,8 @@ def llama(program, *arguments):
 
 
 def assert_llama_cpp_agrees(run, path, question):
+    from finetune.infer.tuned import Tuned
     from finetune.run.folder import RunFolder
-    from finetune.run.tuned import Tuned
 
     tuned = Tuned(RunFolder(run.path))
     prompt = tuned.prompt([{"role": "user", "content": question}])

@@ -15,10 +15,10 @@ import torch
 from numpy.typing import NDArray
 
 from finetune.errors import FinetuneError, UsageError, missing_extra
+from finetune.exporters.gguf_vocabulary import CONVERTER, add_vocabulary
+from finetune.infer.tuned import Tuned
 from finetune.model.shards import Checkpoint, as_array
 from finetune.model.structure import load_config
-from finetune.run.gguf_vocabulary import CONVERTER, add_vocabulary
-from finetune.run.tuned import Tuned
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _WRITTEN_DIRECTLY = ("f16", "q8_0")

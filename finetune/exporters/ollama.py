@@ -6,7 +6,7 @@ import json
 import re
 
 from finetune.data.chat import MARK
-from finetune.run.tuned import Tuned
+from finetune.infer.tuned import Tuned
 
 
 def modelfile(tuned: Tuned, gguf_name: str) -> str:

@@ -22,13 +22,13 @@ from finetune.files import digest, write_text
 from finetune.findings import enforce
 from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.hub import ModelFiles
+from finetune.infer.scores import Evaluation
+from finetune.infer.tuned import Tuned
 from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import observe
 from finetune.plan.choose import attention_kernel
 from finetune.plan.schema import PLAIN_KERNELS
-from finetune.run.evaluation import Evaluation
-from finetune.run.tuned import Tuned
 
 _EXAMPLES_PER_PASS = 64
 _TOKENS_PER_BATCH = 16384

@@ -21,7 +21,7 @@ from finetune.model.structure import silence_libraries
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder
-from finetune.run.saved import SavedModel
+from finetune.run.model_card import SavedModel
 
 
 class Tuned:

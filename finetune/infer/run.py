@@ -48,14 +48,14 @@ class Run(Displayable):
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
-        from finetune.run.tuned import Tuned
+        from finetune.infer.tuned import Tuned
 
         tuned = Tuned(existing_folder(self))
         return tuned.load(), tuned.tokenizer
 
     def generate(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256, base: bool = False) -> str:
         """The greedy answer to a prompt or a list of messages; with `base`, that of the model before training."""
-        from finetune.run.tuned import Tuned
+        from finetune.infer.tuned import Tuned
 
         tuned = Tuned(existing_folder(self))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

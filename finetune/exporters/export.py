@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from finetune.errors import FinetuneError, UsageError
+from finetune.exporters.gguf import refuse_unsupported, write_gguf
+from finetune.exporters.merged import write_merged
+from finetune.exporters.ollama import modelfile
+from finetune.exporters.result import Export
 from finetune.files import atomic, redact, remove, write_text
+from finetune.infer.tuned import Tuned
 from finetune.plan.hardware import GIB
-from finetune.run.exported import Export
 from finetune.run.folder import RunFolder
-from finetune.run.gguf import refuse_unsupported, write_gguf
-from finetune.run.merged import write_merged
-from finetune.run.ollama import modelfile
-from finetune.run.tuned import Tuned
 
 
 def export(

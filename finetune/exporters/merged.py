@@ -9,7 +9,9 @@ import torch
 
 from finetune.data.sources import SAMPLE
 from finetune.errors import GuardError
+from finetune.exporters.result import Export
 from finetune.files import read_json, write_text
+from finetune.infer.tuned import Tuned
 from finetune.model.build import load_saved, release
 from finetune.model.dtypes import TORCH
 from finetune.model.merge import Merger
@@ -18,8 +20,6 @@ from finetune.model.shards import Checkpoint, write_checkpoint
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import BYTES, comparison_precision, merged_dtype
-from finetune.run.exported import Export
-from finetune.run.tuned import Tuned
 
 _WORST_LAYER, _WORST_OUTPUT = 0.02, 0.25
 _PROBE_TOKENS = 96

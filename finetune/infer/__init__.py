@@ -1,0 +1,1 @@
+"""A tuned model at work: loaded, asked and scored."""
