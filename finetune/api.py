@@ -44,7 +44,7 @@ def train(
 def plan(recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None) -> Plan:
     """What would run, and whether it fits. Needs no weights and no GPU."""
     config = _config(recipe, data, overrides)
-    from finetune.launch.prepare import plan_only, topology_of
+    from finetune.prepare.pipeline import plan_only, topology_of
 
     return plan_only(config, topology_of(config))
 
@@ -59,7 +59,7 @@ def data(
 ) -> DataReport:
     """What the model will see, with `show` examples spelt out. Needs only the tokenizer."""
     config = _config(recipe, data, overrides)
-    from finetune.launch.preview import preview
+    from finetune.prepare.preview import preview
 
     return preview(config, dump, show)
 
@@ -77,7 +77,7 @@ def check(
 def fetch(recipe: Location | None = None, *, data: Any = None, overrides: Overrides | None = None) -> None:
     """Download and tokenize all that the job needs, so that it can run with `HF_HUB_OFFLINE=1`."""
     config = _config(recipe, data, overrides)
-    from finetune.launch.preview import fetch_all
+    from finetune.prepare.preview import fetch_all
 
     fetch_all(config)
 

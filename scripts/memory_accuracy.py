@@ -13,13 +13,13 @@ from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config import recipes
 from finetune.config.compose import compose
 from finetune.files import bundled
-from finetune.launch.model import facts_of
 from finetune.model import structure
 from finetune.plan.choose import make_plan
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import GIB, described
 from finetune.plan.memory import MemoryModel
 from finetune.plan.problem import Problem
+from finetune.prepare.model_source import facts_of
 
 
 def planned(overrides, tokens, shape=(), card="1xh200"):

@@ -11,13 +11,13 @@ from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config.compose import compose
 from finetune.data.examples import Order
 from finetune.data.packs import deal
-from finetune.launch.model import facts_of
-from finetune.launch.prepare import prepare
-from finetune.launch.topology import Topology
 from finetune.model.structure import silence_libraries
 from finetune.plan.choose import make_plan
 from finetune.plan.hardware import GIB, described
 from finetune.plan.problem import Problem
+from finetune.prepare.model_source import facts_of
+from finetune.prepare.pipeline import prepare
+from finetune.prepare.topology import Topology
 
 STEPS = 8
 

@@ -18,9 +18,9 @@ from filelock import FileLock
 from finetune.config.compose import compose
 from finetune.errors import FinetuneError
 from finetune.files import atomic, cache_folder, digest
-from finetune.launch.prepare import prepare
-from finetune.launch.ranks import Ending
-from finetune.launch.topology import Topology
+from finetune.launch.processes.ranks import Ending
+from finetune.prepare.pipeline import prepare
+from finetune.prepare.topology import Topology
 from finetune.run.job import Mailbox
 
 ROOT = Path(__file__).parent.parent

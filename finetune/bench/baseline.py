@@ -12,9 +12,9 @@ from typing import Any
 from finetune.bench.result import Trial
 from finetune.errors import FinetuneError
 from finetune.hub import fetch_weights
+from finetune.launch.processes.settings import environment
 from finetune.launch.progress import Reporter
-from finetune.launch.settings import environment
-from finetune.launch.topology import Topology
+from finetune.prepare.topology import Topology
 from finetune.run.job import Job
 
 

@@ -11,11 +11,11 @@ from finetune.bench import baseline as trl
 from finetune.bench.result import Benchmark, Measurement, Trial
 from finetune.config.schema import Config
 from finetune.errors import ConfigError, missing_extra
-from finetune.launch.model import random_weights_of, shape_of
-from finetune.launch.prepare import Prepared, prepare, topology_of
 from finetune.launch.progress import Reporter
 from finetune.launch.training import Session, launch_aside
 from finetune.plan.schema import PLAIN_KERNELS, Plan
+from finetune.prepare.model_source import random_weights_of, shape_of
+from finetune.prepare.pipeline import Prepared, prepare, topology_of
 
 WARM_UP = 2
 

@@ -1,1 +1,1 @@
-"""What the parent process does: prepare a job, start its ranks and watch them."""
+"""Start a prepared job and watch it: here, as a sweep, or through SLURM."""

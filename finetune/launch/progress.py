@@ -12,7 +12,7 @@ from rich.text import Text
 
 from finetune.display import duration, fields, printable
 from finetune.findings import Finding
-from finetune.launch.prepare import Prepared
+from finetune.prepare.pipeline import Prepared
 from finetune.run.job import Event
 
 _PHASES = {"loading": "Loading the model", "rehearsing": "Rehearsing", "saving": "Saving the model and reading it back"}

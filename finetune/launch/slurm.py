@@ -22,11 +22,11 @@ from finetune.files import cache_folder, write_text
 from finetune.findings import enforce
 from finetune.guards.preflight import check_disk, check_versions
 from finetune.hub import fetch_weights
-from finetune.launch.prepare import prepare
 from finetune.launch.progress import Reporter
-from finetune.launch.topology import Topology
 from finetune.plan.hardware import cores
 from finetune.plan.schema import Plan
+from finetune.prepare.pipeline import prepare
+from finetune.prepare.topology import Topology
 from finetune.run.folder import RunFolder
 from finetune.run.job import Job
 

@@ -17,13 +17,13 @@ from finetune.findings import Finding, enforce
 from finetune.guards.preflight import check_disk, versions
 from finetune.hub import fetch_weights
 from finetune.infer.run import Run, describe
-from finetune.launch.diagnosis import diagnose, ran_out_of_memory
-from finetune.launch.prepare import Prepared, prepare, topology_of
+from finetune.launch.processes.diagnosis import diagnose, ran_out_of_memory
+from finetune.launch.processes.ranks import run_ranks
 from finetune.launch.progress import Reporter
-from finetune.launch.ranks import run_ranks
-from finetune.launch.topology import Topology
 from finetune.plan.choose import tightened
 from finetune.plan.schema import Execution, Plan
+from finetune.prepare.pipeline import Prepared, prepare, topology_of
+from finetune.prepare.topology import Topology
 from finetune.run import checkpoints
 from finetune.run.folder import FORMAT, RunFolder
 from finetune.run.job import Event, Job

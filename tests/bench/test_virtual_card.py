@@ -10,7 +10,6 @@ from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config.compose import compose
 from finetune.data.examples import Example
 from finetune.data.packs import make_pack
-from finetune.launch.model import facts_of
 from finetune.model.kernels.layout import Layout
 from finetune.model.network import Network
 from finetune.plan.choose import make_plan
@@ -19,6 +18,7 @@ from finetune.plan.hardware import GIB, cards, described
 from finetune.plan.problem import Problem
 from finetune.plan.schema import FUSED_KERNELS
 from finetune.plan.speed import Pass, SpeedModel
+from finetune.prepare.model_source import facts_of
 
 LAYERS = 2
 

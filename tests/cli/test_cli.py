@@ -71,8 +71,8 @@ def test_usage_errors_exit_2(capsys, arguments, said):
 
 def test_a_gpu_recipe_without_a_gpu_names_the_alternatives_and_on_other_gpus_replans(monkeypatch):
     from finetune.config.compose import compose
-    from finetune.launch import prepare
     from finetune.plan.hardware import described, this_cpu
+    from finetune.prepare import pipeline as prepare
 
     monkeypatch.setattr(prepare, "detect", lambda **_: this_cpu())
     with pytest.raises(finetune.UsageError, match="(?s)no GPU.*miniature=true.*finetune plan"):

@@ -1,7 +1,7 @@
 import pytest
 
 from finetune.config.compose import compose
-from finetune.launch.prepare import read_data
+from finetune.prepare.pipeline import read_data
 from tests.support import tiny
 
 

@@ -97,7 +97,8 @@ def test_the_script_is_sized_from_the_plan_and_text_stays_text():
 
 
 def test_the_warning_leaves_time_to_write_the_checkpoint(monkeypatch, capsys):
-    from finetune.launch import prepare, slurm
+    from finetune.launch import slurm
+    from finetune.prepare import pipeline as prepare
 
     mixtral = finetune.plan("mixtral8x7b_full_zero3")
     assert 255 < mixtral.memory.checkpoint_gib < 270

@@ -5,7 +5,7 @@ import pytest
 
 import finetune
 from finetune.config.schema import Launch
-from finetune.launch.topology import Topology, find_topology
+from finetune.prepare.topology import Topology, find_topology
 
 MEETING = {"MASTER_ADDR": "head", "MASTER_PORT": "7"}
 SLURM = {
@@ -53,7 +53,7 @@ def test_a_node_waits_for_the_others_for_as_long_as_a_download_may_take(monkeypa
     import yaml
     from torch.distributed import run as torchrun
 
-    from finetune.launch import agent, settings
+    from finetune.launch.processes import agent, settings
     from tests import support
 
     plan, started = support.job_for(support.settings(launch__processes=2)).plan, []

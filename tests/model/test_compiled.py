@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._inductor.graph import GraphLowering
 
-from finetune.launch.settings import environment
-from finetune.launch.topology import Topology
+from finetune.launch.processes.settings import environment
 from finetune.model.kernels import registry, rotary
 from finetune.model.kernels.compiled import Region
+from finetune.prepare.topology import Topology
 from tests.support import SYSTEM, assert_same_curve, curve, engine_for, job_for, settings
 
 

@@ -9,10 +9,10 @@ import pytest
 import finetune
 from finetune.config.compose import compose
 from finetune.guards import doctor
-from finetune.launch.prepare import plan_only
-from finetune.launch.topology import Topology
 from finetune.plan import hardware, installation
 from finetune.plan.hardware import GIB, described, detect
+from finetune.prepare.pipeline import plan_only
+from finetune.prepare.topology import Topology
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 

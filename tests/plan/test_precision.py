@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.config.compose import compose
-from finetune.launch.model import facts_of
 from finetune.plan.hardware import cards, described, this_cpu
 from finetune.plan.precision import Precision, plan_precision
+from finetune.prepare.model_source import facts_of
 from tests.support import curve, engine_for, settings, tiny
 
 DEVICES = [*map(described, cards()), this_cpu().replace(native_bf16=True), this_cpu().replace(native_bf16=False)]

@@ -13,8 +13,8 @@ import pytest
 import finetune
 from finetune.config.compose import compose
 from finetune.files import read_json, write_json
-from finetune.launch.prepare import prepare
-from finetune.launch.topology import Topology
+from finetune.prepare.pipeline import prepare
+from finetune.prepare.topology import Topology
 from finetune.run import identity
 from tests.support import assert_same_curve, steps_of
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.hub import weight_files
-from finetune.launch.settings import environment
-from finetune.launch.topology import Topology
+from finetune.launch.processes.settings import environment
+from finetune.prepare.topology import Topology
 from finetune.run.checkpoints import optimizer_layout
 from tests.support import ROOT, SYSTEM, assert_same_curve, curve, engine_for, job_for, settings, tiny
 

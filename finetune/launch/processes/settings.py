@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from finetune.files import cache_folder, write_json, write_text
-from finetune.launch.topology import Topology
 from finetune.plan.engine import deepspeed_config
 from finetune.plan.hardware import cores
 from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
+from finetune.prepare.topology import Topology
 from finetune.run.job import Job
 
 _RENDEZVOUS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -32,7 +32,7 @@ def command(job: Job, topology: Topology, mailbox: Path) -> list[str]:
         return ["finetune.train.rank", str(mailbox)]
     path = folder / ("accelerate.yaml" if topology.leads else f"accelerate-node{topology.node_rank}.yaml")
     write_text(path, yaml.safe_dump(accelerate_config(job.plan, topology)))
-    return ["finetune.launch.agent", str(mailbox), str(path)]
+    return ["finetune.launch.processes.agent", str(mailbox), str(path)]
 
 
 def accelerate_config(plan: Plan, topology: Topology) -> dict[str, Any]:

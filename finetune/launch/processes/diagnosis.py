@@ -9,7 +9,7 @@ from pathlib import Path
 from finetune import errors
 from finetune.errors import FinetuneError, GuardError, Stopped, is_out_of_memory
 from finetune.files import redact
-from finetune.launch.ranks import Ending
+from finetune.launch.processes.ranks import Ending
 from finetune.run.job import Event, Job
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")

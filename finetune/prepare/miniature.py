@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from finetune.config.schema import Config
-from finetune.launch.model import facts_of, max_length_of, miniature_of, shape_of
 from finetune.plan.choose import make_plan
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described
 from finetune.plan.precision import runnable_dtype
 from finetune.plan.problem import Problem
+from finetune.prepare.model_source import facts_of, max_length_of, miniature_of, shape_of
 
 _MAX_RANKS = 2
 _MAX_LENGTH = 256

@@ -16,10 +16,10 @@ from finetune.errors import DataError, UsageError
 from finetune.files import atomic
 from finetune.findings import enforce
 from finetune.hub import ModelFiles, fetch_weights
-from finetune.launch.miniature import shrink
-from finetune.launch.model import facts_of
-from finetune.launch.prepare import read_data
 from finetune.plan.hardware import detect
+from finetune.prepare.miniature import shrink
+from finetune.prepare.model_source import facts_of
+from finetune.prepare.pipeline import read_data
 
 
 def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown: int) -> DataReport:

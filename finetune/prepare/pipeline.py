@@ -18,15 +18,15 @@ from finetune.files import digest
 from finetune.findings import Finding, enforce
 from finetune.guards import preflight
 from finetune.hub import ModelFiles, locate
-from finetune.launch.miniature import shrink
-from finetune.launch.model import continuing, facts_of, max_length_of, shape_of
-from finetune.launch.rates import measured_rates
-from finetune.launch.topology import Topology, find_topology
 from finetune.plan.alternatives import plan_with_alternatives
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described, detect, this_cpu
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
+from finetune.prepare.miniature import shrink
+from finetune.prepare.model_source import continuing, facts_of, max_length_of, shape_of
+from finetune.prepare.rates import measured_rates
+from finetune.prepare.topology import Topology, find_topology
 from finetune.run.identity import learning_settings
 from finetune.run.job import Job
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from finetune.launch import settings
-from finetune.launch.topology import Topology
+from finetune.launch.processes import settings
+from finetune.prepare.topology import Topology
 from finetune.run.job import STOP_SIGNALS, Event, Job, Mailbox
 
 _POLL_SECONDS = 0.05

@@ -1,0 +1,1 @@
+"""From a config, its data and the hardware to a planned job."""
