@@ -120,7 +120,7 @@ def context_for(job, group=None):
     import torch
 
     from finetune.train.context import Context
-    from finetune.train.group import Group
+    from finetune.train.engines.group import Group
 
     mailbox = Mailbox(Path(tempfile.mkdtemp(dir=cache_folder("test-runs"))), "rank-0")
     return Context(job, group or Group(torch.device(job.plan.hardware.kind)), mailbox)

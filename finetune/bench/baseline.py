@@ -38,7 +38,7 @@ def _worker(job: Job, request: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory(prefix="finetune-trl-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(job.replace(output=folder).model_dump_json(), encoding="utf-8")
-        command = [sys.executable, "-P", "-m", "finetune.bench.sft", name, json.dumps(request)]
+        command = [sys.executable, "-P", "-m", "finetune.bench.trl_trainer", name, json.dumps(request)]
         done = subprocess.run(command, env=environment(job, Topology()), capture_output=True, text=True, check=False)
         if done.returncode:
             raise FinetuneError("The trl baseline failed.", "Run without --baseline.", done.stderr.strip()[-1500:])

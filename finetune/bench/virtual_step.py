@@ -25,8 +25,8 @@ from finetune.model.kernels.loss import LogitTransform
 from finetune.model.load import cast_parameters
 from finetune.model.network import Network
 from finetune.plan.schema import Plan
-from finetune.train.engine import ReplicatedEngine
-from finetune.train.group import Group
+from finetune.train.engines.base import ReplicatedEngine
+from finetune.train.engines.group import Group
 
 
 class Step(NamedTuple):

@@ -20,7 +20,7 @@ from finetune.findings import Finding, enforce
 from finetune.plan.hardware import GIB
 from finetune.run.folder import RunFolder
 from finetune.run.job import Job, Mailbox
-from finetune.train.group import Group
+from finetune.train.engines.group import Group
 
 
 class Context:

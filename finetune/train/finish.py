@@ -27,7 +27,7 @@ from finetune.plan.memory import whole_weights_bytes
 from finetune.plan.schema import Execution
 from finetune.run.model_card import describe_model
 from finetune.train.context import Context
-from finetune.train.engine import Engine
+from finetune.train.engines.base import Engine
 
 _SAMPLE_TOKENS = 48
 _TEXT_PROMPT_TOKENS = 24

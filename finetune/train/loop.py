@@ -13,10 +13,10 @@ from torch import Tensor
 from finetune.data.examples import Example, Order
 from finetune.guards.watchdog import scale_collapsed, weights_stuck
 from finetune.run import checkpoints
-from finetune.train.checkpoint import load_checkpoint, save_checkpoint
 from finetune.train.context import Context
-from finetune.train.engine import Engine, Outcome
-from finetune.train.optimizer import schedule
+from finetune.train.engines.base import Engine, Outcome
+from finetune.train.engines.optimizer import schedule
+from finetune.train.save_state import load_checkpoint, save_checkpoint
 
 _VALUES_WATCHED = 4096
 

@@ -32,7 +32,7 @@ def main(folder: Path) -> int:
     try:
         gc.disable()  # the libraries' objects live as long as we do, and walking them again and again takes a second
         from finetune.train.context import Context
-        from finetune.train.group import Group
+        from finetune.train.engines.group import Group
         from finetune.train.stages import run_rank
 
         gc.freeze()

@@ -21,7 +21,7 @@ from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
 from finetune.guards.weights import check_gradients, watching_gradients
 from finetune.model.shards import write_shards
 from finetune.train.context import Context
-from finetune.train.engine import Engine
+from finetune.train.engines.base import Engine
 
 _TENSORS_SAVED = 8
 # About how much of each layer's output the adapter makes during the proof.

@@ -16,7 +16,7 @@ from finetune.model.build import build_network
 from finetune.model.network import Network
 from finetune.plan.precision import is_zero
 from finetune.train.context import Context
-from finetune.train.engine import Engine, ReplicatedEngine
+from finetune.train.engines.base import Engine, ReplicatedEngine
 
 _ALL_REDUCE_SECONDS = 120
 _ALL_REDUCE_VALUES = 1 << 20
@@ -48,7 +48,7 @@ def start_engine(context: Context) -> Engine:
     torch.manual_seed(config.train.seed)
     engine: Engine
     if is_zero(plan.strategy):
-        from finetune.train import zero
+        from finetune.train.engines import zero
 
         with zero.loading(plan, config.train):
             network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)

@@ -10,11 +10,11 @@ from finetune.data.packs import pack_all
 from finetune.guards.audit import audit_model, auditing_activations
 from finetune.plan.flops import pack_flops
 from finetune.train import rehearsal
-from finetune.train.checkpoint import load_checkpoint
 from finetune.train.context import Context
-from finetune.train.engine import Engine
+from finetune.train.engines.base import Engine
 from finetune.train.finish import finish
 from finetune.train.loop import Loop
+from finetune.train.save_state import load_checkpoint
 from finetune.train.setup import check_group, start_engine
 from finetune.train.trackers import Trackers
 

@@ -19,7 +19,7 @@ from finetune.model.kernels import attention, loss
 from finetune.model.network import Network
 from finetune.plan import hardware
 from finetune.train import finish, loop, setup, stages
-from finetune.train.engine import Engine
+from finetune.train.engines.base import Engine
 from tests.support import (
     ROOT,
     SYSTEM,
@@ -351,7 +351,7 @@ def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, f
 
 
 def test_saving_keeps_the_heart_beating(monkeypatch):
-    from finetune.train.checkpoint import save_checkpoint
+    from finetune.train.save_state import save_checkpoint
 
     context, engine = engine_for(settings(guards__stall_minutes=0.001, guards__skip="rehearsal"))
     beats = []

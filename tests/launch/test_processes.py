@@ -103,7 +103,7 @@ def test_kills_at_random_moments_lose_nothing():
 
 
 def test_two_runs_at_once_one_of_them_joining_torchruns_group():
-    from finetune.train.group import loopback_store
+    from finetune.train.engines.group import loopback_store
 
     store = loopback_store()  # stands in for the agent's own, which would listen on every interface
     env = {

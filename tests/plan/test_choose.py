@@ -4,9 +4,9 @@ import pytest
 
 import finetune
 from finetune.config.compose import compose
-from finetune.plan.engine import deepspeed_config
 from finetune.plan.hardware import GIB, described, from_reports, host_memory_gib
 from finetune.plan.schema import PLAIN_KERNELS
+from finetune.plan.zero_config import deepspeed_config
 from tests.support import settings
 
 PARAMETERS = {

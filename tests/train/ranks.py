@@ -14,9 +14,9 @@ from finetune.model.kernels.compiled import Region
 from finetune.model.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.job import Job
-from finetune.train.checkpoint import load_checkpoint, save_checkpoint
+from finetune.train.engines.group import Group
 from finetune.train.finish import finish
-from finetune.train.group import Group
+from finetune.train.save_state import load_checkpoint, save_checkpoint
 from finetune.train.stages import ready_engine
 from tests.support import context_for, curve
 

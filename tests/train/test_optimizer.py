@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from finetune.config.schema import Train
-from finetune.train.optimizer import make_optimizer
+from finetune.train.engines.optimizer import make_optimizer
 from tests.support import ROOT
 
 
@@ -24,7 +24,7 @@ def test_no_zero2_partition_passes_what_bitsandbytes_can_count(optimizer, groups
 def test_deepspeeds_cpu_adam_is_used_only_where_it_would_not_be_compiled_again(monkeypatch, built_for, used):
     from deepspeed import git_version_info
 
-    from finetune.train.zero import _cpu_adam_is_built
+    from finetune.train.engines.zero import _cpu_adam_is_built
 
     monkeypatch.setitem(git_version_info.installed_ops, "cpu_adam", True)
     monkeypatch.setattr(git_version_info, "accelerator_name", built_for)

@@ -88,7 +88,7 @@ def launch(job, folder):
 
 @pytest.fixture(scope="module")
 def group(tmp_path_factory):
-    from finetune.train.checkpoint import save_checkpoint
+    from finetune.train.save_state import save_checkpoint
 
     folder, cases = tmp_path_factory.mktemp("ranks"), {}
     context, engine = engine_for(alone("ddp-lora"))
@@ -143,7 +143,7 @@ def test_two_ranks_equal_one(group, name):
 
 @pytest.mark.parametrize(("source", "target"), RESUMES)
 def test_a_checkpoint_resumes_under_another_strategy(group, source, target):
-    from finetune.train.checkpoint import load_checkpoint
+    from finetune.train.save_state import load_checkpoint
 
     if target:
         resumed = group(f"{source}-to-{target}")["curve"]

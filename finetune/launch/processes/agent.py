@@ -22,7 +22,7 @@ def main(mailbox: Path, settings_file: Path) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from finetune.model.upstream import let_accelerate_use_a_held_port
-    from finetune.train.group import LOOPBACK, loopback_store
+    from finetune.train.engines.group import LOOPBACK, loopback_store
 
     settings = yaml.safe_load(settings_file.read_text())
     port = settings["main_process_port"]
@@ -42,7 +42,7 @@ def main(mailbox: Path, settings_file: Path) -> int:
 def launch(mailbox: Path, settings_file: Path, port: int) -> None:
     from accelerate.commands.launch import launch_command, launch_command_parser
 
-    from finetune.train.group import TIMEOUT
+    from finetune.train.engines.group import TIMEOUT
 
     arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
     # torch's agent would give up after 900 s, while another node may still be downloading.

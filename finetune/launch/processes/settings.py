@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from finetune.files import cache_folder, write_json, write_text
-from finetune.plan.engine import deepspeed_config
 from finetune.plan.hardware import cores
 from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
+from finetune.plan.zero_config import deepspeed_config
 from finetune.prepare.topology import Topology
 from finetune.run.job import Job
 

@@ -22,8 +22,8 @@ from finetune.model.probe import Outputs, observe, sample_of
 from finetune.model.save import collect
 from finetune.plan.precision import Precision
 from finetune.run.checkpoints import Progress
-from finetune.train.group import Group
-from finetune.train.optimizer import make_optimizer
+from finetune.train.engines.group import Group
+from finetune.train.engines.optimizer import make_optimizer
 
 Named = Iterator[tuple[str, Tensor]]
 Fetch = Callable[[str], Tensor]

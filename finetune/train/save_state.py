@@ -14,7 +14,7 @@ from torch import Tensor
 from finetune.files import atomic
 from finetune.model.shards import write_shards
 from finetune.run.checkpoints import Progress, checksum, read_progress
-from finetune.train.engine import Engine
+from finetune.train.engines.base import Engine
 
 T = TypeVar("T")
 
