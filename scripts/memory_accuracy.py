@@ -13,7 +13,7 @@ from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config import recipes
 from finetune.config.compose import compose
 from finetune.files import bundled
-from finetune.model import structure
+from finetune.model.families import structure
 from finetune.plan.choose import make_plan
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import GIB, described

@@ -11,7 +11,7 @@ from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config.compose import compose
 from finetune.data.examples import Order
 from finetune.data.packs import deal
-from finetune.model.structure import silence_libraries
+from finetune.model.families.structure import silence_libraries
 from finetune.plan.choose import make_plan
 from finetune.plan.hardware import GIB, described
 from finetune.plan.problem import Problem

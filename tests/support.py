@@ -52,8 +52,8 @@ def tiny(kind="llama", quantization=None, **changes):
     folder = cache_folder("test-models") / f"{kind}-{digest(SHAPES[kind], changes, quantization)[:8]}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            from finetune.model.miniature import stand_in_tokenizer, write_random
-            from finetune.model.structure import load_config
+            from finetune.model.families.structure import load_config
+            from finetune.model.weights.random_init import stand_in_tokenizer, write_random
 
             tokenizer = stand_in_tokenizer()
             tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}

@@ -138,7 +138,7 @@ def _peak_flops(plan: Plan) -> tuple[float, str]:
         return plan.hardware.tflops * 1e12, "the card's published rate"
     import torch
 
-    from finetune.model.dtypes import TORCH
+    from finetune.model.weights.dtypes import TORCH
 
     size = 2048 if plan.hardware.kind == "cpu" else 8192
     matrix, fastest = (

@@ -22,7 +22,7 @@ from finetune.data.tokenizer import load_tokenizer
 from finetune.lifeline import die_with_parent
 from finetune.model.adapters import make_trainable
 from finetune.model.build import release
-from finetune.model.load import add_tokens, load_base
+from finetune.model.weights.load import add_tokens, load_base
 from finetune.run.job import Job
 from finetune.train.context import peak_memory_gib
 

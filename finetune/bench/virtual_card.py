@@ -19,8 +19,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from finetune.model.dtypes import TORCH
 from finetune.model.kernels.compiled import Region
+from finetune.model.weights.dtypes import TORCH
 from finetune.plan.flops import attended_pairs
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import Precision

@@ -18,12 +18,13 @@ from finetune.bench.virtual_card import CARD, Trace, VirtualCard
 from finetune.config.schema import Config
 from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack
-from finetune.model import quantized, structure
 from finetune.model.adapters import make_trainable
-from finetune.model.dtypes import TORCH
+from finetune.model.families import structure
 from finetune.model.kernels.loss import LogitTransform
-from finetune.model.load import cast_parameters
 from finetune.model.network import Network
+from finetune.model.weights import quantized
+from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.load import cast_parameters
 from finetune.plan.schema import Plan
 from finetune.train.engines.base import ReplicatedEngine
 from finetune.train.engines.group import Group

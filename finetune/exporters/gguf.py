@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from finetune.errors import FinetuneError, UsageError, missing_extra
 from finetune.exporters.gguf_vocabulary import CONVERTER, add_vocabulary
 from finetune.infer.tuned import Tuned
-from finetune.model.shards import Checkpoint, as_array
-from finetune.model.structure import load_config
+from finetune.model.families.structure import load_config
+from finetune.model.weights.shards import Checkpoint, as_array
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _WRITTEN_DIRECTLY = ("f16", "q8_0")

@@ -13,10 +13,10 @@ from finetune.exporters.result import Export
 from finetune.files import read_json, write_text
 from finetune.infer.tuned import Tuned
 from finetune.model.build import load_saved, release
-from finetune.model.dtypes import TORCH
-from finetune.model.merge import Merger
 from finetune.model.probe import distance, logits_of
-from finetune.model.shards import Checkpoint, write_checkpoint
+from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.merge import Merger
+from finetune.model.weights.shards import Checkpoint, write_checkpoint
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import BYTES, comparison_precision, merged_dtype

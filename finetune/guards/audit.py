@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from finetune.findings import Finding
-from finetune.model.dtypes import TORCH, parameter_dtype
 from finetune.model.network import Network
-from finetune.model.quantized import is_packed, is_quantized
+from finetune.model.weights.dtypes import TORCH, parameter_dtype
+from finetune.model.weights.quantized import is_packed, is_quantized
 from finetune.plan.precision import Precision
 
 _FIX = "Something cast the model behind the plan's back. Install the tested versions: pip install -c constraints.txt ."

@@ -24,7 +24,7 @@ from finetune.plan.hardware import GIB, Hardware, detect, this_cpu
 # Each runs in its own process, since a broken native library can take the interpreter with it.
 _FOUR_BIT = """
 import torch
-from finetune.model.quantized import bnb
+from finetune.model.weights.quantized import bnb
 for device in [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]:
     weight, x = torch.randn(256, 256, device=device), torch.randn(8, 256, device=device)
     packed, state = bnb.functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)

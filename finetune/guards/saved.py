@@ -15,7 +15,7 @@ from finetune.guards.proof import TOLERANCE
 from finetune.guards.weights import listed
 from finetune.model.adapters import saved_name
 from finetune.model.probe import Outputs
-from finetune.model.shards import Checkpoint
+from finetune.model.weights.shards import Checkpoint
 
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
 

@@ -16,8 +16,8 @@ from finetune.data.tokenizer import load_tokenizer
 from finetune.errors import UsageError
 from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.model.build import load_saved, release
+from finetune.model.families.structure import silence_libraries
 from finetune.model.generate import complete
-from finetune.model.structure import silence_libraries
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder

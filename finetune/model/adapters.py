@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.config.schema import Config
-from finetune.model import structure
-from finetune.model.load import cast_parameters, gathered, shape_of
-from finetune.model.upstream import peft_reading_gathered_tokens
+from finetune.model.families import structure
+from finetune.model.weights.load import cast_parameters, gathered, shape_of
 from finetune.plan.facts import Facts, lora_targets
 from finetune.plan.precision import Precision
+from finetune.upstream import peft_reading_gathered_tokens
 
 
 def make_trainable(model: Any, config: Config, facts: Facts, precision: Precision, trained_ids: list[int]) -> Any:

@@ -13,9 +13,9 @@ from finetune.config.schema import Config
 from finetune.data.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.model import adapters
-from finetune.model.load import add_tokens, cast_parameters, load_base
 from finetune.model.network import Network
-from finetune.model.quantized import side_tensors
+from finetune.model.weights.load import add_tokens, cast_parameters, load_base
+from finetune.model.weights.quantized import side_tensors
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 from finetune.plan.schema import Plan

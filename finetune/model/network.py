@@ -13,8 +13,8 @@ from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
 from finetune.model.kernels import attention, loss, registry
 from finetune.model.kernels.layout import Layout
-from finetune.model.load import shape_of
 from finetune.model.recompute import Recomputation
+from finetune.model.weights.load import shape_of
 from finetune.plan.facts import Facts
 from finetune.plan.schema import Execution
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from finetune.data.packs import Pack
-from finetune.model.load import gathered
 from finetune.model.network import Network
+from finetune.model.weights.load import gathered
 
 Forward = Callable[[Pack], tuple[Tensor, Tensor]]
 

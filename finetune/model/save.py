@@ -11,8 +11,8 @@ from torch import Tensor
 
 from finetune.data.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
-from finetune.model.load import gathered
 from finetune.model.network import Network
+from finetune.model.weights.load import gathered
 
 
 def collect(network: Network, masters: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""What the planner needs to know of a model. `model/inspect.py` reads it off the architecture, without weights."""
+"""What the planner needs to know of a model. `model/read_facts.py` reads it off the architecture, without weights."""
 
 from __future__ import annotations
 

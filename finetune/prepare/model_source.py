@@ -28,7 +28,7 @@ def shape_of(model: Model) -> Shape:
 def facts_of(shape: Shape, model: Model) -> Facts:
     path = cache_folder("facts") / f"{_key(shape, model, sorted(Facts.model_fields))}.json"
     if not path.exists():
-        from finetune.model.inspect import read_facts
+        from finetune.model.read_facts import read_facts
 
         write_text(path, read_facts(shape, model.trust_remote_code).model_dump_json())
     return Facts.model_validate_json(path.read_bytes())
@@ -46,7 +46,7 @@ def _random_checkpoint(shape: Shape, model: Model, shrunk: bool) -> Path:
     folder = cache_folder("random") / _key(shape, model, shrunk)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            from finetune.model.miniature import write_full_size, write_miniature
+            from finetune.model.weights.random_init import write_full_size, write_miniature
 
             with atomic(folder) as partial:
                 (write_miniature if shrunk else write_full_size)(shape, partial, model.trust_remote_code)

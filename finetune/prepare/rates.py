@@ -26,7 +26,7 @@ def measured_rates(hardware: Hardware, compute: Dtype) -> Rates | None:
     path = cache_folder("rates") / f"{digest(key, sorted(Rates.model_fields))}.json"
     with FileLock(f"{path}.lock"):
         if not path.exists() or time.time() - path.stat().st_mtime > _TRUSTED_SECONDS:
-            command = [sys.executable, "-P", "-m", "finetune.model.rates", hardware.kind, compute]
+            command = [sys.executable, "-P", "-m", "finetune.model.timing", hardware.kind, compute]
             done = subprocess.run(command, env=KEEP_FREED_MEMORY | os.environ, capture_output=True, text=True)
             if done.returncode:  # a broken device is for the rehearsal to explain
                 return None

@@ -19,7 +19,7 @@ from finetune.data.packs import Pack, make_pack, pack_all
 from finetune.findings import Finding
 from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
 from finetune.guards.weights import check_gradients, watching_gradients
-from finetune.model.shards import write_shards
+from finetune.model.weights.shards import write_shards
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
 

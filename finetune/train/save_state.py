@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from finetune.files import atomic
-from finetune.model.shards import write_shards
+from finetune.model.weights.shards import write_shards
 from finetune.run.checkpoints import Progress, checksum, read_progress
 from finetune.train.engines.base import Engine
 

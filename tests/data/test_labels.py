@@ -32,7 +32,7 @@ def tokenizer_for(name):
     """It adds a BOS to plain text and pads with EOS, the two habits behind most wrong labels."""
     from tokenizers import processors
 
-    from finetune.model.miniature import stand_in_tokenizer
+    from finetune.model.weights.random_init import stand_in_tokenizer
 
     tokenizer, template = stand_in_tokenizer(), (TEMPLATES / f"{name}.jinja").read_text()
     tokenizer.add_tokens(

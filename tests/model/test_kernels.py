@@ -10,7 +10,7 @@ from finetune.bench.trace import LiveBytes
 from finetune.model.build import release
 from finetune.model.kernels import attention, logits, loss, softmax
 from finetune.model.kernels.layout import Layout
-from finetune.model.load import load_base
+from finetune.model.weights.load import load_base
 from finetune.plan.installation import has_flash_attn
 from tests import support
 

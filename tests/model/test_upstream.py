@@ -1,4 +1,4 @@
-"""Each defect that `model/upstream.py` works around. When one of these fails, delete its workaround."""
+"""Each defect that `upstream.py` works around. When one of these fails, delete its workaround."""
 
 import inspect
 import socket
@@ -6,7 +6,7 @@ import socket
 import pytest
 import torch
 
-from finetune.model import upstream
+from finetune import upstream
 from tests.support import engine_for, settings, tiny
 
 

@@ -23,7 +23,7 @@ def machine(monkeypatch):
         def run(command, **_):
             report = json.dumps({"cards": cards, "architectures": architectures, "cuda": cuda})
             said = driver if command[0] == "nvidia-smi" else report
-            return subprocess.CompletedProcess(command, "finetune.model.rates" in command, said, "")
+            return subprocess.CompletedProcess(command, "finetune.model.timing" in command, said, "")
 
         monkeypatch.setattr(hardware.shutil, "which", lambda name: name)
         monkeypatch.setattr(subprocess, "run", run)

@@ -12,7 +12,7 @@ import torch
 
 import finetune
 from finetune.data.sources import SAMPLE
-from finetune.model import shards
+from finetune.model.weights import shards
 from tests.support import settings, tiny, write_csv
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -133,7 +133,7 @@ def test_merged_equals_base_plus_adapter(kind, overrides, monkeypatch):
 
 
 def test_an_export_overwrites_nothing_and_leaves_nothing_when_it_fails(monkeypatch):
-    from finetune.model.merge import Merger
+    from finetune.model.weights.merge import Merger
 
     run = train("gpt2")
     Path("mine").write_text("mine")

@@ -11,7 +11,7 @@ import torch
 
 from finetune.lifeline import die_with_parent
 from finetune.model.kernels.compiled import Region
-from finetune.model.load import shape_of
+from finetune.model.weights.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.job import Job
 from finetune.train.engines.group import Group

@@ -5,7 +5,7 @@ import torch
 
 import finetune
 from finetune.data.examples import Order
-from finetune.model.load import load_base
+from finetune.model.weights.load import load_base
 from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of, tiny
 
 UNPACKABLE = {"gemma2": "soft-capping", "bloom": "ALiBi", "mamba": "recurrent"}

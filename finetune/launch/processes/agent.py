@@ -21,8 +21,8 @@ def main(mailbox: Path, settings_file: Path) -> int:
 
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from finetune.model.upstream import let_accelerate_use_a_held_port
     from finetune.train.engines.group import LOOPBACK, loopback_store
+    from finetune.upstream import let_accelerate_use_a_held_port
 
     settings = yaml.safe_load(settings_file.read_text())
     port = settings["main_process_port"]

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from finetune.config.schema import Dtype
-from finetune.model.dtypes import TORCH
 from finetune.model.kernels.layout import Call, Layout, visible
 from finetune.model.kernels.tiled import TiledAttention
+from finetune.model.weights.dtypes import TORCH
 from finetune.plan.facts import Facts
 from finetune.plan.schema import Attention
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from finetune.model.families.stand_ins import gives, sample, with_children
 from finetune.model.kernels.compiled import Region, as_rows
-from finetune.model.kernels.probing import gives, sample, with_children
 from finetune.model.kernels.products import products_of
 
 # SiLU, or GELU under the name that torch gives its approximation.

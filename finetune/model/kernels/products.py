@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.model.kernels.linear import is_ordinary
-from finetune.model.quantized import dense_weight, is_quantized
+from finetune.model.weights.quantized import dense_weight, is_quantized
 
 
 def is_plain_lora(layer: Any) -> bool:

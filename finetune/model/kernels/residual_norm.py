@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.model.families.stand_ins import gives, sample, with_children
 from finetune.model.kernels.compiled import Region, as_rows
 from finetune.model.kernels.norms import epsilon_of, is_plain_rms_norm
-from finetune.model.kernels.probing import gives, sample, with_children
 
 
 def sites(blocks: nn.ModuleList) -> list[nn.Module]:

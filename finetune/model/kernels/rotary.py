@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.model.families.stand_ins import gives, sample
 from finetune.model.kernels.compiled import Region, as_rows
-from finetune.model.kernels.probing import gives, sample
 
 # Attention layers in transformers call a function of this name in their own file.
 _NAME = "apply_rotary_pos_emb"

@@ -11,8 +11,8 @@ import transformers
 from torch import nn
 
 from finetune.config.schema import Train
-from finetune.model.load import shape_of
-from finetune.model.quantized import bnb
+from finetune.model.weights.load import shape_of
+from finetune.model.weights.quantized import bnb
 from finetune.plan.limits import BITSANDBYTES_ELEMENTS
 
 _BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW", "paged_adamw_8bit": "PagedAdamW8bit"}

@@ -18,13 +18,13 @@ from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.network import Network
 from finetune.model.probe import sample_of
-from finetune.model.upstream import link_zero2_state, skip_deepspeed_shm_build
 from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
 from finetune.train.engines.base import Engine, Fetch, Named, Outcome, state_tensors
 from finetune.train.engines.group import Group
 from finetune.train.engines.optimizer import make_optimizer, parameter_groups
+from finetune.upstream import link_zero2_state, skip_deepspeed_shm_build
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from finetune.data.tokenizer import Vocabulary
-from finetune.model import quantized, structure
-from finetune.model.dtypes import TORCH, parameter_dtype
+from finetune.model.families import structure
+from finetune.model.weights import quantized
+from finetune.model.weights.dtypes import TORCH, parameter_dtype
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 

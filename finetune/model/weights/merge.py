@@ -16,9 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from finetune.data.tokenizer import Vocabulary
 from finetune.errors import FinetuneError
 from finetune.files import read_json
-from finetune.model import structure
-from finetune.model.quantized import bnb
-from finetune.model.shards import Checkpoint
+from finetune.model.families import structure
+from finetune.model.weights.quantized import bnb
+from finetune.model.weights.shards import Checkpoint
 
 _QUANTIZATION_STATE = re.compile(r"\.weight\.(absmax|quant_map|nested_\w+|quant_state\..*)$|\.(SCB|weight_format)$")
 _PEFT_PREFIX = "base_model.model."

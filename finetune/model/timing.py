@@ -1,4 +1,4 @@
-"""Time a few kernels on this machine: `python -m finetune.model.rates cpu|cuda DTYPE` prints the planner's `Rates`."""
+"""Time a few kernels on this machine: `python -m finetune.model.timing cpu|cuda DTYPE` prints the planner's `Rates`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import torch
 
-from finetune.model.dtypes import TORCH
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.tiled import TiledAttention
-from finetune.model.upstream import import_bitsandbytes
+from finetune.model.weights.dtypes import TORCH
 from finetune.plan.hardware import Rates
+from finetune.upstream import import_bitsandbytes
 
 _SECONDS_EACH = 0.3
 _CPU_LAUNCH_MICROSECONDS = 12

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from finetune.errors import UsageError
-from finetune.model import structure
+from finetune.model.families import structure
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.plan.facts import Facts, Linear

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from finetune.data.sources import SAMPLE
 from finetune.data.tokenizer import load_tokenizer
-from finetune.model import structure
-from finetune.model.shards import write_checkpoint
+from finetune.model.families import structure
+from finetune.model.weights.shards import write_checkpoint
 
 LAYERS, HIDDEN, CONTEXT = 2, 64, 512
 _NOISE = 1_000_003  # a prime, so that rows do not repeat
@@ -82,7 +82,7 @@ def write_random(
         torch.manual_seed(0)
         structure.build(config, trust_remote_code).save_pretrained(folder)
     if quantization:
-        from finetune.model import quantized  # noqa: F401  (imports bitsandbytes without its network call)
+        from finetune.model.weights import quantized  # noqa: F401 (imports bitsandbytes without its network call)
 
         options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization), "device_map": "cpu"}
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, disable_mmap=True, **options)

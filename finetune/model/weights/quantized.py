@@ -12,10 +12,10 @@ from torch.nn.utils import parametrize
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from finetune.model import structure
-from finetune.model.dtypes import TORCH
-from finetune.model.upstream import import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
+from finetune.model.families import structure
+from finetune.model.weights.dtypes import TORCH
 from finetune.plan.precision import Precision
+from finetune.upstream import import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
 
 bnb: Any = import_bitsandbytes()
 

@@ -1,0 +1,1 @@
+"""What differs between architectures, found from their structure and their behaviour."""

@@ -1,0 +1,1 @@
+"""Load, quantize, merge and write weights."""
