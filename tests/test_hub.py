@@ -11,7 +11,7 @@ from huggingface_hub.errors import XetDownloadError
 
 import finetune
 from finetune.data import sources
-from finetune.data.tokenizer import load_tokenizer
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.hub import locate
 from tests.support import command, settings, tiny
 

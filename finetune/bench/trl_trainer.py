@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 
 from finetune.bench.result import Trial
 from finetune.data.examples import Order
-from finetune.data.tokenizer import load_tokenizer
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.lifeline import die_with_parent
 from finetune.model.adapters import make_trainable
 from finetune.model.build import release

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import Frozen
-from finetune.data.cache import TokenStore
+from finetune.data.tokens.cache import TokenStore
 
 Integers = NDArray[np.integer[Any]]
 IGNORED = -100

@@ -14,8 +14,8 @@ from rich.text import Text
 
 from finetune.config.schema import Config, Frozen
 from finetune.data.examples import Corpus, Example
-from finetune.data.tally import Reasons, Tally, total
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.rows.tally import Reasons, Tally, total
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.display import Displayable, count, fields, printable
 from finetune.findings import Finding
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Source
-from finetune.data.records import Note
+from finetune.data.read.records import Note
 from finetune.errors import DataError, nearest, refuse_if_replaced, suggest
 from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
 from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from finetune.data.chat import MARK
+from finetune.data.tokens.chat import MARK
 from finetune.infer.tuned import Tuned
 
 

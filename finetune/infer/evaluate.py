@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import track
 
 from finetune.config.compose import compose
+from finetune.data.corpus import prepare_data
 from finetune.data.examples import Example
 from finetune.data.packs import pack_all
-from finetune.data.prepare import prepare_data
 from finetune.errors import ConfigError, DataError, UsageError
 from finetune.files import digest, write_text
 from finetune.findings import enforce

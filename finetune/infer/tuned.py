@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from finetune.config.compose import compose
-from finetune.data.chat import ChatFormat, added_bos
-from finetune.data.conversations import Message
-from finetune.data.tokenizer import load_tokenizer
+from finetune.data.rows.conversations import Message
+from finetune.data.tokens.chat import ChatFormat, added_bos
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import UsageError
 from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.model.build import load_saved, release

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from finetune.config.schema import Config
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.model import adapters
 from finetune.model.network import Network

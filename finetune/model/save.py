@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.model.network import Network
 from finetune.model.weights.load import gathered

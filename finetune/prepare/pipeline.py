@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Config
+from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Order
-from finetune.data.prepare import PreparedData, prepare_data
 from finetune.errors import DataError, UsageError
 from finetune.files import digest
 from finetune.findings import Finding, enforce

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from finetune.config.schema import Config
+from finetune.data.corpus import PreparedData
 from finetune.data.examples import Examples
-from finetune.data.prepare import PreparedData
 from finetune.data.report import DataReport, show
 from finetune.errors import DataError, UsageError
 from finetune.files import atomic

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from finetune.config.schema import Config, Frozen
 from finetune.data.examples import Corpus
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.plan.schema import Plan
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from finetune.config.schema import Dtype, Frozen
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.files import write_text
 from finetune.guards.preflight import versions
 from finetune.run.job import Job

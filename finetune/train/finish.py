@@ -9,9 +9,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from finetune.data.chat import MARK, ChatFormat
 from finetune.data.packs import Pack, make_pack
-from finetune.data.tokenizer import load_tokenizer
+from finetune.data.tokens.chat import MARK, ChatFormat
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import GuardError
 from finetune.files import atomic, redact, remove
 from finetune.findings import Finding

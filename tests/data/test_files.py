@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.config.schema import Source
-from finetune.data.readers import read_rows
+from finetune.data.read.files import read_rows
 from finetune.data.sources import store_rows
 from tests.support import ROOT, write_csv, write_jsonl
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import finetune
-from finetune.data.chat import ChatFormat
-from finetune.data.conversations import Conversation, read_messages, read_tools
-from finetune.data.encode import Encoder
-from finetune.data.records import Malformed
+from finetune.data.read.records import Malformed
+from finetune.data.rows.conversations import Conversation, read_messages, read_tools
+from finetune.data.tokens.chat import ChatFormat
+from finetune.data.tokens.encode import Encoder
 from tests import support
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finetune
-from finetune.data import cache
 from finetune.data.examples import Order
+from finetune.data.tokens import cache
 from tests.support import pairs, settings, write_csv, write_jsonl
 
 CHAT = "### System:\nS\n\n### User:\nQ\n\nC\n\n### Assistant:\nA</s>"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.model.families import structure
 from finetune.model.weights import quantized
 from finetune.model.weights.dtypes import TORCH, parameter_dtype

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from finetune.data.tokenizer import Vocabulary
+from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.errors import FinetuneError
 from finetune.files import read_json
 from finetune.model.families import structure

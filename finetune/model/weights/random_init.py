@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from finetune.data.sources import SAMPLE
-from finetune.data.tokenizer import load_tokenizer
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.model.families import structure
 from finetune.model.weights.shards import write_checkpoint
 

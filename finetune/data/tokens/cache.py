@@ -19,10 +19,10 @@ from rich.console import Console
 from rich.progress import track
 
 from finetune.config.schema import Data, Source
-from finetune.data.encode import INDEX_COLUMNS, Encoded, Encoder
-from finetune.data.scan import bad_row, scan
-from finetune.data.tally import Tally
-from finetune.data.tokenizer import TokenizerSetup
+from finetune.data.rows.scan import bad_row, scan
+from finetune.data.rows.tally import Tally
+from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
+from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.files import atomic, cache_folder, digest, file_digest, remove
 from finetune.lifeline import die_with_parent
 

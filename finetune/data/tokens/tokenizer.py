@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from finetune.config.schema import Frozen, Model
-from finetune.data.chat import CHATML, PLAIN, ChatFormat, added_bos
+from finetune.data.tokens.chat import CHATML, PLAIN, ChatFormat, added_bos
 from finetune.errors import ConfigError, UsageError
 from finetune.files import atomic, cache_folder, digest, write_text
 from finetune.hub import ModelFiles

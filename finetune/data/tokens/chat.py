@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from finetune.data.conversations import Conversation, Message
-from finetune.data.records import Malformed
+from finetune.data.read.records import Malformed
+from finetune.data.rows.conversations import Conversation, Message
 from finetune.errors import ConfigError
 
 CHATML = (

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.config.schema import Source
-from finetune.data.conversations import Conversation, Message, as_text, read_messages, read_tools
-from finetune.data.records import Malformed, canonical
+from finetune.data.read.records import Malformed, canonical
+from finetune.data.rows.conversations import Conversation, Message, as_text, read_messages, read_tools
 from finetune.errors import DataError, suggest
 
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from finetune.data.records import MAX_RECORD, Malformed, Note, too_large
+from finetune.data.read.records import MAX_RECORD, Malformed, Note, too_large
 
 _BLOCK = 1 << 20
 _MARKS = (

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from finetune.data.decoding import lines
-from finetune.data.records import MAX_DEPTH, MAX_RECORD, Malformed, Note, Record, Row, too_large
+from finetune.data.read.decoding import lines
+from finetune.data.read.records import MAX_DEPTH, MAX_RECORD, Malformed, Note, Record, Row, too_large
 
 _BLOCK = 1 << 18
 _SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from finetune.config.schema import Source
-from finetune.data import tables
-from finetune.data.decoding import detect_encoding, open_bytes, open_text
-from finetune.data.jsonfiles import looks_like_json, read_json_rows
-from finetune.data.records import Document, Malformed, Note, Record, Row
-from finetune.data.shapes import known_names, names_columns
+from finetune.data.read import tables
+from finetune.data.read.decoding import detect_encoding, open_bytes, open_text
+from finetune.data.read.jsonfiles import looks_like_json, read_json_rows
+from finetune.data.read.records import Document, Malformed, Note, Record, Row
+from finetune.data.rows.shapes import known_names, names_columns
 from finetune.errors import refuse_if_replaced
 
 _HEAD = 1 << 18

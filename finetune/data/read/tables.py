@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from finetune.data.decoding import lines
-from finetune.data.records import MAX_RECORD, Malformed, Note, Record, Row, canonical, too_large
+from finetune.data.read.decoding import lines
+from finetune.data.read.records import MAX_RECORD, Malformed, Note, Record, Row, canonical, too_large
 
 Cells = tuple[int, list[str]]
 # How many of a row's cells are column names that we know, or were told to look for.

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import IO
 
 from finetune.config.schema import Source
-from finetune.data.conversations import Conversation
-from finetune.data.readers import read_rows
-from finetune.data.records import Document, Malformed, Record
-from finetune.data.shapes import Empty, recognise
-from finetune.data.tally import Place, Tally, record
+from finetune.data.read.files import read_rows
+from finetune.data.read.records import Document, Malformed, Record
+from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.shapes import Empty, recognise
+from finetune.data.rows.tally import Place, Tally, record
 from finetune.errors import DataError
 
 Item = tuple[Place, str | Conversation | Document]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from finetune.data.jsonfiles import parse, with_numbers
-from finetune.data.records import Malformed, canonical
+from finetune.data.read.jsonfiles import parse, with_numbers
+from finetune.data.read.records import Malformed, canonical
 
 Message = dict[str, Any]
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.chat import ChatFormat, added_bos, uses_tools
-from finetune.data.conversations import Conversation
-from finetune.data.records import Document, Malformed
-from finetune.data.scan import Item, skip_reason
-from finetune.data.tally import Place, Tally, record
+from finetune.data.read.records import Document, Malformed
+from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.scan import Item, skip_reason
+from finetune.data.rows.tally import Place, Tally, record
+from finetune.data.tokens.chat import ChatFormat, added_bos, uses_tools
 
 # Per example, as int64. `prompt` and `content` are hashes, for duplicates and the held-out split.
 INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.config.schema import Config, Source
-from finetune.data.cache import CacheEntry
 from finetune.data.examples import Corpus, Part
 from finetune.data.report import DataReport, Reading, build_report
 from finetune.data.sources import find_files
-from finetune.data.tokenizer import TokenizerSetup, Vocabulary
+from finetune.data.tokens.cache import CacheEntry
+from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
 from finetune.errors import DataError
 from finetune.hub import ModelFiles
 
