@@ -1,4 +1,4 @@
-"""Workarounds for defects in our libraries. tests/model/test_upstream.py fails when one is mended."""
+"""Workarounds for defects in our libraries. tests/test_upstream.py fails when one is mended."""
 
 from __future__ import annotations
 

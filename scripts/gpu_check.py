@@ -82,7 +82,14 @@ CHECKS = (
 def cuda_tests(selection):
     cores = len(os.sched_getaffinity(0))
     options = ["-q", "-m", "cuda", "-k", selection, "-n", str(min(cores - 2, 12) if cores > 3 else 0), "--timeout=200"]
-    command = [sys.executable, "-m", "pytest", *options, "tests/train/test_gpu.py", "tests/model/test_kernels.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *options,
+        "tests/train/test_gpu.py",
+        "tests/model/kernels/test_kernels.py",
+    ]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode == 0 and " passed" not in done.stdout:
         return {"skipped": "every test was skipped, as there is no GPU"}

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import finetune
-from tests.launch.test_processes import assert_finished, free_port, job
-from tests.run.test_serving import needs
+from tests.exporters.test_export import needs
+from tests.launch.processes.test_processes import assert_finished, free_port, job
 from tests.support import command, settings, tiny, wait_for
 
 NASTY = 'It\'s $(touch pwned) `touch pwned`; "so"\n#SBATCH --nodes=9'

@@ -80,7 +80,7 @@ def launch(job, folder):
         port = probe.getsockname()[1]
     envs = [environment(job, Topology(port=port, rank=rank, ranks=2, local_rank=rank)) for rank in (0, 1)]
     with (folder / "log").open("w") as log:
-        command = [sys.executable, "-m", "tests.train.ranks", folder]
+        command = [sys.executable, "-m", "tests.train.engines.ranks", folder]
         ranks = [subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log) for env in envs]
         for rank in ranks:
             rank.wait()

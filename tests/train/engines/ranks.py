@@ -1,4 +1,4 @@
-"""Runs many cases in one process group: `python -m tests.train.ranks FOLDER`, once per rank."""
+"""Runs many cases in one process group: `python -m tests.train.engines.ranks FOLDER`, once per rank."""
 
 import faulthandler
 import gc

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import finetune
-from tests.run.test_serving import assert_llama_cpp_agrees, needs
+from tests.exporters.test_export import assert_llama_cpp_agrees, needs
 from tests.support import SMOL
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline")]
