@@ -167,11 +167,12 @@ def export(
     return exporting.export(folder, format, to, quantize, push, public)
 
 
-def recipes() -> dict[str, str]:
-    """The shipped recipes, each with its description."""
-    from finetune.config import recipes as files
+def recipes(config_dir: Location | Sequence[Location] | None = None) -> dict[str, str]:
+    """The shipped recipes, and those in `config_dir`, each with its description."""
+    from finetune.config.recipes import SearchPath, read
 
-    return {name: files.read(path)["description"] for name, path in files.shipped().items()}
+    found = SearchPath.of(config_dir).recipes()
+    return {name: str(read(path).get("description") or "") for name, path in found.items()}
 
 
 def doctor() -> Diagnosis:

@@ -16,7 +16,7 @@ def keys():
     for key, field in all_keys().items():
         default = (
             ""
-            if field.default in (None, (), "")
+            if field.default in (None, (), "", {})
             else f"`{str(field.default).replace('True', 'true').replace('False', 'false')}`"
         )
         choices = re.findall(r"'(\w+)'", str(field.annotation))

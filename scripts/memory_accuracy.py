@@ -12,7 +12,6 @@ import numpy as np
 from finetune.bench.virtual_step import full_pack, trace_step
 from finetune.config import recipes
 from finetune.config.compose import compose
-from finetune.files import bundled
 from finetune.model.families import structure
 from finetune.plan.choose import make_plan
 from finetune.plan.facts import Workload
@@ -116,7 +115,7 @@ def goals():
 
 
 def published(path):
-    entries = {recipes.read(file)["name"]: name for name, file in recipes.shipped(bundled("conf") / "model").items()}
+    entries = {recipes.read(file)["name"]: name for name, file in recipes.SearchPath().entries("model").items()}
     alike = {
         "Mistral-7B": "mistral7b",
         "Mixtral": "mixtral8x7b",

@@ -46,6 +46,7 @@ COMMANDS = (
     "recipes",
     "doctor",
 )
+_COMPOSING = ("train", "plan", "data", "check", "bench", "fetch", "submit")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,7 +56,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: list[str]) -> argparse.Namespace:
     command = "train"
-    if argv and "=" not in argv[0] and not argv[0].startswith("-"):
+    if argv and "=" not in argv[0] and not argv[0].startswith(("-", "~")):
         command, *argv = argv
         if command not in COMMANDS:
             raise ConfigError(
@@ -75,6 +76,12 @@ def _parser(command: str) -> _Parser:
         add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
     if command in ("train", "plan", "data", "bench", "eval", "export", "doctor"):
         add("--json", action="store_true", help="print one JSON object, and nothing else")
+    if command in (*_COMPOSING, "recipes"):
+        add("-cd", "--config-dir", action="append", metavar="DIR", help="your own recipes, model/ and hardware/")
+    if command in _COMPOSING:
+        add("-cn", "--config-name", metavar="NAME", help="the same as recipe=NAME")
+        add("-c", "--cfg", choices=["job"], help="print the resolved config as YAML, and do nothing else")
+        add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra needs it, and we always resolve
     if command == "train":
         add("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     elif command == "data":

@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+import yaml
 from rich.console import Console
 
 from finetune import api
-from finetune.config.keys import parse_overrides
+from finetune.config.keys import SEARCH_PATH, parse_overrides
 from finetune.display import fields, printable
+from finetune.errors import ConfigError
 
 
 def run(arguments: Namespace) -> int:
+    if getattr(arguments, "cfg", None):
+        return _print_config(arguments)
     as_json = getattr(arguments, "json", False)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         result = _COMMANDS[arguments.command](arguments)
@@ -28,41 +32,67 @@ def run(arguments: Namespace) -> int:
     return int(getattr(result, "exit_code", 0))
 
 
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    return _from_flags(arguments) | parse_overrides(arguments.overrides)
+
+
+def _sweep(arguments: Namespace) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """The fixed overrides, and the values of each swept key."""
+    from finetune.config.sweep import split_sweep
+
+    fixed, swept = split_sweep(arguments.overrides)
+    return _from_flags(arguments) | fixed, swept
+
+
+def _from_flags(arguments: Namespace) -> dict[str, Any]:
+    """Hydra's flags, as the overrides that say the same."""
+    folders, name = getattr(arguments, "config_dir", None), getattr(arguments, "config_name", None)
+    if name and any(word.lstrip("+").startswith("recipe=") for word in arguments.overrides):
+        raise ConfigError("--config-name and recipe= both name the recipe.", "Keep one.")
+    return {key: value for key, value in ((SEARCH_PATH, folders), ("recipe", name)) if value}
+
+
+def _print_config(arguments: Namespace) -> int:
+    from finetune.config.compose import compose
+
+    config = compose(None, _overrides(arguments))
+    for note in config.notes:
+        print(f"Note: {printable(note)}", file=sys.stderr)
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")  # else escapes keep the text exact
+    print(yaml.safe_dump(config.as_recipe(), sort_keys=False, allow_unicode=is_unicode), end="")
+    return 0
+
+
 def _train(arguments: Namespace) -> Any:
     if arguments.multirun:
-        from finetune.config.sweep import split_sweep
-
-        fixed, swept = split_sweep(arguments.overrides)
+        fixed, swept = _sweep(arguments)
         return api.sweep(over=swept, overrides=fixed)
-    result = api.train(overrides=parse_overrides(arguments.overrides))
+    result = api.train(overrides=_overrides(arguments))
     return result if arguments.json else None
 
 
 def _check(arguments: Namespace) -> None:
-    api.check(overrides=parse_overrides(arguments.overrides))
+    api.check(overrides=_overrides(arguments))
 
 
 def _data(arguments: Namespace) -> Any:
-    return api.data(
-        overrides=parse_overrides(arguments.overrides), dump=arguments.dump, show=0 if arguments.json else 3
-    )
+    return api.data(overrides=_overrides(arguments), dump=arguments.dump, show=0 if arguments.json else 3)
 
 
 def _bench(arguments: Namespace) -> Any:
-    from finetune.config.sweep import split_sweep
 
-    fixed, compared = split_sweep(arguments.overrides)
+    fixed, compared = _sweep(arguments)
     options = {name: getattr(arguments, name) for name in ("baseline", "steps", "repeats", "random_weights")}
     return api.bench(overrides=fixed, compare=compared, **options)
 
 
 def _fetch(arguments: Namespace) -> None:
-    api.fetch(overrides=parse_overrides(arguments.overrides))
+    api.fetch(overrides=_overrides(arguments))
     print("All that this job needs is in the cache. It now runs with HF_HUB_OFFLINE=1.")
 
 
 def _submit(arguments: Namespace) -> Any:
-    submission = api.submit(overrides=parse_overrides(arguments.overrides), dry_run=arguments.dry_run)
+    submission = api.submit(overrides=_overrides(arguments), dry_run=arguments.dry_run)
     if not arguments.dry_run:
         return submission
     print(submission.script, end="")
@@ -105,22 +135,23 @@ def _export(arguments: Namespace) -> Any:
 
 def _recipes(arguments: Namespace) -> Any:
     if arguments.name is None:
-        return fields(api.recipes().items())
-    from finetune.config.recipes import find
+        return fields(api.recipes(arguments.config_dir).items())
+    from finetune.config.recipes import SearchPath
 
-    print(find(arguments.name).read_text(encoding="utf-8", errors="replace"), end="")
+    path = SearchPath.of(arguments.config_dir).find_recipe(arguments.name)
+    print(path.read_text(encoding="utf-8", errors="replace"), end="")
     return None
 
 
 _COMMANDS: dict[str, Callable[[Namespace], Any]] = {
     "train": _train,
-    "plan": lambda arguments: api.plan(overrides=parse_overrides(arguments.overrides)),
+    "plan": lambda arguments: api.plan(overrides=_overrides(arguments)),
     "data": _data,
     "check": _check,
     "bench": _bench,
     "fetch": _fetch,
     "submit": _submit,
-    "eval": lambda arguments: api.eval(arguments.run, overrides=parse_overrides(arguments.overrides)),
+    "eval": lambda arguments: api.eval(arguments.run, overrides=_overrides(arguments)),
     "generate": _generate,
     "export": _export,
     "recipes": _recipes,

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import re
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.singleton import Singleton
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from finetune.config import recipes
-from finetune.config.keys import flatten, nest
-from finetune.config.schema import RECIPE_FORMAT, Config, WeightedSource
+from finetune.config import interpolation, recipes
+from finetune.config.keys import SEARCH_PATH, keys_under, nest, sections
+from finetune.config.layers import Layer, layers_of
+from finetune.config.schema import Card, Config, WeightedSource, parse_hardware
 from finetune.errors import ConfigError, nearest, suggest
-from finetune.files import bundled
-
-# OmegaConf reads `${` as interpolation and `???` as a missing value. In a prompt they are text.
-_HIDDEN = str.maketrans("$?", "\ufdd0\ufdd1")
-_SHOWN = str.maketrans("\ufdd0\ufdd1", "$?")
-
-_HYDRA = threading.Lock()  # its state is global
 
 # A later layer that sets the first key means to drop the others from earlier layers.
 _SUPERSEDES = {
@@ -42,97 +29,116 @@ _SUPERSEDES = {
 
 
 def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    given = flatten(overrides or {}, "")
-    recipe = given.pop("recipe", None) or recipe
-    layers: list[dict[str, Any]] = []
-    for layer in [*(recipes.lineage(str(recipe)) if recipe else []), given]:
-        if (entry := layer.pop("model", None)) is not None:
-            _stack(layers, _model_entry(str(entry)))
-        _stack(layers, layer)
+    given, deletions = _split_overrides(overrides or {})
+    search = recipes.SearchPath.of(given.pop(SEARCH_PATH, None))
+    recipe = None if "recipe" in deletions else given.pop("recipe", None) or recipe
+    if str(given.pop("format", None) or 1) != "1":
+        raise ConfigError("format describes a recipe file, and is no override.", "Write `format: 2` in the recipe.")
+
+    layers = layers_of(str(recipe) if recipe else None, given, search)
+    layers = [*_after_deletions(layers[:-1], deletions), layers[-1]]
+    _drop_superseded(layers)
     try:
-        with _HYDRA:
-            merged = _merge(layers)
-        config = Config.model_validate(merged)
+        config = Config.model_validate(nest(interpolation.resolve(layers)))
     except ValidationError as error:
         raise _explained(error) from None
     _refuse_unused_lora(config, layers)
+    config = _with_own_card(config, search)
+    config.notes.extend([*interpolation.kept_as_text(layers), *_lost_to_later_defaults(layers)])
     return config
 
 
-def _model_entry(name: str) -> dict[str, Any]:
-    entries = recipes.shipped(bundled("conf") / "model")
-    if name not in entries:
-        fix = f"For a Hub id or a folder, write model.name={name}. {suggest(name, entries)}"
-        raise ConfigError(f"model={name} is not a shipped model entry.", fix)
-    return flatten({"model": recipes.read(entries[name])}, f" in {entries[name]}")
+def _split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that set a key, and those that delete one with `~`. Every key exists, so `+` and `++` change nothing."""
+    given: dict[str, Any] = {}
+    deletions: dict[str, Any] = {}
+    for key, value in overrides.items():
+        if key.startswith("~"):
+            deletions[key[1:]] = value
+            given = {name: each for name, each in given.items() if not f"{name}.".startswith(f"{key[1:]}.")}
+        else:
+            given[key.lstrip("+")] = value
+    return given, deletions
 
 
-def _stack(layers: list[dict[str, Any]], layer: dict[str, Any]) -> None:
-    for key, dropped in _SUPERSEDES.items():
-        if layer.get(key) not in (None, 0, "0"):
-            for earlier in layers:
-                for name in dropped:
-                    earlier.pop(name, None)
-    layers.append(layer)
+def _after_deletions(layers: list[Layer], deletions: dict[str, Any]) -> list[Layer]:
+    """`~key` and `~section` go back to the defaults, and `~group` takes that group's entry out."""
+    for name, expected in deletions.items():
+        chosen = [layer for layer in layers if layer.group == name]
+        layers = [layer for layer in layers if layer.group != name]
+        keys = [] if name == "recipe" or (chosen and name not in sections()) else keys_under(name)
+        found = [layer.path.stem for layer in chosen if layer.path]
+        found += [layer.values.pop(key) for layer in layers for key in keys if key in layer.values]
+        if expected is not None and [str(expected)] != [str(value) for value in found[-1:]]:
+            raise ConfigError(f"~{name}={expected} does not match the recipe's value.", f"Write ~{name} alone.")
+    return layers
 
 
-def _merge(layers: list[dict[str, Any]]) -> Any:
-    callers_hydra = dict(Singleton._instances)  # a notebook or script may use Hydra for itself
-    Singleton._instances.pop(GlobalHydra, None)
+def _drop_superseded(layers: list[Layer]) -> None:
+    for index, layer in enumerate(layers):
+        superseding = [key for key in _SUPERSEDES if layer.values.get(key) not in (None, 0, "0")]
+        for earlier in layers[:index]:
+            for dropped in (name for key in superseding for name in _SUPERSEDES[key]):
+                earlier.values.pop(dropped, None)
+
+
+def _lost_to_later_defaults(layers: list[Layer]) -> Iterator[str]:
+    """Format 1 once applied a file's own values last, wherever its `_self_` stood."""
+    for layer in layers:
+        later = [item for item in layer.defaults[layer.defaults.index("_self_") :] if isinstance(item, Layer)]
+        lost = [key for key, value in layer.values.items() if any(_sets_otherwise(each, key, value) for each in later)]
+        if lost and layer.format == 1:
+            yield f"{', '.join(lost)} in {layer.path}: overridden by the defaults that come after `_self_`."
+
+
+def _sets_otherwise(layer: Layer, key: str, value: Any) -> bool:
+    parts = (item for item in layer.defaults if isinstance(item, Layer))
+    return layer.values.get(key, value) != value or any(_sets_otherwise(part, key, value) for part in parts)
+
+
+def _with_own_card(config: Config, search: recipes.SearchPath) -> Config:
+    """A card from a config folder is copied into the config, so that a saved or submitted job needs no such folder."""
+    _, name = parse_hardware(config.hardware)
+    shipped = recipes.SearchPath().entries("hardware").values()
+    own = {stem.lower(): path for stem, path in search.entries("hardware").items() if path not in shipped}
+    if name not in own:
+        return config
     try:
-        store = ConfigStore.instance()
-        for index, layer in enumerate(layers):
-            node = _on_text(nest(layer), lambda text: text.translate(_HIDDEN))
-            store.store(group="finetune_layer", name=f"layer{index}", node=node, package="_global_")
-        names = ",".join(f"layer{index}" for index in range(len(layers)))
-        with hydra.initialize_config_dir(config_dir=str(bundled("conf")), version_base="1.3"):
-            merged = hydra.compose("config", [f"+finetune_layer=[{names}]"])
-    except OmegaConfBaseException as error:
-        fix = "Use text, numbers, booleans and lists."
-        raise ConfigError("A setting has a value that a recipe cannot hold.", fix, str(error)) from None
-    finally:
-        Singleton._instances.pop(GlobalHydra, None)
-        Singleton._instances.update(callers_hydra)
-    return _on_text(OmegaConf.to_container(merged, resolve=False), lambda text: text.translate(_SHOWN))
+        card = Card.model_validate(recipes.read(own[name]))
+    except ValidationError as error:
+        problems = "\n".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        fix = "Give its name, usable_gib and capability; tflops and rates are optional. See docs/recipes.md."
+        raise ConfigError(f"{own[name]} does not describe a card.", fix, problems) from None
+    return config.updated({"cards": config.cards | {name: card}})
 
 
-def _on_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _on_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_on_text(item, change) for item in value]
-    return change(str(value)) if isinstance(value, str | Path) else value
-
-
-def _refuse_unused_lora(config: Config, layers: list[dict[str, Any]]) -> None:
+def _refuse_unused_lora(config: Config, layers: list[Layer]) -> None:
     """Adapter keys inherited from a recipe are fine under method=full; those given with it, or after it, are not."""
     if config.method != "full":
         return
-    chosen = max(index for index, layer in enumerate(layers) if "method" in layer)
-    for key in (key for layer in layers[chosen:] for key in layer if key.startswith("lora.")):
+    chosen = max(index for index, layer in enumerate(layers) if "method" in layer.values)
+    for key in (key for layer in layers[chosen:] for key in layer.values if key.startswith("lora.")):
         raise ConfigError(f"{key} contradicts method=full, which has no adapter.", f"Remove {key}, or use method=lora.")
 
 
 def _explained(error: ValidationError) -> ConfigError:
     def key_of(problem: Any) -> str:
         place = [str(part) for part in problem["loc"]]
-        depth = 4 if place[:2] == ["data", "mix"] else 2 if place[0] in _sections() else 1
+        is_nested = place[:2] == ["data", "mix"] or place[0] == "cards"
+        depth = 4 if is_nested else 2 if place[0] in sections() else 1
         return ".".join(place[:depth])
 
     first = error.errors()[0]
     key, value = key_of(first), first["input"]
-    if key == "format":
-        return ConfigError(f"This recipe has format {value}; this version reads {RECIPE_FORMAT}.", "Upgrade finetune.")
+    in_card = key.startswith("cards.")
     if first["type"] == "extra_forbidden":
-        return ConfigError(f"Unknown key {key}.", suggest(key.rpartition(".")[2], WeightedSource.model_fields))
+        return ConfigError(
+            f"Unknown key {key}.", suggest(key.rpartition(".")[2], (Card if in_card else WeightedSource).model_fields)
+        )
     if first["type"] == "missing":
-        return ConfigError(f"{key} is missing.", "Give each source a path.")
+        return ConfigError(f"{key} is missing.", "Add it." if in_card else "Give each source a path.")
     messages = [problem["msg"] for problem in error.errors() if key_of(problem) == key]
     wanted = ", or ".join(re.sub(r"^.*?Input should be |, unable to .*", "", message) for message in messages)
     match = nearest(str(value), re.findall(r"'(\w+)'", wanted))
     hint = f"Did you mean {key}={match}? " if match else ""
     return ConfigError(f"{key}={value} is not valid.", f"{hint}It should be {wanted}.")
-
-
-def _sections() -> set[str]:
-    return {name for name, field in Config.model_fields.items() if hasattr(field.default, "model_dump")}

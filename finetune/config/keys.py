@@ -15,6 +15,8 @@ from finetune.errors import ConfigError, nearest
 
 # They choose a file to compose, and are not settings themselves.
 SELECTORS = ("recipe", "model")
+# Hydra's key for what `--config-dir` gives.
+SEARCH_PATH = "hydra.searchpath"
 
 # What other tools call the same thing.
 _KNOWN_ELSEWHERE = {
@@ -31,6 +33,7 @@ _KNOWN_ELSEWHERE = {
     "dataset": "data.path",
     "data": "data.path",
     "dtype": "precision",
+    "dir": "output",
 }
 
 
@@ -43,6 +46,17 @@ def all_keys() -> dict[str, FieldInfo]:
         else:
             keys[name] = field
     return keys
+
+
+def sections() -> set[str]:
+    return {key.partition(".")[0] for key in all_keys() if "." in key}
+
+
+def keys_under(name: str) -> list[str]:
+    """A key itself, or all those of a section."""
+    if keys := [key for key in all_keys() if f"{key}.".startswith(f"{name}.")]:
+        return keys
+    raise _unknown(name, "")
 
 
 def flatten(tree: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
@@ -72,23 +86,25 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words. A value is taken as typed, since Hydra's grammar rejects ordinary paths and prompts."""
+    """`key=value` and `~key` words. Values are taken as typed: Hydra's grammar rejects ordinary paths and prompts."""
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if not equals:
+        if not (equals or key.startswith("~")):
             raise ConfigError(
                 f"{argument!r} is not of the form key=value.",
                 'Quote a value that has spaces: data.system="Be brief." For the commands, see finetune --help.',
             )
-        overrides[key.lstrip("+")] = _value(key.lstrip("+"), value)
+        key = key.lstrip("+")
+        overrides.pop(key, None)  # so that it takes its place after any `~key`
+        overrides[key] = _value(key, value)
     return overrides
 
 
 def _value(key: str, text: str) -> Any:
     if text in ("null", ""):
         return None
-    if key in ("data.mix", "model.shape"):
+    if key in ("data.mix", "model.shape", "cards"):
         try:
             return yaml.safe_load(text)
         except yaml.YAMLError as error:

@@ -1,42 +1,73 @@
-"""Find and read recipes. They are data: no tag, interpolation or resolver in one is ever run."""
+"""Find and read recipes and the entries of groups such as `model/`. No YAML tag in one is ever run."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from finetune.config.keys import flatten
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "timestamp", "value")}
 
 
-def shipped(folder: Path | None = None) -> dict[str, Path]:
-    return {path.stem: path for path in sorted((folder or bundled("recipes")).glob("*.yaml"))}
+@dataclass(frozen=True)
+class SearchPath:
+    """The folders given with `--config-dir`. A name is looked up in each in turn, and then among the shipped files."""
+
+    folders: tuple[Path, ...] = ()
+
+    @classmethod
+    def of(cls, given: Any) -> SearchPath:
+        """From one folder or a list, with or without Hydra's `file://`."""
+        names = given if isinstance(given, list | tuple) else [given] if given else []
+        folders = tuple(Path(str(name).removeprefix("file://")).expanduser() for name in names)
+        for folder in folders:
+            if not folder.is_dir():
+                fix = "Name the folder that holds your recipes and your model/ and hardware/ folders."
+                raise ConfigError(f"The config folder {folder} does not exist.", fix)
+        return cls(folders)
+
+    def has_group(self, group: str) -> bool:
+        return group == "model" or any((folder / group).is_dir() for folder in self.folders)
+
+    def entries(self, group: str) -> dict[str, Path]:
+        return _files_in([*(folder / group for folder in self.folders), bundled("conf") / group])
+
+    def recipes(self) -> dict[str, Path]:
+        return _files_in([*self._recipe_folders(), bundled("recipes")])
+
+    def find_recipe(self, name: str, beside: Path = Path(), extending: Sequence[Path] = ()) -> Path:
+        """By its name or its path. A recipe that names itself gets the next one of that name."""
+        own = [path for folder in self._recipe_folders() for path in _spellings(folder / name.lstrip("/"))]
+        shipped = _files_in([bundled("recipes")]).get(name.lstrip("/"))
+        candidates = [*own, *filter(None, [shipped]), *_spellings(beside / Path(name).expanduser())]
+        found = [path.resolve() for path in candidates if path.is_file()]
+        if not found:
+            raise ConfigError(f"There is no recipe or file named {name}.", suggest(Path(name).stem, self.recipes()))
+        if not (unused := [path for path in found if path not in extending]):
+            raise ConfigError(f"The recipe {found[0]} extends itself.", "Remove its `recipe:` line.")
+        return unused[0]
+
+    def _recipe_folders(self) -> list[Path]:
+        return [folder / place for folder in self.folders for place in ("recipe", "recipes", ".")]
 
 
-def find(name: str, beside: Path = Path()) -> Path:
-    if name in shipped():
-        return shipped()[name]
-    path = beside / Path(name).expanduser()
-    for candidate in (path, Path(f"{path}.yaml")):
-        if candidate.is_file():
-            return candidate.resolve()
-    raise ConfigError(f"There is no recipe or file named {name}.", suggest(Path(name).stem, shipped()))
+def _spellings(path: Path) -> tuple[Path, ...]:
+    return path, Path(f"{path}.yaml"), Path(f"{path}.yml")
 
 
-def lineage(name: str, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
-    """The keys of a recipe and of each that it extends, most general first."""
-    path = find(name, beside)
-    if path in seen:
-        raise ConfigError(f"The recipe {path} extends itself.", "Remove its `recipe:` line.")
-    tree = read(path)
-    parents = _parents(tree, path)
-    inherited = [layer for parent in parents for layer in lineage(parent, path.parent, (*seen, path))]
-    return [*inherited, flatten(tree, f" in {path}")]
+def _files_in(folders: Sequence[Path]) -> dict[str, Path]:
+    """By name. The first folder that has a name wins."""
+    files: dict[str, Path] = {}
+    for folder in folders:
+        for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
+            files.setdefault(path.stem, path)
+    return files
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -49,20 +80,6 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise ConfigError(f"{path} is not a recipe.", "Write one `key: value` a line; see finetune recipes quickstart.")
     return tree
-
-
-def _parents(tree: dict[str, Any], path: Path) -> list[str]:
-    """`recipe: NAME`, as on the command line, or Hydra's `defaults` list."""
-    parents = [tree.pop("recipe")] if tree.get("recipe") else []
-    defaults = tree.pop("defaults", None) or []
-    for entry in defaults if isinstance(defaults, list) else [defaults]:
-        if isinstance(entry, dict) and len(entry) == 1 and next(iter(entry)).lstrip("/") == "recipe":
-            entry = next(iter(entry.values()))
-        if entry != "_self_":
-            parents.append(entry)
-    if not all(isinstance(parent, str) for parent in parents):
-        raise ConfigError(f"{path} does not name the recipe it extends.", "Write `recipe: NAME`.")
-    return parents
 
 
 def _plain(node: yaml.Node, path: Path) -> Any:

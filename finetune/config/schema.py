@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
 
-RECIPE_FORMAT = 1
+NEWEST_RECIPE_FORMAT = 2
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -107,6 +108,10 @@ class Source(Frozen):
     """The sheet of a workbook, or the configuration of a Hub data set."""
     split: str = "train"
     """The split of a Hub data set."""
+
+    @property
+    def names_columns(self) -> bool:
+        return any((self.text, self.messages, self.prompt, self.prompt_template, self.response))
 
     @field_validator("encoding")
     @classmethod
@@ -272,9 +277,36 @@ class Slurm(Frozen):
     """An Apptainer image to run in."""
 
 
+class CardRates(Frozen):
+    """What a card sustains in large products, in elementwise kernels and in an all-reduce."""
+
+    tflops: Positive
+    memory_gbps: Positive
+    link_gbps: Positive = 8
+
+
+class Card(Frozen):
+    """A file of `conf/hardware/`."""
+
+    name: str
+    usable_gib: Positive
+    capability: Positive
+    tflops: Positive | None = None
+    """The published dense 16-bit rate."""
+    rates: CardRates | None = None
+    reported_as: str | None = None
+    """A word of the name that its driver gives it."""
+
+
+def parse_hardware(spec: str) -> tuple[int, str]:
+    """The count and the card of a value such as `4x3080`."""
+    parsed = re.fullmatch(r"(?:([1-9]\d*)x)?(?:rtx_?)?(.+)", spec.lower())
+    return (int(parsed[1] or 1), parsed[2]) if parsed else (1, spec)
+
+
 class Config(Frozen):
-    format: Annotated[int, Field(ge=1, le=RECIPE_FORMAT)] = RECIPE_FORMAT
-    """The version of the recipe format."""
+    format: Literal[1] = 1
+    """A recipe that says 2 has its `${…}` resolved. A resolved config is plain values, which is format 1."""
     description: str = ""
     """One line for `finetune recipes`."""
     method: Method = "qlora"
@@ -285,6 +317,8 @@ class Config(Frozen):
     """How devices share the work. `auto` is the fastest that fits."""
     hardware: str = "auto"
     """`auto`, `cpu`, or count and card, such as `4x3080`."""
+    cards: dict[str, Card] = {}
+    """Cards of your own, by name. `hardware` fills this from the `hardware/` folder of `--config-dir`."""
     miniature: bool = False
     """Run the same architecture and plan, shrunk, with random weights, on this machine."""
     output: str | None = None
@@ -298,6 +332,12 @@ class Config(Frozen):
     guards: Guards = Guards()
     launch: Launch = Launch()
     slurm: Slurm = Slurm()
+    _notes: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the recipe was read."""
+        return self._notes
 
     @property
     def learning_rate(self) -> float:
@@ -311,7 +351,13 @@ class Config(Frozen):
         for key, value in values.items():
             section, _, name = key.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[name] = value
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
+        config.notes.extend(self.notes)
+        return config
+
+    def as_recipe(self) -> dict[str, Any]:
+        """Every key, as a tree that composes to this config again."""
+        return self.model_dump(mode="json", exclude={"lora"} if self.method == "full" else set())
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

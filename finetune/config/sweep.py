@@ -21,6 +21,7 @@ _NOT_SPLIT_AT_COMMAS = (
     "guards.skip",
     "model.new_tokens",
     "description",
+    "cards",
 )
 
 

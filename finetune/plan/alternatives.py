@@ -56,12 +56,13 @@ def _alternatives(problem: Problem) -> Iterator[str]:
         changes.append({"strategy": "zero3_offload"})
     yield from filter(None, (_tried(problem, change) for change in changes))
     # More of the same card where it is a known one, and otherwise the smallest known cards that do.
-    same = [name for name, card in cards().items() if card["name"] == hardware.name]
-    by_size = sorted(cards(), key=lambda name: float(cards()[name]["usable_gib"]))
+    known = cards() | config.cards
+    same = [name for name, card in known.items() if card.name == hardware.name]
+    by_size = sorted(known, key=lambda name: known[name].usable_gib)
     counts = [count for count in (1, 2, 4, 8, 16, 32) if count >= hardware.count]
     more = [f"{count}x{name}" for name in same for count in counts if count <= 8]
     for specs in (more, [f"{count}x{name}" for count in counts for name in by_size]):
-        found = (_tried(replace(problem, hardware=described(spec)), {"hardware": spec}) for spec in specs)
+        found = (_tried(replace(problem, hardware=described(spec, known)), {"hardware": spec}) for spec in specs)
         if text := next(filter(None, found), None):
             yield text
             return

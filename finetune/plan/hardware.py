@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +16,14 @@ from typing import Any, Literal
 import psutil
 
 from finetune.config import recipes
-from finetune.config.schema import Frozen
+from finetune.config.schema import Card, Frozen, parse_hardware
 from finetune.errors import ConfigError, UsageError, suggest
-from finetune.files import bundled
 from finetune.plan import installation
 
 GIB = 2**30
+# For a process that trains on a CPU. glibc would hand each pass's activations back to the kernel, and the next pass
+# would fault them in again.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 # In a process of its own, so that the caller neither imports torch nor holds memory on any card.
 _PROBE = """
@@ -95,22 +98,25 @@ class Hardware(Frozen):
 
 
 @cache
-def cards() -> dict[str, dict[str, Any]]:
-    return {name: recipes.read(path) for name, path in recipes.shipped(bundled("conf") / "hardware").items()}
+def cards() -> dict[str, Card]:
+    """The shipped ones."""
+    entries = recipes.SearchPath().entries("hardware")
+    return {name: Card.model_validate(recipes.read(path)) for name, path in entries.items()}
 
 
-def described(spec: str) -> Hardware:
+def described(spec: str, own_cards: Mapping[str, Card] | None = None) -> Hardware:
+    """From the keys `hardware` and `cards`."""
     if spec in ("auto", "cpu"):
-        return detect() if spec == "auto" else this_cpu()
-    parsed = re.fullmatch(r"(?:([1-9]\d*)x)?(?:rtx_?)?(.+)", spec.lower())
-    count, name = (parsed[1] or 1, parsed[2]) if parsed else (1, spec)
-    if name not in cards():
-        raise ConfigError(f"hardware={spec} names no known card.", f"Write it as 4x3080. {suggest(name, cards())}")
-    card = {key: value for key, value in cards()[name].items() if key != "reported_as"}
-    return Hardware(kind="cuda", count=int(count), native_bf16=float(card["capability"]) >= 8, **card)
+        return detect(own_cards=own_cards) if spec == "auto" else this_cpu()
+    count, name = parse_hardware(spec)
+    known = cards() | {key.lower(): card for key, card in (own_cards or {}).items()}
+    if name not in known:
+        raise ConfigError(f"hardware={spec} names no known card.", f"Write it as 4x3080. {suggest(name, known)}")
+    facts = known[name].model_dump(exclude={"reported_as"})
+    return Hardware(kind="cuda", count=count, native_bf16=known[name].capability >= 8, **facts)
 
 
-def detect(shared_plan: bool = False) -> Hardware:
+def detect(shared_plan: bool = False, own_cards: Mapping[str, Card] | None = None) -> Hardware:
     """With `shared_plan`, several launchers must each reach the same plan, so nothing that varies may enter it."""
     if not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return this_cpu()
@@ -123,16 +129,18 @@ def detect(shared_plan: bool = False) -> Hardware:
         return this_cpu().replace(notes=(installation.why_no_gpu(report["cuda"]),))
     for card in report["cards"]:
         installation.refuse_without_code(card["name"], card["capability"], report["architectures"])
-    return from_reports(report["cards"], shared_plan)
+    return from_reports(report["cards"], shared_plan, own_cards)
 
 
-def from_reports(reported: list[dict[str, Any]], shared_plan: bool = False) -> Hardware:
+def from_reports(
+    reported: list[dict[str, Any]], shared_plan: bool = False, own_cards: Mapping[str, Card] | None = None
+) -> Hardware:
     """Every rank runs the same plan, so the weakest card and the least free memory decide."""
     free = min(min(card["free"] / GIB + CONTEXT_GIB, card["total"] / GIB) for card in reported)
     smallest = min(card["total"] / GIB for card in reported)
     capability = min(card["capability"] for card in reported)
     names = sorted({card["name"] for card in reported})
-    known = [_known_speed(name, smallest) for name in names]
+    known = [_known_speed(name, smallest, {**cards(), **(own_cards or {})}.values()) for name in names]
     tflops, rates = min(known, key=lambda speed: speed[0] or 0)
     notes = []
     if len(names) > 1:
@@ -189,14 +197,18 @@ def host_memory_gib(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = P
     return min(limits) / GIB
 
 
-def _known_speed(name: str, gib: float) -> tuple[float | None, Rates | None]:
+def _known_speed(name: str, gib: float, known: Iterable[Card]) -> tuple[float | None, Rates | None]:
     """The published rate and the assumed ones, of the card or of this slice of it."""
-    known = [card for card in cards().values() if re.search(rf"\b{card['reported_as']}\b(?! Ti| Laptop| NVL)", name)]
-    if not known:
+    alike = [
+        card
+        for card in known
+        if card.reported_as and re.search(rf"\b{re.escape(card.reported_as)}\b(?! Ti| Laptop| NVL)", name)
+    ]
+    if not alike:
         return None, None
     whole, part = re.search(r"(\d+)GB", name), _MIG.search(name)
-    card = min(known, key=lambda each: abs(float(each["usable_gib"]) - (int(whole[1]) if whole else gib)))
-    arithmetic, memory = (
-        (int(part[1] or part[2]) / 7, min(int(part[3]) / float(card["usable_gib"]), 1)) if part else (1, 1)
-    )
-    return float(card["tflops"]) * arithmetic, Rates(**card["rates"]).scaled(arithmetic, memory)
+    card = min(alike, key=lambda each: abs(each.usable_gib - (int(whole[1]) if whole else gib)))
+    arithmetic = int(part[1] or part[2]) / 7 if part else 1
+    memory = min(int(part[3]) / card.usable_gib, 1) if part else 1
+    rates = Rates(**card.rates.model_dump()).scaled(arithmetic, memory) if card.rates else None
+    return card.tflops and card.tflops * arithmetic, rates

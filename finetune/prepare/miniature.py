@@ -21,7 +21,7 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
     shape = shape_of(config.model)
     length = max_length_of(config, shape)
     workload = Workload(max_length=length, longest=length, mean=length)
-    hardware = here if config.hardware == "auto" else described(config.hardware)
+    hardware = here if config.hardware == "auto" else described(config.hardware, config.cards)
     real = make_plan(Problem(config, facts_of(shape, config.model), workload, hardware, config.launch.nodes))
     folder = miniature_of(shape, config.model)
     small = facts_of(folder, config.model)

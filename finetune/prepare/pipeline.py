@@ -77,7 +77,7 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
     warnings = enforce(data.report.findings, config.guards.skip, DataError)
     problem = _problem(config, files.folder, _measured(data), hardware, topology, data)
     plan = plan_with_alternatives(problem)
-    plan = plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
+    plan = plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
     if on_this_machine:
         warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
@@ -100,7 +100,7 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
             notes.append(f"The data could not be tokenized: {error.what}")
     plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology, data))
     notes += [f"{found.what} {found.fix}" for found in preflight.check_settings(config, plan) if found.guard != "fits"]
-    return plan.replace(model=requested.model.name, notes=(*notes, *plan.notes))
+    return plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
 
 
 def topology_of(config: Config) -> Topology:
@@ -115,12 +115,16 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
 
 
 def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:
-    named = described(config.hardware) if config.hardware != "auto" else None
+    named = described(config.hardware, config.cards) if config.hardware != "auto" else None
     if topology.slots and config.launch.processes == "auto":
         config = config.updated({"launch.processes": topology.slots})
     if named and not (on_this_machine or config.miniature):
         return config, named, []
-    here = this_cpu() if config.hardware == "cpu" else detect(shared_plan=not topology.is_whole_job)
+    here = (
+        this_cpu()
+        if config.hardware == "cpu"
+        else detect(shared_plan=not topology.is_whole_job, own_cards=config.cards)
+    )
     if config.miniature:
         config, note = shrink(config, here)
         return config, here, [note]

@@ -30,7 +30,7 @@ def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown:
         _dump(examples, Path(dump).expanduser())
     spread = np.unique(np.linspace(0, len(examples) - 1, examples_shown, dtype=int))
     shown = tuple(show(examples[int(index)], data.setup.tokenizer) for index in spread)
-    return data.report.replace(shown=shown, findings=tuple(warnings))
+    return data.report.replace(notes=(*config.notes, *data.report.notes), shown=shown, findings=tuple(warnings))
 
 
 def fetch_all(config: Config) -> None:

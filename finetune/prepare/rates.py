@@ -13,8 +13,7 @@ from filelock import FileLock
 
 from finetune.config.schema import Dtype
 from finetune.files import cache_folder, digest, write_text
-from finetune.launch.processes.settings import KEEP_FREED_MEMORY
-from finetune.plan.hardware import Hardware, Rates
+from finetune.plan.hardware import KEEP_FREED_MEMORY, Hardware, Rates
 
 # The machine may have been busy when it was measured.
 _TRUSTED_SECONDS = 24 * 3600

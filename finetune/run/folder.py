@@ -114,7 +114,8 @@ class RunFolder:
 
     def _recipe(self, config: Config) -> dict[str, Any]:
         """Every key, so that a later release's defaults cannot change it, with paths that work from anywhere."""
-        tree = config.model_dump(mode="json", exclude={"output", "lora"} if config.method == "full" else {"output"})
+        tree = config.as_recipe()
+        del tree["output"]
         data = tree["data"]
         places = [(tree["model"], "name"), (tree["model"], "chat_template"), (data, "path"), (data, "eval_path")]
         for section, key in (*places, *((source, "path") for source in data["mix"])):

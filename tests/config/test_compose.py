@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pydantic
@@ -8,8 +9,13 @@ from hypothesis import strategies as st
 import finetune
 from finetune.config.compose import compose
 from finetune.config.keys import all_keys, parse_overrides
+from finetune.config.schema import Config, Data, Frozen, Source
 from finetune.config.sweep import combinations, split_sweep
-from tests.support import ROOT
+from finetune.prepare.topology import find_topology
+from tests import support
+
+# Each of these has a test of its own.
+READ_ANOTHER_WAY = {"format", "description", "track.tensorboard", "track.wandb", "track.mlflow"}
 
 
 def typed(*arguments):
@@ -42,7 +48,7 @@ def test_recipe_values_stay_as_typed(encoding):
     assert (data.prompt, data.response, data.system) == ("no", "007", "Café ${x")
 
 
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from([*"é,[]{}=:$\\'\" #a1\n", "${oc.env:HOME}", "???", "\\${"])).map("".join))
 def test_any_text_arrives_as_typed(text):
     assert typed(f"data.system=>{text}").data.system == f">{text}"
@@ -73,7 +79,6 @@ def test_quotes_meant_for_hydra_are_taken_off():
         ("data.eval_path=a data.eval_fraction=0.1", "contradicts"),
         ("strategy=single launch.processes=2", "contradicts"),
         ("eval.keep_best=true", "needs held-out data"),
-        ("format=2", "Upgrade"),
         ("quickstart", "key=value"),
     ],
 )
@@ -108,15 +113,6 @@ def test_a_later_key_drops_what_it_supersedes():
     assert compose(recipe("lora: {r: 4}"), {"method": "full"}).method == "full"
 
 
-def test_a_callers_own_hydra_survives():
-    import hydra
-
-    with hydra.initialize_config_dir(config_dir=str(Path.cwd()), version_base="1.3"):
-        recipe("theirs: 1", "app.yaml")
-        assert compose("quickstart").method == "qlora"
-        assert hydra.compose("app").theirs == 1
-
-
 def test_sweep_syntax():
     fixed, swept = split_sweep(
         ["train.lr=1e-4,3e-4", "train.seed=range(2)", "data.system=Be brief, é", "lora.targets=[a,b],[c]"]
@@ -127,8 +123,31 @@ def test_sweep_syntax():
     assert (configs[-1].train.lr, configs[-1].train.seed, configs[-1].lora.targets) == (3e-4, 1, ("c",))
 
 
-@pytest.mark.parametrize("key", sorted(all_keys().keys() - {"format", "track.mlflow"}))
-def test_every_key_is_read_somewhere(key):
-    name = key.rpartition(".")[2]
-    source = "".join(path.read_text() for path in (ROOT / "finetune").rglob("*.py") if path.parent.name != "config")
-    assert f".{name}" in source or f'"{name}"' in source
+def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch):
+    """A key that is parsed and then never looked at would be ignored in silence."""
+    read = set()
+
+    def spy(section, name):
+        reader = sys._getframe(1).f_globals.get("__name__", "")
+        if reader.startswith("finetune.") and not reader.startswith("finetune.config"):
+            read.add((Data if isinstance(section, Source) else type(section), name))
+        return object.__getattribute__(section, name)
+
+    monkeypatch.setattr(Frozen, "__getattribute__", spy)
+    job = support.settings(data__eval_fraction=0.2, train__max_steps=None, train__epochs=0.5, train__batch_size=2)
+    finetune.train(overrides=job, quiet=True)
+    finetune.data(
+        overrides=support.settings(
+            data__path=support.write_csv("new.csv", support.pairs(seed=9)), data__eval_path="new.csv"
+        )
+    )
+    finetune.plan("quickstart", overrides={"hardware": "1xt4"})
+    finetune.submit(overrides=job | {"output": "other"}, dry_run=True)
+    find_topology(compose(None, {"launch": {"nodes": 2, "node_rank": 0, "address": "a"}}).launch, {})
+
+    def owner(key):
+        section = key.rpartition(".")[0]
+        return type(getattr(Config(), section)) if section else Config
+
+    unread = {key for key in all_keys() if (owner(key), key.rpartition(".")[2]) not in read}
+    assert unread == READ_ANOTHER_WAY
