@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import nn
 
 from finetune.errors import UsageError
 from finetune.model.families import structure
+from finetune.model.families.packable import why_unpackable
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.plan.facts import Facts, Linear
@@ -70,7 +70,7 @@ def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -
         activation_tensors=_activation_tensors(text),
         norm_widths=tuple(per_head.get(name.rpartition(".")[2][0], hidden) for name in norms),
         lean_norms=all(type(norm) is nn.LayerNorm or is_plain_rms_norm(norm) for norm in norms.values()),
-        unpackable="attention soft-capping" if softcapped else _unpackable(model, text, blocks, kinds),
+        unpackable=why_unpackable(model, path, kinds),
         own_attention="sdpa" if model._supports_sdpa and not softcapped else "eager",
         fp32_under_fp16=tuple(sorted(model._keep_in_fp32_modules or ())),
         fp32_always=tuple(sorted(model._keep_in_fp32_modules_strict or ())),
@@ -120,20 +120,3 @@ def _activation_tensors(config: Any) -> int:
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
         output = transformers.activations.ACT2FN[name](torch.ones(8, requires_grad=True))
     return len({tensor.data_ptr() for tensor in saved if tensor.numel() == 8} - {output.data_ptr()})
-
-
-def _unpackable(model: Any, config: Any, blocks: nn.ModuleList, kinds: set[str]) -> str | None:
-    source = inspect.getsource(inspect.getmodule(type(blocks[0])) or type(blocks[0]))
-    rope = getattr(config, "rope_parameters", None) or {}
-    convolves = any(isinstance(module, nn.Conv1d) for module in blocks.modules())
-    features = {
-        "recurrent layers": convolves,
-        "ALiBi": "alibi" in source.lower() and getattr(config, "alibi", True),
-        "attention sinks": any("sink" in name for name, _ in blocks.named_parameters()),
-        "this model's kinds of attention layer": kinds - {"full_attention", "sliding_attention"},
-        "rotary scaling that depends on the length": rope.get("rope_type") in ("dynamic", "longrope"),
-        "a sliding window that lives in the mask": "sliding_attention" in kinds and "sliding_window=" not in source,
-        "this model's attention, which cannot be replaced": not model._supports_attention_backend
-        or "position_ids" not in inspect.signature(model.forward).parameters,
-    }
-    return next((feature for feature, present in features.items() if present), None)

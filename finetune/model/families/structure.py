@@ -1,4 +1,4 @@
-"""Find the parts of any transformers causal LM by their structure, with no per-model code."""
+"""Find the parts of a transformers causal LM by their structure, and by the names that most families give them."""
 
 from __future__ import annotations
 
