@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from finetune.model.kernels import gated_mlp, residual_norm, rotary, softmax
 from finetune.model.kernels.compiled import OPTIONS
-from finetune.model.kernels.loss import LogitTransform
+from finetune.model.kernels.head import LogitTransform
 
 # Qwen2-7B, with 4,096 tokens.
 ROWS, HIDDEN, MLP, VOCABULARY = 4096, 3584, 18944, 152064

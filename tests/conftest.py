@@ -32,6 +32,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "inline" in item.fixturenames and not item.get_closest_marker("fast"):  # a whole run takes seconds
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which need not walk torch and transformers each time
 
@@ -57,3 +64,26 @@ def uncompiled(request, monkeypatch):
         from finetune.model.kernels.compiled import Region
 
         monkeypatch.setattr(Region, "run", lambda region, *args: region.function(*args))
+
+
+@pytest.fixture(autouse=True)
+def assumed_rates(request, monkeypatch):
+    """Timing the machine takes a process of its own for each dtype, so only slow tests do."""
+    if not request.node.get_closest_marker("slow") or "inline" in request.fixturenames:
+        monkeypatch.setattr("finetune.prepare.pipeline.measured_rates", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def fired(request, monkeypatch):
+    """The guards that made a finding. A test that is marked `fires` fails unless those that it names did."""
+    from finetune.findings import Finding
+
+    guards, initialize = set(), Finding.__init__
+
+    def noting(finding, *args, **kwargs):
+        initialize(finding, *args, **kwargs)
+        guards.add(finding.guard)
+
+    monkeypatch.setattr(Finding, "__init__", noting)
+    yield guards
+    assert {name for marker in request.node.iter_markers("fires") for name in marker.args} <= guards

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,11 +22,21 @@ from finetune.files import atomic, cache_folder, digest
 from finetune.launch.processes.ranks import Ending
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
-from finetune.run.job import Mailbox
+from finetune.run.events import Warned
+from finetune.run.mailbox import Mailbox
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You sort the ship's log. Answer in a few plain words, and never guess at what the log does not say."
+MINIATURE = {"miniature": True, "train.max_steps": 2, "train.batch_size": 4, "eval.samples": 0}
+# The recipes whose miniature has two ranks, with its strategy and dtype.
+FOUNDING_ON_SEVERAL = {
+    "mistral7b_qlora_4x3080": ("ddp", "bf16"),
+    "neox20b_lora8bit": ("ddp", "fp16"),
+    "qwen2_7b_lora_ddp": ("ddp", "bf16"),
+    "mixtral8x7b_full_zero3": ("zero3", "bf16"),
+    "llama2_70b_qlora_zero3": ("zero3", "bf16"),
+}
 
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
 _GATED = _SMALL | {"intermediate_size": 128, "num_key_value_heads": 2}
@@ -111,8 +122,8 @@ def settings(kind="llama", **overrides):
     return defaults | {key.replace("__", "."): value for key, value in overrides.items()}
 
 
-def job_for(overrides, output=None):
-    job = prepare(compose(None, overrides), Topology()).job()
+def job_for(overrides, output=None, recipe=None):
+    job = prepare(compose(recipe, overrides), Topology()).job()
     return job.replace(output=Path(output or tempfile.mkdtemp(dir=cache_folder("test-runs"))))
 
 
@@ -137,12 +148,23 @@ def engine_for(overrides):
 def curve(context, engine, steps=None):
     """The loss and gradient norm of each step."""
     from finetune.train.loop import Loop
+    from finetune.train.steps import train_on
 
     loop = Loop(context, engine, lambda _: None)
     numbers = range(engine.progress.step + 1, (steps or loop.steps) + 1)
-    outcomes = [tuple(engine.step(loop.order.step(step), loop.rate(step))) for step in numbers]
+    results = [train_on(engine, context.objective, loop.order.step(step), loop.lr_at(step)) for step in numbers]
     engine.progress.step = numbers[-1]
-    return outcomes
+    return [(result.loss, result.grad_norm) for result in results]
+
+
+def warnings_of(context):
+    return [event.finding for event in context.mailbox.collect() if isinstance(event, Warned)]
+
+
+def needs(program):
+    if not shutil.which(program):
+        assert not os.environ.get("CI"), f"{program} must be installed in CI"
+        pytest.skip(f"needs {program}")
 
 
 def run_inline(job, topology, listen, env=None):
@@ -152,21 +174,19 @@ def run_inline(job, topology, listen, env=None):
     context, ending = context_for(job), Ending(code=0)
     post = context.mailbox.post
 
-    def relay(kind, **fields):
-        post(kind, **fields)
+    def relay(posted):
+        post(posted)
         for event in context.mailbox.collect():
-            ending.phase = event.get("phase", ending.phase)
-            ending.done = event if kind == "done" else ending.done
-            ending.failures += [event] * (kind == "error")
+            ending.note(event)
             listen(event)
 
     context.mailbox.post = relay
     try:
         run_rank(context)
     except (FinetuneError, OSError, RuntimeError) as error:
-        from finetune.train.rank import report_of
+        from finetune.train.rank import failure_of
 
-        relay("error", **report_of(error))
+        relay(failure_of(error))
     return ending
 
 

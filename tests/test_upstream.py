@@ -1,7 +1,8 @@
 """Each defect that `upstream.py` works around. When one of these fails, delete its workaround."""
 
-import inspect
 import socket
+import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -10,11 +11,21 @@ from finetune import upstream
 from tests.support import engine_for, settings, tiny
 
 
-def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import():
+def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import(monkeypatch):
     from bitsandbytes.backends.cpu import ops
     from bitsandbytes.backends.default import ops as fallbacks
 
-    assert "get_kernel(" in inspect.getsource(ops) and "@_try_torch_compile" in inspect.getsource(fallbacks)
+    kernels, compile_ = MagicMock(), MagicMock()
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr("bitsandbytes.functional.has_avx512bf16", lambda: True)
+    monkeypatch.setattr("bitsandbytes._ops.register_kernel", MagicMock())  # they are registered already
+    for module in (ops, fallbacks):
+        exec(
+            module.__loader__.get_code(module.__name__),
+            {"__name__": module.__name__, "__package__": module.__package__},
+        )
+    assert kernels.get_kernel.called and compile_.called
 
 
 def test_transformers_still_turns_hub_kernels_on_and_we_do_not():
@@ -50,18 +61,51 @@ def test_pefts_dora_still_loses_8bit_scales():
         adapted(ids)
 
 
-def test_peft_still_gathers_tokens_onto_cuda():
+def test_pefts_dora_still_swaps_a_4bit_weight_for_a_copy():
+    from bitsandbytes.nn import Linear4bit
+    from peft.utils.integrations import dequantize_module_weight
+
+    layer = Linear4bit(64, 64, quant_type="nf4").to("cpu")
+    weight = layer.weight
+    dequantize_module_weight(layer)
+    assert layer.weight is not weight
+
+
+def test_peft_still_gathers_tokens_onto_cuda(monkeypatch):
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-    assert "torch.cuda.current_device()" in inspect.getsource(TrainableTokensLayer._collect_token_weights)
+    monkeypatch.setattr(torch.cuda, "current_device", MagicMock(side_effect=RuntimeError("asked for a card")))
+    with pytest.raises(RuntimeError, match="asked for a card"):
+        TrainableTokensLayer._collect_token_weights(None, torch.ones(4, 2), torch.tensor([1]), 2)
 
 
-def test_deepspeed_still_builds_its_shm_op_and_links_state_after_one_group():
+@pytest.mark.slow
+def test_deepspeed_still_builds_its_shm_op_unless_told_not_to(monkeypatch):
+    import deepspeed
     from deepspeed.comm.torch import build_shm_op
+    from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
+
+    monkeypatch.setattr(ShareMemCommBuilder, "load", lambda _: "built")
+    monkeypatch.setattr(
+        "deepspeed.comm.torch.get_accelerator", lambda: MagicMock(create_op_builder=lambda _: ShareMemCommBuilder())
+    )
+    monkeypatch.setitem(deepspeed.ops.__compatible_ops__, ShareMemCommBuilder.NAME, True)
+    assert build_shm_op() == "built"
+    upstream.skip_deepspeed_shm_build()
+    assert build_shm_op() is None
+
+
+@pytest.mark.slow
+def test_zero2_still_links_its_state_before_the_second_group_has_any():
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
-    assert "_lazy_init_hp_params_optimizer_state" in inspect.getsource(DeepSpeedZeroOptimizer._optimizer_step)
+    parameters = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    sum(parameters).backward()
+    optimizer, linked = torch.optim.AdamW([{"params": [parameter]} for parameter in parameters]), []
+    zero = MagicMock(optimizer=optimizer, torch_autocast_gradscaler=None, zenflow=False)
+    zero._lazy_init_hp_params_optimizer_state = lambda: linked.append(len(optimizer.state))
+    DeepSpeedZeroOptimizer._optimizer_step(zero, 0)
+    assert linked == [1]
 
 
 def test_accelerate_still_refuses_a_port_that_its_own_process_holds():

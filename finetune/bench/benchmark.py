@@ -16,6 +16,7 @@ from finetune.launch.training import Session, launch_aside
 from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of
+from finetune.run.events import Timed
 
 WARM_UP = 2
 
@@ -107,13 +108,11 @@ def _time_ours(prepared: Prepared, notes: list[str]) -> tuple[Trial, float]:
         *session.notes,
         *(found.what for found in session.findings if found.guard == "fast_paths"),
     ]
-    timed = session.reported("timing")[WARM_UP:]
+    timed = session.reported(Timed)[WARM_UP:]
     if not timed:
         raise ConfigError("Only the first node of a job reports its benchmark.", "Read the figures there.")
-    trial = Trial(
-        [step["seconds"] for step in timed], sum(step["tokens"] for step in timed), session.peak_memory_gib() or 0
-    )
-    return trial, sum(step["flops"] for step in timed) / trial.tokens
+    trial = Trial([step.seconds for step in timed], sum(step.tokens for step in timed), session.peak_memory_gib() or 0)
+    return trial, sum(step.flops for step in timed) / trial.tokens
 
 
 def _devices(plan: Plan) -> int:

@@ -1,4 +1,4 @@
-"""Runs SFTTrainer on a job's own examples, adapter and precision: `python -m finetune.bench.trl_trainer FOLDER REQUEST`."""
+"""SFTTrainer on a job's own examples, adapter and precision: `python -m finetune.bench.trl_trainer FOLDER REQUEST`."""
 
 from __future__ import annotations
 

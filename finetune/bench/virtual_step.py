@@ -20,13 +20,14 @@ from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack
 from finetune.model.adapters import make_trainable
 from finetune.model.families import structure
-from finetune.model.kernels.loss import LogitTransform
+from finetune.model.kernels.head import LogitTransform
+from finetune.model.log_probs import negative_log_likelihood
 from finetune.model.network import Network
 from finetune.model.weights import quantized
 from finetune.model.weights.dtypes import TORCH
 from finetune.model.weights.load import cast_parameters
 from finetune.plan.schema import Plan
-from finetune.train.engines.base import ReplicatedEngine
+from finetune.train.engines.ddp import ReplicatedEngine
 from finetune.train.engines.group import Group
 
 
@@ -61,8 +62,8 @@ def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
         engine = ReplicatedEngine(network, Group(CARD), plan.precision, config.train.replace(optimizer="adamw"))
         engine.idle_step()
         network.register_forward_pre_hook(begin_pass)
-        engine.on_pass, live.peak = end_pass, live.current
-        engine.step_on(list(packs), sum(len(pack.targets) for pack in packs), 1e-4)
+        engine.heartbeat, live.peak = end_pass, live.current
+        engine.step(packs, negative_log_likelihood, sum(len(pack.targets) for pack in packs), 1e-4)
     return Step(passes, card.trace, live.peak)
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,21 @@ IGNORED = -100
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """One sequence of tokens. By itself it is also a `Row`."""
+
     ids: Integers
     supervised: NDArray[np.bool_]
+    """For each token, whether the model learns to predict it. The first never is."""
     origin: str = ""
+    """The file and line that it came from."""
+
+    @property
+    def sequences(self) -> tuple[Example]:
+        return (self,)
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(self.supervised.sum())
 
     @property
     def labels(self) -> Integers:
@@ -33,6 +45,13 @@ class Example:
         end = int(np.flatnonzero(self.supervised)[-1]) + 1
         start = int(np.flatnonzero(~self.supervised[:end])[-1]) + 1
         return self.ids[:start].tolist(), self.ids[start:end].tolist()
+
+
+class Row(Protocol):
+    """Sequences that are scored together, such as a chosen and a rejected answer. An objective may add fields."""
+
+    @property
+    def sequences(self) -> Sequence[Example]: ...
 
 
 class Part(Frozen):
@@ -110,6 +129,7 @@ class Order:
         self._epoch = -1
 
     def step(self, step: int) -> list[Example]:
+        """The examples of a step, counted from 1."""
         epoch, position = divmod(step - 1, self._steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._shuffled = epoch, shuffled(len(self._examples), self._seed, epoch)

@@ -1,131 +1,223 @@
-"""A step's examples, dealt to ranks and packed without padding."""
+"""A step's rows, dealt to ranks and packed without padding.
+
+A pack is the input of one forward pass: several sequences laid end to end, with what they share written once. It is a
+small tree of segments, each of which attends to its ancestors and to itself:
+
+    system prompt ─┬─ a row with one sequence
+                   └─ what another row's sequences share ─┬─ the rest of its first
+                                                          └─ the rest of its second
+
+A row is never split between packs, so a loss may depend on all of its sequences.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.examples import Example, Integers
+from finetune.data.examples import Example, Integers, Row
 
 # A shorter prefix saves less than the copies of its keys and values cost.
 MIN_PREFIX = 8
-# Examples leave the general packs for their own only if a longer prefix saves this many tokens.
+# Rows leave the general packs for their own only if a longer prefix saves this many tokens.
 _WORTH_OWN_PACK = 256
 # Attention costs as much as the rest of a typical model at about this length.
 _ATTENTION_PARITY = 16384
 
 
+class Segment(NamedTuple):
+    """The tokens of a pack from `start` up to `end`."""
+
+    start: int
+    end: int
+    parent: Segment | None = None
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
+    def path(self) -> tuple[Segment, ...]:
+        """All that it attends to, in order: its ancestors from the root down, and then itself."""
+        return (*self.parent.path, self) if self.parent else (self,)
+
+    @property
+    def context(self) -> int:
+        """The number of its ancestors' tokens, which is also the position of its own first one."""
+        return self.parent.context + self.parent.length if self.parent else 0
+
+
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """One forward pass: a shared prefix, if any, then the rest of each example."""
-
+    rows: Sequence[Row]
+    segments: tuple[Segment, ...]
+    """In the order of their tokens. A parent comes before its children."""
     ids: Integers
     positions: Integers
-    prefix: int
-    lengths: tuple[int, ...]
-    """Of each example, without the prefix."""
+    """Of each token in its own sequence."""
     predicting: Integers
-    """Places whose next token is supervised."""
+    """The places whose next token is supervised: row by row, and within a row sequence by sequence."""
     targets: Integers
+    """Those next tokens."""
 
 
 @dataclass(frozen=True)
 class Packing:
     tokens: int
+    """The size of a pack. A longer row gets a pack of its own."""
     together: bool = True
-    """False gives each example its own pass."""
+    """False gives each row its own pass, for a model whose attention cannot keep sequences apart."""
     share_prefix: bool = True
 
 
-def deal(examples: Sequence[Example], ranks: int, packing: Packing) -> list[list[Pack]]:
-    """Each rank's passes. Every rank computes the same answer, so none has to be told."""
-    prefix = _common_prefix(examples) if packing.share_prefix else 0
-    shares: list[list[Example]] = [[] for _ in range(ranks)]
+def deal(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]:
+    """Each rank's packs, with about equal work. Every rank computes the same answer, so none has to be told."""
+    prefix = _common_prefix(rows) if packing.share_prefix else 0
+    shares: list[list[Row]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
-    for example in sorted(examples, key=_inputs, reverse=True):
-        lightest, length = loads.index(min(loads)), _inputs(example)
-        shares[lightest].append(example)
-        loads[lightest] += (length - prefix) * (1 + length / _ATTENTION_PARITY)
+    for row in sorted(rows, key=lambda row: _size(row, packing), reverse=True):
+        lightest = loads.index(min(loads))
+        longest = max(map(_input_length, row.sequences))
+        shares[lightest].append(row)
+        loads[lightest] += (_size(row, packing) - prefix) * (1 + longest / _ATTENTION_PARITY)
     return [pack_all(share, packing) for share in shares]
 
 
-def pack_all(examples: Sequence[Example], packing: Packing) -> list[Pack]:
+def pack_all(rows: Sequence[Row], packing: Packing) -> list[Pack]:
     if not packing.together:
-        return [make_pack([example]) for example in examples]
+        return [padded_pack(row) for row in rows]
+    if not packing.share_prefix:
+        return [make_pack(members) for members in _first_fit(rows, packing, prefix=0)]
     packs = []
-    for family in _families(examples) if packing.share_prefix else [list(examples)]:
-        prefix = _common_prefix(family) if packing.share_prefix else 0
-        bins: list[list[Example]] = []
-        room: list[int] = []
-        for example in sorted(family, key=_inputs, reverse=True):
-            size = _inputs(example) - prefix
-            place = next((index for index, free in enumerate(room) if free >= size), len(bins))
-            if place == len(bins):
-                bins.append([])
-                room.append(packing.tokens - prefix)
-            bins[place].append(example)
-            room[place] -= size
-        packs += [make_pack(members, _common_prefix(members) if packing.share_prefix else 0) for members in bins]
+    for family in _families(rows):
+        for members in _first_fit(family, packing, _common_prefix(family)):
+            packs.append(make_pack(members, _common_prefix(members), share_within_rows=True))
     return packs
 
 
-def make_pack(examples: Sequence[Example], prefix: int = 0) -> Pack:
-    ends = [_inputs(example) for example in examples]
-    spans = list(zip(examples, ends, strict=True))
-    next_supervised = np.concatenate([example.supervised[prefix + 1 : end + 1] for example, end in spans])
-    next_ids = np.concatenate([example.ids[prefix + 1 : end + 1] for example, end in spans])
+def make_pack(rows: Sequence[Row], prefix: int = 0, share_within_rows: bool = False) -> Pack:
+    """The first `prefix` tokens, which all sequences must have in common, are written once."""
+    segments: list[Segment] = []
+    ids: list[Integers] = []
+    predicting: list[Integers] = []
+    targets: list[Integers] = []
+
+    def append(sequence: Example, until: int, parent: Segment | None) -> Segment | None:
+        """The sequence's tokens after `parent`, up to position `until`, as a new segment; `parent` if there is none."""
+        first = parent.context + parent.length if parent else 0
+        if until <= first:
+            return parent
+        start = segments[-1].end if segments else 0
+        segments.append(Segment(start, start + until - first, parent))
+        is_target = sequence.supervised[first + 1 : until + 1]
+        ids.append(sequence.ids[first:until])
+        predicting.append(start + np.flatnonzero(is_target))
+        targets.append(sequence.ids[first + 1 : until + 1][is_target])
+        return segments[-1]
+
+    root = append(rows[0].sequences[0], prefix, None)
+    for row in rows:
+        stem = append(row.sequences[0], _common_prefix([row]) if share_within_rows else 0, root)
+        for sequence in row.sequences:
+            append(sequence, _input_length(sequence), stem)
+    positions: list[Integers] = [segment.context + np.arange(segment.length) for segment in segments]
+    arrays = (np.concatenate(parts) for parts in (ids, positions, predicting, targets))
+    return Pack(rows, tuple(segments), *arrays)
+
+
+def padded_pack(row: Row) -> Pack:
+    """One row whose segments have equal length, so that a model's own attention can take them as a batch.
+
+    The padding comes after each sequence, where a causal model does not look.
+    """
+    width = max(map(_input_length, row.sequences))
+    ids = np.zeros((len(row.sequences), width + 1), np.int64)
+    supervised = np.zeros(ids.shape, np.bool_)
+    for index, sequence in enumerate(row.sequences):
+        length = _input_length(sequence) + 1
+        ids[index, :length] = sequence.ids[:length]
+        supervised[index, :length] = sequence.supervised[:length]
+    is_target = supervised[:, 1:]
     return Pack(
-        ids=np.concatenate([examples[0].ids[:prefix], *(example.ids[prefix:end] for example, end in spans)]),
-        positions=np.concatenate([np.arange(prefix), *(np.arange(prefix, end) for end in ends)]),
-        prefix=prefix,
-        lengths=tuple(end - prefix for end in ends),
-        predicting=np.flatnonzero(next_supervised) + prefix,
-        targets=next_ids[next_supervised],
+        rows=[row],
+        segments=tuple(Segment(index * width, (index + 1) * width) for index in range(len(ids))),
+        ids=ids[:, :-1].flatten(),
+        positions=np.tile(np.arange(width), len(ids)),
+        predicting=np.flatnonzero(is_target),
+        targets=ids[:, 1:][is_target],
     )
 
 
 def idle_pack() -> Pack:
     """A pass that teaches nothing, for a rank that must keep in step with busier ones."""
     nothing = np.zeros(0, np.int64)
-    return Pack(np.zeros(2, np.int64), np.arange(2), 0, (2,), nothing, nothing)
+    return Pack([], (Segment(0, 2),), np.zeros(2, np.int64), np.arange(2), nothing, nothing)
 
 
-def _inputs(example: Example) -> int:
+def _first_fit(rows: Sequence[Row], packing: Packing, prefix: int) -> list[list[Row]]:
+    """From the longest down, each row goes into the first pack that has room for it."""
+    packs: list[list[Row]] = []
+    room: list[int] = []
+    for row in sorted(rows, key=lambda row: _size(row, packing), reverse=True):
+        size = _size(row, packing) - prefix
+        place = next((index for index, free in enumerate(room) if free >= size), len(packs))
+        if place == len(packs):
+            packs.append([])
+            room.append(packing.tokens - prefix)
+        packs[place].append(row)
+        room[place] -= size
+    return packs
+
+
+def _size(row: Row, packing: Packing) -> int:
+    """The tokens of a pack that holds this row alone."""
+    shared = _common_prefix([row]) if packing.share_prefix else 0
+    return shared + sum(_input_length(sequence) - shared for sequence in row.sequences)
+
+
+def _input_length(sequence: Example) -> int:
     """Tokens from the last supervised one on predict nothing, so they are never run."""
-    return len(example.ids) - 1 - int(example.supervised[::-1].argmax())
+    return len(sequence.ids) - 1 - int(sequence.supervised[::-1].argmax())
 
 
-def _shareable(example: Example) -> Integers:
-    """A token that predicts a supervised one stays with its example, so the prefix carries no loss."""
-    return example.ids[: max(int(example.supervised.argmax()) - 1, 0)]
+def _shareable(sequence: Example) -> Integers:
+    """A token that predicts a supervised one stays with its sequence, so a shared segment carries no loss."""
+    first_supervised = int(sequence.supervised.argmax())
+    return sequence.ids[: max(first_supervised - 1, 0)]
 
 
-def _common_prefix(examples: Sequence[Example]) -> int:
-    if len(examples) < 2:
+def _common_prefix(rows: Sequence[Row]) -> int:
+    """The length of the start that all of their sequences share, or 0 if it is too short to be worth sharing."""
+    sequences = [sequence for row in rows for sequence in row.sequences]
+    if len(sequences) < 2:
         return 0
-    heads = [_shareable(example) for example in examples]
-    length = min(map(len, heads))
-    differs = np.flatnonzero((np.stack([head[:length] for head in heads]) != heads[0][:length]).any(axis=0))
-    length = int(differs[0]) if len(differs) else length
+    heads = [_shareable(sequence) for sequence in sequences]
+    shortest = min(map(len, heads))
+    stacked = np.stack([head[:shortest] for head in heads])  # [sequences, shortest]
+    differing = np.flatnonzero((stacked != stacked[0]).any(axis=0))
+    length = int(differing[0]) if len(differing) else shortest
     return length if length >= MIN_PREFIX else 0
 
 
-def _families(examples: Sequence[Example]) -> list[list[Example]]:
+def _families(rows: Sequence[Row]) -> list[list[Row]]:
     """Groups with a long prefix of their own, such as one of several system prompts, and then everyone else."""
-    common = _common_prefix(examples)
-    ordered = sorted(examples, key=lambda example: _shareable(example).tobytes())
+    common = _common_prefix(rows)
+    # Sorting makes neighbours of the rows that start alike.
+    ordered = sorted(rows, key=lambda row: _shareable(row.sequences[0]).tobytes())
     runs = [ordered[:1]]
-    for previous, example in itertools.pairwise(ordered):
-        if _common_prefix([previous, example]) >= common + 4 * MIN_PREFIX:
-            runs[-1].append(example)
+    for previous, row in itertools.pairwise(ordered):
+        if _common_prefix([previous, row]) >= common + 4 * MIN_PREFIX:
+            runs[-1].append(row)
         else:
-            runs.append([example])
-    families: list[list[Example]] = [[]]
+            runs.append([row])
+    families: list[list[Row]] = [[]]
     for run in runs:
-        if (len(run) - 1) * (_common_prefix(run) - common) >= _WORTH_OWN_PACK:
+        saved_tokens = (len(run) - 1) * (_common_prefix(run) - common)
+        if saved_tokens >= _WORTH_OWN_PACK:
             families.append(run)
         else:
             families[0] += run

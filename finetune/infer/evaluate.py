@@ -99,7 +99,7 @@ def _score(
     network.eval()
     groups = [examples[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(examples), _EXAMPLES_PER_PASS)]
     packs = (pack for group in _shown(groups, f"{label}: loss") for pack in pack_all(group, network.execution.packing))
-    loss = sum(network(pack)[1].item() for pack in packs) / sum(int(example.supervised.sum()) for example in examples)
+    loss = sum(network(pack).loss.item() for pack in packs) / sum(example.supervised_tokens for example in examples)
 
     network.configure(network.execution.replace(attention="model"))
     answers = [""] * len(pairs)

@@ -13,7 +13,7 @@ from rich.text import Text
 from finetune.display import duration, fields, printable
 from finetune.findings import Finding
 from finetune.prepare.pipeline import Prepared
-from finetune.run.job import Event
+from finetune.run import events
 
 _PHASES = {"loading": "Loading the model", "rehearsing": "Rehearsing", "saving": "Saving the model and reading it back"}
 _SECONDS_BETWEEN_LINES = 10
@@ -50,18 +50,19 @@ class Reporter:
     def warn(self, finding: Finding) -> None:
         self.say(f"Warning: {finding}", "yellow")
 
-    def on(self, event: Event) -> None:
-        if event["kind"] == "phase" and event["from"] == "rank-0" and event["phase"] != self._phase:
-            self._phase = event["phase"]
-            if self._phase in _PHASES:
-                self.close()
-                self.say(f"{_PHASES[self._phase]}…", "dim")
-        elif event["kind"] == "stopping":
-            self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
-        elif event["kind"] == "metrics" and "eval_loss" in event["metrics"]:
-            self.say(f"step {event['metrics']['step']}  held-out loss {_number(event['metrics']['eval_loss'])}")
-        elif event["kind"] == "metrics":
-            self._advance(event["metrics"])
+    def on(self, event: events.Event) -> None:
+        match event:
+            case events.Entered(phase, sender="rank-0") if phase != self._phase:
+                self._phase = phase
+                if phase in _PHASES:
+                    self.close()
+                    self.say(f"{_PHASES[phase]}…", "dim")
+            case events.Stopping():
+                self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
+            case events.Metrics(line) if "eval_loss" in line:
+                self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}")
+            case events.Metrics(line):
+                self._advance(line)
 
     def close(self) -> None:
         if self._bar:

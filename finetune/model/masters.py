@@ -55,7 +55,7 @@ class Masters:
         self.gradients.zero_()
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def copy_to_model(self) -> None:
         """Round the masters into the weights that the model computes with."""
         if self._copies:
             live, masters = zip(*self._copies, strict=True)

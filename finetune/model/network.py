@@ -1,37 +1,88 @@
-"""A causal LM as a function from a pack to its summed loss."""
+"""A transformers causal LM, with our kernels installed, as a function from a pack to log-probabilities."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
-from finetune.model.kernels import attention, loss, registry
+from finetune.model.kernels import attention, head, registry
 from finetune.model.kernels.layout import Layout
+from finetune.model.log_probs import LogProbs, LossFunction, negative_log_likelihood
 from finetune.model.recompute import Recomputation
 from finetune.model.weights.load import shape_of
 from finetune.plan.facts import Facts
 from finetune.plan.schema import Execution
 
 
+class PassResult(NamedTuple):
+    """Sums over the rows of one pack."""
+
+    to_minimize: Tensor
+    """The loss with its graph, plus the router's loss if there is one."""
+    loss: Tensor
+    metrics: Mapping[str, Tensor]
+
+
 class Network(nn.Module):
     def __init__(self, model: Any, facts: Facts, execution: Execution, device: torch.device, router_loss: float = 0):
         super().__init__()
-        self.model, self.facts, self.device, self._router_loss = model, facts, device, router_loss
-        self._transform: loss.LogitTransform | None = None
-        self._probing = False
+        self.model = model
+        """The transformers model, inside peft's wrapper if it has an adapter."""
+        self.facts = facts
+        self.device = device
+        self._router_weight = router_loss
+        self._transform: head.LogitTransform | None = None
+        self._calibrating = False
         self._sites = registry.find_sites(model, self.blocks)
         self._recomputation = Recomputation(self.blocks)
         self.configure(execution)
         self.train()
 
+    def forward(self, pack: Pack, loss_fn: LossFunction = negative_log_likelihood) -> PassResult:
+        """The loss is taken inside this call, because DeepSpeed hooks its backward pass onto what a module returns."""
+        log_probs, router_loss = self.log_probs(pack)
+        # An idle pack has no rows. Its loss is a zero that still takes the backward pass through every layer.
+        loss = loss_fn(log_probs) if pack.rows else negative_log_likelihood(log_probs)
+        to_minimize = loss.value
+        if self._router_weight and self.training:
+            to_minimize = to_minimize + self._router_weight * len(pack.targets) * router_loss
+        return PassResult(
+            to_minimize, loss.value.detach(), {name: each.detach() for name, each in loss.metrics.items()}
+        )
+
+    def log_probs(self, pack: Pack) -> tuple[LogProbs[Any], Any]:
+        """Those of the pack's supervised tokens; and the load-balancing loss, if the model gave one."""
+        self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
+        predicting, targets = self._to_device(pack.predicting), self._to_device(pack.targets)  # [supervised tokens]
+        if self._calibrating:
+            output = self._run_on_known_logits(pack)
+            tokens, total = head.plain(output.logits[0, :0], targets)
+        elif self._transform is None or "head" not in self.execution.kernels:
+            output = self._run(pack)
+            tokens, total = head.plain(output.logits.flatten(0, 1)[predicting], targets)
+        else:
+            kernels = head.HeadKernels(*(registry.form(name, self.execution.kernels) for name in ("logits", "softmax")))
+            chunked = head.ChunkedHead(targets, self._transform, self.execution.head_rows, kernels)
+
+            def sum_in_place_of_logits(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [1, 1, 1]
+                bias = getattr(self._head_layer(), "bias", None)
+                return chunked.total(hidden.flatten(0, 1)[predicting], self.head.weight, bias).view(1, 1, 1)
+
+            with self._head_replaced(sum_in_place_of_logits) as results:
+                output = self._run(pack)
+            total = results[0].view(())
+            tokens = chunked.per_token(total)
+        return LogProbs(pack.rows, tokens, total), getattr(output, "aux_loss", None)
+
     @property
     def base(self) -> Any:
+        """The model without peft's wrapper. Its layers still have their adapters."""
         return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
 
     @property
@@ -66,68 +117,56 @@ class Network(nn.Module):
 
         `call` is this module as the engine has wrapped it. False means that the model does something else to them.
         """
-        execution, self._probing = self.execution, True
+        execution, self._calibrating = self.execution, True
         self.configure(execution.replace(attention="model").with_kernels(()))
         try:
             with torch.no_grad():
                 call(idle_pack())
         finally:
-            self._probing = False
+            self._calibrating = False
             self.configure(execution)
         return self._transform is not None
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """What to differentiate, and the summed loss without the router's share."""
-        predicting, targets = self._tensor(pack.predicting), self._tensor(pack.targets)
-        self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
-        if self._probing:
-            probe = loss.probe_logits(shape_of(self._head_layer().weight)[0], self.device)
-            with self._head_replaced(lambda _: probe.clone()):
-                output = self._run(pack)
-            self._transform = loss.fit_transform(probe, output.logits)
-            return probe, probe
-        if self._transform is None or "head" not in self.execution.kernels:
-            output = self._run(pack)
-            total = loss.summed_loss(output.logits[0, predicting], targets)
-        else:
-            forms = (registry.form(name, self.execution.kernels) for name in loss.HeadKernels._fields)
-            settings = self._transform, self.execution.head_rows, loss.HeadKernels(*forms)
-
-            def score(hidden: Tensor) -> Tensor:
-                bias = getattr(self._head_layer(), "bias", None)
-                return loss.head_loss(hidden[0, predicting], self.head.weight, bias, targets, *settings).view(1, 1, 1)
-
-            with self._head_replaced(score) as results:
-                output = self._run(pack)
-            total = results[0].view(())
-        if self._router_loss and self.training:
-            return total + self._router_loss * len(targets) * output.aux_loss, total.detach()
-        return total, total.detach()
-
     def _run(self, pack: Pack) -> Any:
-        inputs: dict[str, Any] = {"input_ids": self._tensor(pack.ids)[None], "use_cache": False}
-        if self.execution.attention != "model":
-            inputs["position_ids"] = self._tensor(pack.positions)[None]
-            inputs["pack_layout"] = Layout(pack.prefix, pack.lengths, self.execution.attention, self.device)
+        ids = self._to_device(pack.ids)
+        inputs: dict[str, Any] = {"use_cache": False}
+        if self.execution.attention == "model":  # from `padded_pack`
+            inputs["input_ids"] = ids.view(len(pack.segments), -1)  # [sequences, tokens]
+        else:
+            inputs["input_ids"] = ids[None]  # [1, tokens]
+            inputs["position_ids"] = self._to_device(pack.positions)[None]
+            # transformers hands an unknown keyword on to the attention function, which is ours.
+            inputs["pack_layout"] = Layout(pack.segments, self.execution.attention, self.device)
         if self.facts.experts:
-            inputs["output_router_logits"] = bool(self._router_loss)
+            inputs["output_router_logits"] = bool(self._router_weight)
         return self.base(**inputs)
+
+    def _run_on_known_logits(self, pack: Pack) -> Any:
+        vocabulary = shape_of(self._head_layer().weight)[0]
+        probe = head.probe_logits(vocabulary, self.device)
+        with self._head_replaced(lambda _: probe.clone()):
+            output = self._run(pack)
+        self._transform = head.fit_transform(probe, output.logits)
+        return output
 
     @contextmanager
     def _head_replaced(self, forward: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
-        """The loss is taken inside one call of the head module, where ZeRO-3 has gathered its weight."""
-        head, results = self.head, []
-        head.forward = forward
-        hook = head.register_forward_hook(lambda _module, _inputs, result: results.append(result.clone()))
+        """`forward` runs as the head module's own, since ZeRO-3 gathers the weight only for that call.
+
+        Yields its results, as they are before the model scales or caps what it takes for logits.
+        """
+        module, results = self.head, []
+        module.forward = forward
+        hook = module.register_forward_hook(lambda _module, _inputs, result: results.append(result.clone()))
         try:
             yield results
         finally:
             hook.remove()
-            del head.forward
+            del module.forward
 
     def _head_layer(self) -> Any:
         """The linear layer itself, inside peft's wrapper for trainable tokens if there is one."""
         return self.head.token_adapter.base_layer if hasattr(self.head, "token_adapter") else self.head
 
-    def _tensor(self, values: Integers) -> Tensor:
+    def _to_device(self, values: Integers) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.int64, non_blocking=True)

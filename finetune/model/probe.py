@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from finetune.data.packs import Pack
-from finetune.model.network import Network
+from finetune.model.network import Network, PassResult
 from finetune.model.weights.load import gathered
 
-Forward = Callable[[Pack], tuple[Tensor, Tensor]]
+Forward = Callable[[Pack], PassResult]
 
 _SAMPLED_VALUES = 4096
 # A gradient this far below the typical one may be zero but for rounding, as a key's bias is.
@@ -63,10 +63,14 @@ def _rms(values: Tensor) -> float:
 @torch.no_grad()
 def observe(network: Network, forward: Forward, packs: Sequence[Pack]) -> Outputs:
     inputs: list[Tensor] = []
-    hook = network.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach()[0].float().cpu()))
+
+    def keep(_head: Any, args: tuple[Tensor, ...]) -> None:
+        inputs.append(args[0].detach().flatten(0, 1).float().cpu())  # [tokens, width]
+
+    hook = network.head.register_forward_pre_hook(keep)
     network.eval()
     try:
-        total = sum(forward(pack)[1].item() for pack in packs)
+        total = sum(forward(pack).loss.item() for pack in packs)
     finally:
         network.train()
         hook.remove()

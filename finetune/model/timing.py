@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from finetune.data.packs import Segment
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.tiled import TiledAttention
 from finetune.model.weights.dtypes import TORCH
@@ -35,7 +36,7 @@ def measure(device: torch.device, dtype: torch.dtype) -> Rates:
 def _with_cpu_kernels(rates: Rates, weight: torch.Tensor, length: int) -> Rates:
     device, bnb = weight.device, import_bitsandbytes().functional
     q, k = (torch.randn(length, heads, 64, dtype=weight.dtype, requires_grad=True) for heads in (8, 4))
-    layout = Layout(0, (length,), "tiled", device)
+    layout = Layout((Segment(0, length),), "tiled", device)
     attention = _seconds(lambda: TiledAttention.apply(q, k, k, layout, 0.1, None).sum().backward(), device)  # type: ignore[no-untyped-call]
     packed = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
     return rates.replace(

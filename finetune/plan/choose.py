@@ -101,7 +101,8 @@ def _speed(problem: Problem, chosen: _Candidate) -> Speed | None:
 def tightened(problem: Problem, plan: Plan) -> Plan | None:
     """After running out of memory: the next plan that needs clearly less, if any choice is still automatic."""
     ranks = problem.local_ranks if problem.hardware.kind == "cpu" else 1
-    problem = replace(problem, kernels=plan.execution.kernels)
+    if problem.kernels is None:
+        problem = replace(problem, kernels=plan.execution.kernels)
     for share in (0.8, 0.9, 0.98):
         budget = plan.memory.overhead_gib + plan.memory.peak_gib * share
         smaller = make_plan(replace(problem, hardware=problem.hardware.replace(usable_gib=budget * ranks)))

@@ -21,8 +21,10 @@ def attended_pairs(length: float, window: int | None) -> float:
 
 
 def pack_pairs(pack: Pack, window: int | None) -> float:
-    prefix = attended_pairs(pack.prefix, window)
-    return prefix + sum(attended_pairs(pack.prefix + length, window) - prefix for length in pack.lengths)
+    return sum(
+        attended_pairs(segment.context + segment.length, window) - attended_pairs(segment.context, window)
+        for segment in pack.segments
+    )
 
 
 def pack_flops(pack: Pack, facts: Facts, adapters: int | None) -> float:

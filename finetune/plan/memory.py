@@ -1,108 +1,87 @@
-"""Memory from shapes: which tensors are alive at each high point of our step. docs/memory.md has its accuracy."""
+"""A job's memory from its shapes: on each device, on the host and on disk. docs/memory.md has the accuracy.
+
+A device's peak is the highest of three stages: loading, a step and saving. A step holds what is resident, the engine's
+buffers, and either a pass (`activations.py`) or the optimizer's update. Sizes are in bytes unless they say GiB.
+"""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 
-from finetune.config.schema import Config
-from finetune.plan.facts import Facts, Linear, Workload, lora_targets, trainable_parameters
-from finetune.plan.hardware import CONTEXT_GIB, GIB, Hardware
-from finetune.plan.precision import BYTES, Precision, is_zero, shards_weights
+from finetune.plan.activations import ActivationModel, Moment
+from finetune.plan.hardware import CONTEXT_GIB, GIB
+from finetune.plan.precision import BYTES, is_zero, shards_weights
 from finetune.plan.schema import Execution, Memory
+from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
 
-# Four bits, an 8-bit scale per 64 weights, and an fp32 scale per 256 of those.
-NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
-# Elements that DeepSpeed reduces, prefetches and updates at a time.
+# Values that DeepSpeed reduces or prefetches at a time, and that it updates at a time.
 BUCKET = 50_000_000
 SUB_GROUP = 100_000_000
+# The lengths in `fits_recomputing` are multiples of this.
 _LENGTH_STEP = 32
-# Attention copies a shared prefix's keys and values for each example. The copies are kept up to this share of a pack,
-# and otherwise made again, for about this many keys at a time.
-KEPT_PREFIX_SHARE = 1 / 16
-KEYS_PER_CALL = 8192
 # Assumed, not measured: allocator slack, NCCL's buffers, and a Python process with torch loaded.
 _SLACK = 0.08
 _NCCL_GIB = 0.4
 _PROCESS_GIB = {"cpu": 0.7, "cuda": 2.0}
 
 
-def whole_weights_bytes(facts: Facts, precision: Precision) -> float:
-    rest = facts.parameters - facts.quantizable
-    return facts.quantizable * _bytes_per_weight(facts, precision) + rest * BYTES[precision.compute]
-
-
-def _bytes_per_weight(facts: Facts, precision: Precision) -> float:
-    return {"qlora": NF4_BYTES, "lora8bit": 1 + 4 / facts.hidden}.get(precision.method, BYTES[precision.compute])
-
-
-@dataclass(frozen=True)
-class MemoryModel:
-    """All sizes are bytes on one device."""
-
-    config: Config
-    facts: Facts
-    workload: Workload
-    hardware: Hardware
-    precision: Precision
-    world_size: int
-    local_ranks: int
-
+class MemoryModel(ActivationModel):
     def pass_tokens(self, execution: Execution) -> int:
-        """The heaviest pass: a full pack, if a rank's share of a step can fill one."""
+        """The length of the heaviest pass: a full pack, if a rank's share of a step can fill one."""
         longest = self.workload.longest
-        share = self._share * longest
-        return longest if execution.attention == "model" else max(longest, min(execution.pack_tokens, share))
+        if execution.attention == "model":
+            return longest
+        return max(longest, min(execution.pack_tokens, self.examples_per_rank * longest))
 
     def estimate(self, execution: Execution) -> Memory:
         tokens = self.pass_tokens(execution)
-        activations, loss = max(self._high_points(execution, tokens), key=sum)
         resident = self._weights + self._adapters + self._gradients + self._optimizer
-        engine = self._engine_buffers
-        if self._update > activations + loss:
-            activations, loss, engine = 0, 0, engine + self._update
-        step = resident + activations + loss + engine
-        saving = resident + (8 * self._largest_trainable if is_zero(self.precision.strategy) else 0)
-        peak = max(step, self._loading, saving) / GIB
-        on_cpu = self.hardware.kind == "cpu"
-        fixed = _PROCESS_GIB["cpu"] if on_cpu else CONTEXT_GIB + _NCCL_GIB * (self.world_size > 1)
-        overhead = fixed + _SLACK * peak
-        offloaded = execution.offload_activations * execution.recompute * self._offloaded_input(tokens)
-        host = self.local_ranks * (self._host_state + offloaded) / GIB
-        host += self.local_ranks * (peak + overhead if on_cpu else _PROCESS_GIB["cuda"]) + self._gathered_save / GIB
-        checkpoint = self._trainable * (4 + self._moment_bytes)
-        saved = self._trainable * (self._bytes if self._full else 4)
-        sizes = {
-            "weights": self._weights, "adapters": self._adapters, "gradients": self._gradients,
-            "optimizer": self._optimizer, "activations": activations, "loss": loss, "engine": engine, "step": step,
-            "loading": self._loading, "saving": saving,
-            "download": self.whole_weights if self.facts.quantized_bits else 2 * self.facts.parameters,
-            "disk": (self.config.train.keep_checkpoints + 1) * checkpoint + saved, "checkpoint": checkpoint,
-        }  # fmt: skip
+        in_pass, engine = self.peak(execution, tokens), self._engine_buffers
+        if self._update > sum(in_pass):  # the two never overlap
+            in_pass, engine = Moment(0, 0), engine + self._update
+        step = resident + sum(in_pass) + engine
+        # ZeRO gathers one whole fp32 tensor at a time, through a buffer of the same size.
+        saving = resident + 2 * FP32_BYTES * self._largest_trainable * is_zero(self.precision.strategy)
+
+        peak_gib = max(step, self._loading, saving) / GIB
+        overhead_gib = self._fixed_overhead_gib + _SLACK * peak_gib
+        required_gib = peak_gib + overhead_gib
         return Memory(
-            **{f"{name}_gib": size / GIB for name, size in sizes.items()},
-            peak_gib=peak,
-            overhead_gib=overhead,
-            required_gib=peak + overhead,
-            usable_gib=self.hardware.usable_gib / (self.local_ranks if on_cpu else 1),
-            host_gib=host,
+            weights_gib=self._weights / GIB,
+            adapters_gib=self._adapters / GIB,
+            gradients_gib=self._gradients / GIB,
+            optimizer_gib=self._optimizer / GIB,
+            activations_gib=in_pass.activations / GIB,
+            loss_gib=in_pass.loss / GIB,
+            engine_gib=engine / GIB,
+            step_gib=step / GIB,
+            loading_gib=self._loading / GIB,
+            saving_gib=saving / GIB,
+            peak_gib=peak_gib,
+            overhead_gib=overhead_gib,
+            required_gib=required_gib,
+            usable_gib=self.hardware.usable_gib / (1 if self._on_gpu else self.local_ranks),
+            host_gib=self._host_gib(execution, tokens, required_gib),
+            download_gib=self._download / GIB,
+            disk_gib=self._run_folder / GIB,
+            checkpoint_gib=self._checkpoint / GIB,
         )
 
     def fits_recomputing(self, execution: Execution) -> tuple[int, ...]:
         """For each smaller number of recomputed layers, the most tokens that need no more than the heaviest pass."""
 
-        def needs(layers: int, tokens: int) -> float:
-            return max(map(sum, self._high_points(execution.replace(recompute=layers), tokens)))
+        def needs(recomputed: int, tokens: int) -> float:
+            return sum(self.peak(execution.replace(recompute=recomputed), tokens))
 
         heaviest = self.pass_tokens(execution)
-        budget, lengths = needs(execution.recompute, heaviest), range(0, heaviest + 1, _LENGTH_STEP)
+        budget = needs(execution.recompute, heaviest)
+        lengths = range(0, heaviest + 1, _LENGTH_STEP)
         fitting = (bisect(lengths, budget, key=partial(needs, layers)) for layers in range(execution.recompute))
         return tuple(lengths[max(count - 1, 0)] for count in fitting)
 
-    # What stays allocated.
+    # What stays on the device.
 
     @cached_property
     def whole_weights(self) -> float:
@@ -112,207 +91,142 @@ class MemoryModel:
     def _weights(self) -> float:
         if not shards_weights(self.precision.strategy):
             return self.whole_weights
-        scales = self.facts.quantizable * (NF4_BYTES - 0.5) if self._quantized else 0  # they are not parameters
-        return scales + (0 if self._offloaded else (self.whole_weights - scales) / self.world_size)
+        # ZeRO-3 shards parameters only, and the scales of 4-bit weights are not parameters.
+        scales = self.facts.quantizable * (NF4_BYTES - 0.5) if self.is_quantized else 0
+        shard = 0 if self._offloads_state else (self.whole_weights - scales) / self.world_size
+        return scales + shard
 
     @cached_property
     def _adapters(self) -> float:
+        if self.is_full or self._offloads_state:
+            return 0
         shards = self.world_size if shards_weights(self.precision.strategy) else 1
-        return 0 if self._full or self._offloaded else self._trainable * self._bytes / shards
+        return self.trainable_values * self.compute_bytes / shards
 
     @cached_property
     def _gradients(self) -> float:
-        return 0 if self._offloaded else self._owned * BYTES[self.precision.gradients]
+        return 0 if self._offloads_state else self.owned_values * BYTES[self.precision.gradients]
 
     @cached_property
     def _optimizer(self) -> float:
-        is_own_master = self.precision.compute == "fp32" and not is_zero(self.precision.strategy)
-        return 0 if self._offloaded else self._owned * (4 * (not is_own_master) + self._moment_bytes)
-
-    @cached_property
-    def _host_state(self) -> float:
-        if not self._offloaded:
+        """Master weights and Adam's moments."""
+        if self._offloads_state:
             return 0
-        # DeepSpeed pins each weight's shard, flat buffers of trainable weights and of gradients, and, by sub-group,
-        # the masters and their fp32 gradients.
-        facts, group = self.facts, min(self._owned, SUB_GROUP + self._largest_trainable / self.world_size)
-        tensors = [(linear.count, linear.inputs * linear.outputs * self._weight_bytes) for linear in facts.linears]
-        experts = facts.fused_experts * self._weight_bytes / facts.layers
-        tensors += [(facts.layers, experts / 3), (facts.layers, 2 * experts / 3)]
-        tensors += [(2 - facts.tied, facts.embedding * self._bytes)]
-        weights = sum(count * self._pinned(size / self.world_size) for count, size in tensors)
-        flat = self._pinned(self._owned * self._bytes) + self._pinned(self._owned * BYTES[self.precision.gradients])
-        return weights + flat + 2 * self._owned / group * self._pinned(4 * group) + 8 * self._owned
+        weights_are_masters = self.precision.compute == "fp32" and not is_zero(self.precision.strategy)
+        master_bytes = 0 if weights_are_masters else FP32_BYTES
+        return self.owned_values * (master_bytes + self._moment_bytes)
 
-    def _offloaded_input(self, tokens: int) -> float:
-        """Freed pinned blocks are kept for their own size, so shorter passes add a half, a quarter and so on."""
-        return self._pinned(tokens * self._row) * (2 if self.hardware.kind == "cuda" else 1)
+    @property
+    def _fixed_overhead_gib(self) -> float:
+        if not self._on_gpu:
+            return _PROCESS_GIB["cpu"]
+        return CONTEXT_GIB + (_NCCL_GIB if self.world_size > 1 else 0)
 
-    def _pinned(self, size: float) -> float:
-        """PyTorch rounds a pinned block up to a power of two."""
-        return 2 ** math.ceil(math.log2(size)) if size >= 1 and self.hardware.kind == "cuda" else size
-
-    @cached_property
-    def _gathered_save(self) -> float:
-        return self.whole_weights if self._full and self.hardware.kind == "cuda" else 0
-
-    # What comes and goes.
+    # What comes and goes on the device.
 
     @cached_property
     def _loading(self) -> float:
-        if self._quantized:  # whole on every rank, whatever the strategy; one tensor at a time is unquantized
-            return self.whole_weights + self.facts.largest_in_block * (self._bytes + 1)
-        return self._weights + self.facts.largest_tensor * self._bytes * shards_weights(self.precision.strategy)
+        if self.is_quantized:  # whole on every rank, whatever the strategy; one tensor at a time is unquantized
+            return self.whole_weights + self.facts.largest_in_block * (self.compute_bytes + 1)
+        if shards_weights(self.precision.strategy):  # one tensor at a time is whole
+            return self._weights + self.facts.largest_tensor * self.compute_bytes
+        return self._weights
 
     @cached_property
     def _engine_buffers(self) -> float:
         if not is_zero(self.precision.strategy):
             return 0
-        reducing = min(BUCKET, self._trainable) * (self._bytes + BYTES[self.precision.gradients])
+        reduce_bucket = min(BUCKET, self.trainable_values) * (self.compute_bytes + BYTES[self.precision.gradients])
         if not shards_weights(self.precision.strategy):
-            return reducing
-        block = self.facts.block_parameters * self._weight_bytes
-        gathered = max(2 * block, block + self.facts.embedding * self._bytes)  # one in use, one arriving
-        return reducing + gathered + self._full * self.facts.block_parameters * self._bytes
+            return reduce_bucket
+        block = self.facts.block_parameters * bytes_per_weight(self.facts, self.precision)
+        embedding = self.facts.embedding * self.compute_bytes
+        gathered = block + max(block, embedding)  # one in use, and one arriving
+        block_gradients = self.facts.block_parameters * self.compute_bytes if self.is_full else 0
+        return reduce_bucket + gathered + block_gradients
 
     @cached_property
     def _update(self) -> float:
         """ZeRO copies gradients into one fp32 tensor to step: a sub-group under stage 3, the whole shard under 2."""
-        if self.precision.strategy == "zero2":
-            return 4 * self._owned
-        return (
-            4
-            * min(self._owned, SUB_GROUP + self._largest_trainable / self.world_size)
-            * (self.precision.strategy == "zero3")
-        )
+        values = {"zero2": self.owned_values, "zero3": self._sub_group}.get(self.precision.strategy, 0)
+        return FP32_BYTES * values
 
-    def _high_points(self, execution: Execution, tokens: int) -> list[tuple[float, float]]:
-        """Activations and loss: at the head, in the backward pass of a block, and at the embedding."""
-        facts, row = self.facts, tokens * self._row
-        stored = facts.layers - execution.recompute
-        mlp_saved, mlp_working = self._mlp_saved, self._mlp_working
-        if "gated_mlp" in execution.kernels:  # gate and up; and one more tensor, in either direction
-            mlp_saved, mlp_working = 2 * facts.mlp_width * self._bytes, facts.mlp_width * self._bytes
-        layer = tokens * (self._attention_saved(execution) + mlp_saved)
-        if execution.attention == "model" and facts.own_attention == "eager":
-            layer += facts.heads * tokens**2 * (4 + 2 * self._bytes)
-        inputs = 0 if execution.offload_activations else execution.recompute * row
-        kept = inputs + stored * (layer + self._dequantized_experts)
+    # The host.
 
-        rows = min(execution.head_rows, tokens) if "head" in execution.kernels else tokens
-        logits = rows * facts.vocabulary * (self._bytes if "softmax" in execution.kernels else self._bytes + 4)
-        head_gradient = facts.embedding * (4 + self._bytes) if self._head_trains else 0
-        at_head = (kept + 2 * row, 2 * row + logits + head_gradient)
-
-        sliced = min(execution.mlp_slice or tokens, tokens)
-        rebuilt = (
-            0 if stored else layer + self._dequantized_experts - (tokens - sliced) * mlp_saved - row * bool(inputs)
-        )
-        in_mlp = sliced * mlp_working + (2 + 2 * (sliced < tokens)) * row
-        dense = facts.largest_linear * (self._quantized + self.config.lora.dora)
-        weight = (dense + self.facts.largest_in_block * self._full) * self._bytes  # dequantized, or a weight's gradient
-        waiting = facts.embedding * self._bytes * (self._head_trains and facts.tied)  # for the embedding's half
-        in_block = (kept + rebuilt + in_mlp + weight, waiting)
-        at_embedding = (row + self._head_trains * facts.embedding * self._bytes * (1 + facts.tied), waiting)
-        # A flash kernel's backward holds the output's gradient, an fp32 one for queries, and three per head.
-        queries, keys = facts.heads * facts.head_dim, facts.kv_heads * facts.head_dim
-        working = tokens * (self._attention_saved(execution) + self._bytes * (6 * queries + 2 * keys)) - row
-        if self._copies_prefix(execution):  # one call's keys and values, and their gradients
-            per_call = self.workload.longest if execution.attention == "sdpa" else KEYS_PER_CALL
-            copied = min(max(per_call, self.workload.longest), self._share * self.workload.longest)
-            working += copied * self._bytes * (4 * keys + (4 if execution.attention == "sdpa" else 2) * queries)
-        in_attention = (kept - bool(stored) * layer + working, waiting)
-        return [at_head, in_block, in_attention, at_embedding]
-
-    def _attention_saved(self, execution: Execution) -> float:
-        """Per token and layer: all that a block keeps outside its MLP."""
-        facts = self.facts
-        queries, keys = facts.heads * facts.head_dim, facts.kv_heads * facts.head_dim
-        norms = sum(facts.norm_widths) * (self._bytes if facts.lean_norms else 4 + self._bytes * self._full)
-        repeated = execution.attention == "sdpa"  # K and V for every head, and the output before it is joined
-        attention: float = 2 * queries + (3 * queries if repeated else 2 * keys)
-        attention += self._copies_prefix(execution) * KEPT_PREFIX_SHARE * 2 * (queries if repeated else keys)
-        projected = facts.hidden * self._trains(lambda linear: linear.inputs == facts.hidden) * 2
-        ranks = sum(target.count for target in self._targets) / facts.layers * self.config.lora.r
-        unfused = self.config.lora.dora + (self.config.lora.dropout > 0) * 1.5
-        extra = unfused * sum(target.count * (target.inputs + target.outputs) / 2 for target in self._targets)
-        return norms + self._bytes * (attention + projected + ranks + extra / facts.layers)
+    def _host_gib(self, execution: Execution, tokens: int, required_gib: float) -> float:
+        """For all ranks of one machine."""
+        offloaded = self._offloaded_state
+        if execution.offload_activations:
+            # Freed pinned blocks are kept for their own size, so shorter passes add a half, a quarter and so on.
+            shorter_passes = 2 if self._on_gpu else 1
+            offloaded += execution.recompute * self._pinned(tokens * self.hidden_bytes) * shorter_passes
+        process_gib = _PROCESS_GIB["cuda"] if self._on_gpu else required_gib
+        gathered_to_save = self.whole_weights if self.is_full and self._on_gpu else 0
+        return self.local_ranks * (offloaded / GIB + process_gib) + gathered_to_save / GIB
 
     @cached_property
-    def _mlp_saved(self) -> float:
-        facts = self.facts
-        product = self._full or self._trains(lambda linear: linear.inputs == facts.mlp_width and not facts.experts)
-        tensors = facts.activation_tensors + 2 * facts.gated + product
-        routed = facts.experts_per_token * facts.hidden * (1 + self._full)
-        return self._bytes * (tensors * facts.mlp_width * max(facts.experts_per_token, 1) + routed)
+    def _offloaded_state(self) -> float:
+        """Of one rank. DeepSpeed pins all of it but Adam's moments."""
+        if not self._offloads_state:
+            return 0
+        owned, facts = self.owned_values, self.facts
+        weight_bytes = bytes_per_weight(facts, self.precision)
+        experts = facts.fused_experts * weight_bytes / facts.layers
+        counts_and_sizes = [
+            *((linear.count, linear.inputs * linear.outputs * weight_bytes) for linear in facts.linears),
+            (facts.layers, experts / 3),  # down
+            (facts.layers, 2 * experts / 3),  # gate and up
+            (1 if facts.tied else 2, facts.embedding * self.compute_bytes),
+        ]
+        weight_shards = sum(count * self._pinned(size / self.world_size) for count, size in counts_and_sizes)
+        flat_weights = self._pinned(owned * self.compute_bytes)
+        flat_gradients = self._pinned(owned * BYTES[self.precision.gradients])
+        masters = owned / self._sub_group * self._pinned(FP32_BYTES * self._sub_group)
+        master_gradients = masters
+        moments = 2 * FP32_BYTES * owned
+        return weight_shards + flat_weights + flat_gradients + masters + master_gradients + moments
 
-    @cached_property
-    def _mlp_working(self) -> float:
-        """Gradients in flight, less the saved product, which is freed first."""
-        width = self.facts.mlp_width * max(self.facts.experts_per_token, 1)
-        return self._bytes * width * (2 if self.facts.gated else 1)
+    def _pinned(self, size: float) -> float:
+        """PyTorch rounds a pinned block up to a power of two."""
+        return 2 ** math.ceil(math.log2(size)) if size >= 1 and self._on_gpu else size
 
-    @cached_property
-    def _dequantized_experts(self) -> float:
-        return self.facts.fused_experts / self.facts.layers * self._bytes * self._quantized
-
-    # Shorthand.
-
-    def _copies_prefix(self, execution: Execution) -> bool:
-        return execution.share_prefix and self._share > 1 and execution.attention not in ("tiled", "model")
+    # The disk.
 
     @property
-    def _share(self) -> int:
-        """A rank's examples in a step."""
-        return math.ceil(self.config.train.batch_size / self.world_size)
-
-    def _trains(self, where: Callable[[Linear], bool]) -> bool:
-        return self._full or any(map(where, self._targets))
-
-    @cached_property
-    def _targets(self) -> tuple[Linear, ...]:
-        return lora_targets(self.config, self.facts)
-
-    @cached_property
-    def _trainable(self) -> int:
-        return trainable_parameters(self.config, self.facts, self.workload.trained_tokens)
+    def _download(self) -> float:
+        return self.whole_weights if self.facts.quantized_bits else 2 * self.facts.parameters
 
     @property
-    def _owned(self) -> float:
-        return self._trainable / (self.world_size if is_zero(self.precision.strategy) else 1)
+    def _checkpoint(self) -> float:
+        return self.trainable_values * (FP32_BYTES + self._moment_bytes)
+
+    @property
+    def _run_folder(self) -> float:
+        """A new checkpoint is complete before an old one is deleted."""
+        saved_model = self.trainable_values * (self.compute_bytes if self.is_full else FP32_BYTES)
+        return (self.config.train.keep_checkpoints + 1) * self._checkpoint + saved_model
+
+    # Counts.
 
     @property
     def _largest_trainable(self) -> int:
-        return self.facts.largest_tensor if self._full else self.config.lora.r * self.facts.mlp_width
+        return self.facts.largest_tensor if self.is_full else self.config.lora.r * self.facts.mlp_width
+
+    @property
+    def _sub_group(self) -> float:
+        """It ends with the tensor that takes it past its limit."""
+        return min(self.owned_values, SUB_GROUP + self._largest_trainable / self.world_size)
 
     @property
     def _moment_bytes(self) -> float:
-        return 2 + 8 / 256 if self.config.train.optimizer.endswith("8bit") else 8
+        """Both of Adam's, for one value. In 8 bits, each block of 256 has two fp32 scales."""
+        is_8bit = self.config.train.optimizer.endswith("8bit")
+        return 2 + 2 * FP32_BYTES / 256 if is_8bit else 2 * FP32_BYTES
 
     @property
-    def _weight_bytes(self) -> float:
-        return _bytes_per_weight(self.facts, self.precision)
-
-    @property
-    def _bytes(self) -> int:
-        return BYTES[self.precision.compute]
-
-    @property
-    def _row(self) -> int:
-        return self.facts.hidden * self._bytes
-
-    @property
-    def _full(self) -> bool:
-        return self.config.method == "full"
-
-    @property
-    def _quantized(self) -> bool:
-        return self.config.method in ("qlora", "lora8bit")
-
-    @property
-    def _head_trains(self) -> bool:
-        return self._full or self.workload.trained_tokens > 0
-
-    @property
-    def _offloaded(self) -> bool:
+    def _offloads_state(self) -> bool:
         return self.precision.strategy == "zero3_offload"
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.hardware.kind == "cuda"

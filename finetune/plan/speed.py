@@ -15,10 +15,10 @@ from finetune.data.packs import Pack, deal
 from finetune.plan.facts import SIBLINGS, Linear, lora_targets, trainable_parameters
 from finetune.plan.flops import attended_pairs, pack_pairs
 from finetune.plan.hardware import Rates
-from finetune.plan.memory import NF4_BYTES, whole_weights_bytes
 from finetune.plan.precision import BYTES, Precision, shards_weights
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Execution, Speed
+from finetune.plan.sizes import NF4_BYTES, whole_weights_bytes
 
 # Assumed: bytes a second between machines, between a card and its host, and between CPU ranks.
 _NETWORK, _HOST_LINK, _CPU_LINK = 12e9, 12e9, 1e9
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 
     @classmethod
     def of(cls, pack: Pack, window: int | None) -> Pass:
-        return cls(len(pack.ids), len(pack.targets), pack_pairs(pack, window), len(pack.lengths))
+        return cls(len(pack.ids), len(pack.targets), pack_pairs(pack, window), len(pack.segments))
 
 
 class Work(NamedTuple):

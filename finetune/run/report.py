@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,7 @@ def write_report(folder: RunFolder, summary: dict[str, Any]) -> None:
         charts.chart("Learning rate", {"rate": series("lr")}),
         charts.chart("Throughput", {"tokens a second": speed}),
     ]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
+    page = _template().render(
         name=folder.path.name,
         summary=summary,
         plan=folder.plan(),
@@ -37,3 +37,9 @@ def write_report(folder: RunFolder, summary: dict[str, Any]) -> None:
         time=duration(sum(seconds for _, seconds in series("seconds"))),
     )
     write_text(folder.path / "report.html", page)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))

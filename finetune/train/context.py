@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import resource
@@ -17,39 +16,50 @@ import torch
 
 from finetune.errors import GuardError
 from finetune.findings import Finding, enforce
+from finetune.objectives.base import Objective
+from finetune.objectives.sft import Supervised
 from finetune.plan.hardware import GIB
+from finetune.run import events
 from finetune.run.folder import RunFolder
-from finetune.run.job import Job, Mailbox
+from finetune.run.job import Job
+from finetune.run.mailbox import Mailbox
 from finetune.train.engines.group import Group
 
 
 class Context:
     def __init__(self, job: Job, group: Group, mailbox: Mailbox) -> None:
-        self.job, self.config, self.plan, self.group, self.mailbox = job, job.config, job.plan, group, mailbox
+        self.job = job
+        self.config = job.config
+        self.plan = job.plan
+        self.group = group
+        self.mailbox = mailbox
         self.folder = RunFolder(job.output)
+        self.objective: Objective[Any] = Supervised()
         self.examples, self.held_out = job.corpus.split()
-        self._last_beat, self._beat_seconds = 0.0, min(10, 6 * job.config.guards.stall_minutes)
+        self._last_beat = 0.0
+        self._beat_seconds = min(10, 6 * job.config.guards.stall_minutes)  # at least ten beats before a stall
         self._stop_watching = group.watch_neighbour(self._node_lost) if job.plan.nodes > 1 else lambda: None
 
-    def guards(self, name: str) -> bool:
+    def guard_is_on(self, name: str) -> bool:
         return name not in self.config.guards.skip
 
     def enforce(self, findings: Iterable[Finding]) -> None:
+        """Raise the first fatal finding whose guard is on, and pass the warnings to the user."""
         for warning in enforce(findings, self.config.guards.skip, GuardError):
-            self.tell("warning", **dataclasses.asdict(warning))
+            self.tell(events.Warned(warning))
 
-    def tell(self, kind: str, **fields: Any) -> None:
+    def tell(self, event: events.Event) -> None:
         """For what all ranks agree on, so that the user reads it once."""
         if self.group.leads:
-            self.mailbox.post(kind, **fields)
+            self.mailbox.post(event)
 
-    def enter(self, phase: str) -> None:
-        self.mailbox.post("phase", phase=phase)
+    def enter(self, phase: events.Phase) -> None:
+        self.mailbox.post(events.Entered(phase))
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         if time.monotonic() - self._last_beat > self._beat_seconds:
             self._last_beat = time.monotonic()
-            self.mailbox.post("beat")
+            self.mailbox.post(events.Heartbeat())
 
     @contextmanager
     def beating_while_growing(self, folder: Path) -> Iterator[None]:
@@ -62,7 +72,7 @@ class Context:
                 with suppress(OSError):  # a file may be renamed as it is counted
                     before, written = written, sum(file.stat().st_size for file in folder.rglob("*"))
                     if written != before:
-                        self.mailbox.post("beat")
+                        self.mailbox.post(events.Heartbeat())
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -70,17 +80,18 @@ class Context:
         finally:
             done.set()
 
-    def peak_memory_gib(self) -> float:
+    def report_peak_memory(self) -> None:
         """The largest over ranks. A collective."""
-        return self.group.largest(peak_memory_gib(self.group.device))[0]
+        (gib,) = self.group.all_reduce_max(peak_memory_gib(self.group.device))
+        self.tell(events.PeakMemory(gib))
 
     def end_collectives(self) -> None:
         """From here on each rank may exit in its own time."""
         self._stop_watching()
-        self.group.largest(0)
+        self.group.all_reduce_max(0)
 
     def _node_lost(self, reason: str) -> None:
-        self.mailbox.post("error", type="PeerLost", message=reason)
+        self.mailbox.post(events.Crashed("PeerLost", reason))
         os._exit(1)
 
 

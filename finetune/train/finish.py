@@ -23,8 +23,9 @@ from finetune.model.network import Network
 from finetune.model.probe import Outputs, observe
 from finetune.model.save import write_model
 from finetune.plan.hardware import GIB
-from finetune.plan.memory import whole_weights_bytes
 from finetune.plan.schema import Execution
+from finetune.plan.sizes import whole_weights_bytes
+from finetune.run import events
 from finetune.run.model_card import describe_model
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
@@ -38,7 +39,7 @@ def finish(context: Context, engine: Engine) -> None:
     probe = [make_pack([example]) for example in probe_examples(context.examples[0], plan.facts.context)]
     in_memory = observe(network, engine.forward, probe)
     state = engine.collect()
-    context.tell("memory", peak_gib=context.peak_memory_gib())
+    context.report_peak_memory()
     context.end_collectives()
     if not context.group.leads:
         return
@@ -48,7 +49,7 @@ def finish(context: Context, engine: Engine) -> None:
         describe_model(folder, job, stop_ids)
     try:
         with _keeping_the_model(context, "its files could not be checked"):
-            context.enforce(check_files(context.folder.model, state, job.files.folder, context.beat))
+            context.enforce(check_files(context.folder.model, state, job.files.folder, context.heartbeat))
         del state
         with _keeping_the_model(context, "it could not be run"):
             engine.release()
@@ -77,10 +78,10 @@ def _run_saved(
 ) -> None:
     plan = context.plan
     if whole_weights_bytes(plan.facts, plan.precision) / GIB > 0.9 * plan.memory.usable_gib:
-        context.tell("note", text="The model does not fit one device, so its files were checked but not run.")
-    elif context.guards("saved_model") or context.config.eval.samples:
+        context.tell(events.Noted("The model does not fit one device, so its files were checked but not run."))
+    elif context.guard_is_on("saved_model") or context.config.eval.samples:
         reloaded, missing = _reload(context, context.folder.model)
-        context.beat()
+        context.heartbeat()
         execution = execution.uncompiled().replace(recompute=0)
         tuned = Network(reloaded, plan.facts, execution, context.group.device)
         tuned.calibrate(tuned)
@@ -121,8 +122,7 @@ def _sample(context: Context, model: Any, stop_ids: list[int]) -> None:
     opening, closing = _frame(tokenizer, job.config.data.system) if job.is_chat else ("", "")
     for (prompt, expected), old, new in zip(pairs, before, after, strict=True):
         asked, *answers = tokenizer.batch_decode([prompt, expected, old, new], skip_special_tokens=True)
-        texts = asked.removeprefix(opening).removesuffix(closing), *answers
-        context.tell("sample", sample=dict(zip(("prompt", "expected", "before", "after"), texts, strict=True)))
+        context.tell(events.Sampled(asked.removeprefix(opening).removesuffix(closing), *answers))
 
 
 def _frame(tokenizer: Any, system: str | None) -> tuple[str, str]:

@@ -1,4 +1,7 @@
-"""The step loop."""
+"""The step loop: train on a batch, evaluate and save when either is due, and stop when done or asked to.
+
+Every rank runs it, and all of them reach the same decisions. Only rank 0 writes to the run folder.
+"""
 
 from __future__ import annotations
 
@@ -12,116 +15,163 @@ from torch import Tensor
 
 from finetune.data.examples import Example, Order
 from finetune.guards.watchdog import scale_collapsed, weights_stuck
-from finetune.run import checkpoints
+from finetune.run import checkpoints, events
 from finetune.train.context import Context
-from finetune.train.engines.base import Engine, Outcome
+from finetune.train.engines.base import Engine, StepResult
 from finetune.train.engines.optimizer import schedule
 from finetune.train.save_state import load_checkpoint, save_checkpoint
+from finetune.train.steps import loss_on, train_on
 
+# Of each tensor, to see whether the first update changes it.
 _VALUES_WATCHED = 4096
 
 
 class Loop:
     def __init__(self, context: Context, engine: Engine, track: Callable[[dict[str, Any]], None]) -> None:
-        self.context, self.engine, self.config, self.group = context, engine, context.config, context.group
-        assert context.plan.steps and context.plan.steps_per_epoch
-        self.steps, self.steps_per_epoch = context.plan.steps, context.plan.steps_per_epoch
-        self.order = Order(context.examples, self.config.train.batch_size, self.config.train.seed)
-        self.rate = schedule(self.config.train, self.config.learning_rate, self.steps)
+        """`track` gets each line of metrics. The engine may already hold a checkpoint's progress."""
+        config, plan = context.config, context.plan
+        assert plan.steps and plan.steps_per_epoch
+        self.context = context
+        self.engine = engine
+        self.config = config
+        self.group = context.group
+        self.steps = plan.steps
+        self.steps_per_epoch = plan.steps_per_epoch
+        self.order = Order(context.examples, config.train.batch_size, config.train.seed)
+        self.lr_at = schedule(config.train, config.learning_rate, plan.steps)
         self._track = track
         self._saved_at = time.monotonic()
-        self._seen_to_move = engine.progress.updates > 0 or not context.guards("weights_move")
+        self._must_see_weights_move = context.guard_is_on("weights_move") and engine.progress.updates == 0
 
     def run(self) -> int:
-        """Returns the signal that stopped it, or 0 once training is complete."""
-        progress, train = self.engine.progress, self.config.train
+        """Returns the number of the signal that stopped it, or 0 once training is complete."""
+        progress = self.engine.progress
         if progress.step == 0:
             self.evaluate()
         while not self._is_complete():
             self.step(progress.step + 1)
-            is_best = self._evaluation_due() and self.evaluate() and self.config.eval.keep_best
-            is_old = time.monotonic() - self._saved_at > 60 * (train.save_minutes or math.inf)
-            signal, overdue = self.group.largest(self.context.mailbox.stop_requested(), is_old)
-            scheduled = overdue or progress.step % (train.save_every or math.inf) == 0
-            trusted = progress.watchdog.trusts(progress.step) or not self.context.guards("divergence")
-            if signal or is_best or self._is_complete() or (scheduled and trusted):
+            is_best = self.evaluate() if self._evaluation_is_due() else False
+            # A signal or a clock may reach one rank before another, so they agree on both.
+            signal, is_overdue = self.group.all_reduce_max(self.context.mailbox.stop_requested(), self._save_is_old())
+            must_save = signal or self._is_complete() or (is_best and self.config.eval.keep_best)
+            if must_save or self._scheduled_save_is_due(bool(is_overdue)):
                 self.save()
             if signal and not self._is_complete():
                 return int(signal)
         if self.config.eval.keep_best and progress.best_step not in (None, progress.step):
-            load_checkpoint(
-                self.engine, self.context.folder.checkpoints / f"step-{progress.best_step}", weights_only=True
-            )
+            best = self.context.folder.checkpoints / f"step-{progress.best_step}"
+            load_checkpoint(self.engine, best, weights_only=True)
         return 0
 
     def step(self, step: int) -> None:
+        """Take optimizer step number `step`, counted from 1, log it, and let the guards judge it."""
         started = time.perf_counter()
-        examples, rate = self.order.step(step), self.rate(step)
+        examples = self.order.step(step)
+        lr = self.lr_at(step)
         if self.config.lora.dropout:  # the only randomness in a step, so that no generator needs saving
             torch.manual_seed(hash((self.config.train.seed, step, self.group.rank)))
-        before = None if self._seen_to_move or not rate else self._sample_weights()
-        outcome = self.engine.step(examples, rate)
+        weights_before = self._sample_weights() if self._must_see_weights_move and lr > 0 else None
+
+        result = train_on(self.engine, self.context.objective, examples, lr)
         self.engine.progress.step = step
-        tokens, seconds = sum(len(example.ids) for example in examples), time.perf_counter() - started
-        self._record(step=step, **outcome._asdict(), lr=rate, tokens=tokens, seconds=seconds)
-        self._watch(step, outcome, examples)
-        if before is not None and outcome.applied:
-            self._seen_to_move = True
-            if not self.group.anywhere(not all(map(torch.equal, before, self._sample_weights()))):
-                self.context.enforce([weights_stuck(step, rate)])
+
+        seconds = time.perf_counter() - started
+        tokens = sum(len(example.ids) for example in examples)
+        self._log(
+            step=step, loss=result.loss, grad_norm=result.grad_norm, lr=lr, tokens=tokens, seconds=seconds,
+            **result.metrics,
+        )  # fmt: skip
+        self._check_numbers(step, result, examples)
+        if weights_before is not None and result.applied:
+            self._check_weights_moved(step, lr, weights_before)
 
     def evaluate(self) -> bool:
-        """True if these weights are the best trained ones so far."""
+        """Log the held-out loss, if there is such data. True if these weights are the best trained ones so far."""
         if not len(self.context.held_out):
             return False
-        progress, loss = self.engine.progress, self.engine.evaluate(self._held_out_batches())
-        self._record(step=progress.step, eval_loss=loss)
-        if progress.step and loss < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_step, progress.best_loss, progress.evaluations_since_best = progress.step, loss, 0
-            return True
-        progress.evaluations_since_best += bool(progress.step)
-        return False
+        progress = self.engine.progress
+        loss = loss_on(self.engine, self.context.objective, self._held_out_batches())
+        self._log(step=progress.step, eval_loss=loss)
+        if progress.step == 0:
+            return False
+        is_best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
+        if is_best:
+            progress.best_step = progress.step
+            progress.best_loss = loss
+        progress.evaluations_since_best = 0 if is_best else progress.evaluations_since_best + 1
+        return is_best
 
     def save(self) -> None:
+        """Write a checkpoint, and delete those that are no longer to be kept."""
         progress, folder = self.engine.progress, self.context.folder
         if self.group.leads:
-            folder.sync_metrics()
+            folder.sync_metrics()  # so that no checkpoint is ahead of the log
         layout = checkpoints.optimizer_layout(self.config.train.optimizer, self.context.plan)
         save_checkpoint(self.engine, folder.checkpoints / f"step-{progress.step}", layout)
         if self.group.leads:
-            best = progress.best_step if self.config.eval.keep_best else None
-            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best)
+            best_step = progress.best_step if self.config.eval.keep_best else None
+            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best_step)
         self._saved_at = time.monotonic()
-        self.context.tell("memory", peak_gib=self.context.peak_memory_gib())
+        self.context.report_peak_memory()
+
+    # What is due.
 
     def _is_complete(self) -> bool:
-        progress = self.engine.progress
-        return progress.step >= self.steps or progress.evaluations_since_best >= (self.config.eval.patience or math.inf)
+        progress, patience = self.engine.progress, self.config.eval.patience
+        out_of_patience = patience is not None and progress.evaluations_since_best >= patience
+        return progress.step >= self.steps or out_of_patience
 
-    def _evaluation_due(self) -> bool:
-        step, every, per_epoch = self.engine.progress.step, self.config.eval.every, self.config.eval.per_epoch or 0
-        crosses_a_mark = step * per_epoch // self.steps_per_epoch > (step - 1) * per_epoch // self.steps_per_epoch
-        return step == self.steps or crosses_a_mark or step % (every or math.inf) == 0
+    def _evaluation_is_due(self) -> bool:
+        step, settings = self.engine.progress.step, self.config.eval
+        if step == self.steps:
+            return True
+        if settings.per_epoch:
+            due_before = (step - 1) * settings.per_epoch // self.steps_per_epoch
+            due_now = step * settings.per_epoch // self.steps_per_epoch
+            return due_now > due_before
+        return settings.every is not None and step % settings.every == 0
+
+    def _save_is_old(self) -> bool:
+        minutes = self.config.train.save_minutes
+        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def _scheduled_save_is_due(self, is_overdue: bool) -> bool:
+        progress, every = self.engine.progress, self.config.train.save_every
+        if self.context.guard_is_on("divergence") and not progress.watchdog.trusts(progress.step):
+            return False  # it would push out the last good checkpoint
+        return is_overdue or (every is not None and progress.step % every == 0)
+
+    # Guards.
+
+    def _check_numbers(self, step: int, result: StepResult, examples: Sequence[Example]) -> None:
+        origins = [example.origin for example in examples]
+        if self.engine.precision.loss_scaling and not result.applied and math.isfinite(result.loss):
+            self.context.enforce([scale_collapsed(step, origins)])
+        watchdog = self.engine.progress.watchdog
+        self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, last=step == self.steps))
+
+    def _check_weights_moved(self, step: int, lr: float, before: list[Tensor]) -> None:
+        self._must_see_weights_move = False
+        moved_here = not all(map(torch.equal, before, self._sample_weights()))
+        if not self.group.any(moved_here):
+            self.context.enforce([weights_stuck(step, lr)])
+
+    def _sample_weights(self) -> list[Tensor]:
+        """Evenly spread values of each master. The stride is odd, so that it does not stay in one column."""
+        masters = [master.detach().flatten() for master in self.engine.own_masters()]
+        return [master[:: len(master) // _VALUES_WATCHED | 1].clone() for master in masters]
+
+    # Data in, and metrics out.
 
     def _held_out_batches(self) -> Iterator[Sequence[Example]]:
         held_out, size = self.context.held_out, self.config.train.batch_size
         for start in range(0, len(held_out), size):
             yield [held_out[index] for index in range(start, min(start + size, len(held_out)))]
 
-    def _watch(self, step: int, outcome: Outcome, examples: Sequence[Example]) -> None:
-        rows = [example.origin for example in examples]
-        if self.engine.precision.loss_scaling and not outcome.applied and math.isfinite(outcome.loss):
-            self.context.enforce([scale_collapsed(step, rows)])
-        self.context.enforce(self.engine.progress.watchdog.observe(step, *outcome, rows, last=step == self.steps))
-
-    def _sample_weights(self) -> list[Tensor]:
-        masters = [master.detach().flatten() for master in self.engine.own_masters()]
-        return [master[:: len(master) // _VALUES_WATCHED | 1].clone() for master in masters]
-
-    def _record(self, **line: float) -> None:
-        """A non-finite number is written as null, since JSON has no other way to say it."""
+    def _log(self, **values: float) -> None:
+        """A number that is not finite is written as null, since JSON has no other way to say it."""
         if self.group.leads:
-            metrics = {name: value if math.isfinite(value) else None for name, value in line.items()}
-            self.context.folder.append_metrics(metrics)
-            self.context.tell("metrics", metrics=metrics)
-            self._track(metrics)
+            line = {name: value if math.isfinite(value) else None for name, value in values.items()}
+            self.context.folder.append_metrics(line)
+            self.context.tell(events.Metrics(line))
+            self._track(line)

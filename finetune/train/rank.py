@@ -13,7 +13,9 @@ from pathlib import Path
 from finetune.errors import FinetuneError
 from finetune.files import redact
 from finetune.lifeline import die_with_parent
-from finetune.run.job import STOP_SIGNALS, Job, Mailbox
+from finetune.run import events
+from finetune.run.job import Job
+from finetune.run.mailbox import STOP_SIGNALS, Mailbox
 
 
 def main(folder: Path) -> int:
@@ -28,7 +30,7 @@ def main(folder: Path) -> int:
         os.dup2(log.fileno(), descriptor)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
-    mailbox.post("hello", pid=os.getpid())
+    mailbox.post(events.Started(os.getpid()))
     try:
         gc.disable()  # the libraries' objects live as long as we do, and walking them again and again takes a second
         from finetune.train.context import Context
@@ -43,16 +45,15 @@ def main(folder: Path) -> int:
         try:
             print(trace, file=sys.stderr, flush=True)
         finally:  # the disk that holds the log may be the one that is full
-            mailbox.post("error", **report_of(error))
+            mailbox.post(failure_of(error))
         return 1
     return 0
 
 
-def report_of(error: Exception) -> dict[str, str]:
-    fields = {"message": redact(str(error))[:2000], "type": type(error).__name__}
+def failure_of(error: Exception) -> events.Failure:
     if isinstance(error, FinetuneError):
-        fields |= {"what": error.what, "fix": error.fix, "evidence": error.evidence, "guard": error.guard or ""}
-    return fields
+        return events.Refused(type(error).__name__, error.what, error.fix, error.evidence, error.guard)
+    return events.Crashed(type(error).__name__, redact(str(error))[:2000])
 
 
 if __name__ == "__main__":

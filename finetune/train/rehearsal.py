@@ -19,9 +19,12 @@ from finetune.data.packs import Pack, make_pack, pack_all
 from finetune.findings import Finding
 from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
 from finetune.guards.weights import check_gradients, watching_gradients
+from finetune.model.log_probs import LossFunction, negative_log_likelihood
 from finetune.model.weights.shards import write_shards
+from finetune.run import events
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
+from finetune.train.steps import loss_on
 
 _TENSORS_SAVED = 8
 # About how much of each layer's output the adapter makes during the proof.
@@ -29,16 +32,16 @@ _ADAPTER_SHARE = 0.1
 
 
 def prove(context: Context, engine: Engine) -> None:
-    if context.guards("fast_paths"):
+    if context.guard_is_on("fast_paths"):
         examples = probe_examples(context.examples[0], context.plan.facts.context)
         compute, network = context.plan.precision.compute, engine.network
-        with _adapter_astir(context, engine):
-            context.enforce(prove_fast_paths(network, engine.observe, examples, compute, context.group.anywhere))
-        context.tell("execution", execution=network.execution.model_dump())
+        with _nonzero_adapter(context, engine):
+            context.enforce(prove_fast_paths(network, engine.observe, examples, compute, context.group.any))
+        context.tell(events.Proven(network.execution))
 
 
 @contextmanager
-def _adapter_astir(context: Context, engine: Engine) -> Iterator[None]:
+def _nonzero_adapter(context: Context, engine: Engine) -> Iterator[None]:
     """While LoRA's B is zero, as it starts, a kernel could ignore the adapter and A's gradient, and still agree."""
     if context.plan.method == "full":
         yield
@@ -47,7 +50,7 @@ def _adapter_astir(context: Context, engine: Engine) -> Iterator[None]:
     generator, lora = torch.Generator().manual_seed(0), context.config.lora
     spread = _ADAPTER_SHARE * (1 if lora.rslora else lora.r**0.5) / lora.alpha
 
-    def stirred(name: str) -> Tensor:
+    def perturbed(name: str) -> Tensor:
         value = original[name]
         is_zero = ".lora_B." in name and not value.any()
         return spread * torch.randn(value.shape, generator=generator) if is_zero else value
@@ -58,18 +61,19 @@ def _adapter_astir(context: Context, engine: Engine) -> Iterator[None]:
         engine.restore(lambda name: values(name).to(context.group.device), engine.progress, weights_only=True)
         engine.network.configure(execution)
 
-    load(stirred)
+    load(perturbed)
     yield
     load(original.__getitem__)
 
 
 def rehearse(context: Context, engine: Engine) -> None:
     """The optimizer's state is allocated by now, so the heaviest passes meet the run's real peak."""
-    for pack in _heaviest_packs(context, engine):
+    for pack, loss_fn, denominator in _heaviest_passes(context, engine):
         with watching_gradients(engine.network) as seen:
-            outcome = engine.step_on([pack], len(pack.targets) * context.group.size, 0.0)
-        context.enforce(check_gradients(engine.network, seen, *outcome))
-    loss = engine.evaluate(iter([_longest(context.held_out if len(context.held_out) else context.examples, 1)]))
+            result = engine.step([pack], loss_fn, denominator * context.group.size, lr=0.0)
+        context.enforce(check_gradients(engine.network, seen, result.loss, result.grad_norm))
+    evaluated = context.held_out if len(context.held_out) else context.examples
+    loss = loss_on(engine, context.objective, [_longest(evaluated, 1)])
     if not math.isfinite(loss):
         context.enforce([Finding("rehearsal", "Evaluation fails.", f"its loss is {loss}", "Check the held-out data.")])
     context.enforce(_check_saving(context, engine))
@@ -79,18 +83,22 @@ def _longest(examples: Examples, count: int) -> list[Example]:
     return [examples[int(index)] for index in np.argsort(-examples.column("length"), kind="stable")[:count]]
 
 
-def _heaviest_packs(context: Context, engine: Engine) -> Iterator[Pack]:
-    """The longest, and then the longest of those that recompute least, which holds its memory in another way."""
-    execution = engine.network.execution
-    examples = _longest(context.examples, math.ceil(context.config.train.batch_size / context.group.size))
-    heaviest = max(pack_all(examples, execution.packing), key=lambda pack: len(pack.ids))
-    yield heaviest
+def _heaviest_passes(context: Context, engine: Engine) -> Iterator[tuple[Pack, LossFunction, float]]:
+    """Packs that every rank runs, each with its loss function and denominator."""
+    execution, objective = engine.network.execution, context.objective
+    share = math.ceil(context.config.train.batch_size / context.group.size)
+    rows = [objective.row(example) for example in _longest(context.examples, share)]
+    heaviest = max(pack_all(rows, execution.packing), key=lambda pack: len(pack.ids))
+    yield heaviest, objective.loss, objective.denominator(heaviest.rows)
+
+    # The longest pass of those that recompute least holds its memory in another way. This one is made up.
     tokens = next((most for most in execution.fits_recomputing if most > 1), len(heaviest.ids))
     if tokens < len(heaviest.ids):
         ids = np.resize(heaviest.ids, tokens + 1)
-        size = max(heaviest.lengths) + 1
-        pieces = [ids[start : start + size] for start in range(0, tokens, size - 1)]
-        yield make_pack([Example(piece, np.arange(len(piece)) > 0) for piece in pieces])
+        length = max(segment.length for segment in heaviest.segments) if execution.packing.together else tokens
+        pieces = [ids[start : start + length + 1] for start in range(0, tokens, length)]
+        pack = make_pack([Example(piece, np.arange(len(piece)) > 0) for piece in pieces])
+        yield pack, negative_log_likelihood, len(pack.targets)
 
 
 def _check_saving(context: Context, engine: Engine) -> Iterator[Finding]:

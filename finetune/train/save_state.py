@@ -22,7 +22,7 @@ T = TypeVar("T")
 def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
     def beating(items: Iterable[T]) -> Iterator[T]:
         for item in items:
-            engine.on_pass()
+            engine.heartbeat()
             yield item
 
     masters, moments = beating(engine.masters()), beating(engine.moments())
@@ -41,7 +41,7 @@ def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
 def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = False) -> bool:
     """Rank 0's `folder` decides, for other nodes may not see it. False if there is none."""
     group = engine.group
-    progress: Progress | None = group.gather(read_progress(folder) if folder and group.leads else None)[0]
+    progress: Progress | None = group.all_gather_object(read_progress(folder) if folder and group.leads else None)[0]
     if progress is None:
         return False
     with ExitStack() as stack:
@@ -50,8 +50,8 @@ def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = Fa
         holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
         def fetch(name: str) -> Tensor:
-            engine.on_pass()
-            return group.share(holders[name].get_tensor(name) if group.leads else None)
+            engine.heartbeat()
+            return group.broadcast(holders[name].get_tensor(name) if group.leads else None)
 
         engine.restore(fetch, engine.progress if weights_only else progress, weights_only)
     return True

@@ -16,7 +16,8 @@ from finetune.model.build import build_network
 from finetune.model.network import Network
 from finetune.plan.precision import is_zero
 from finetune.train.context import Context
-from finetune.train.engines.base import Engine, ReplicatedEngine
+from finetune.train.engines.base import Engine
+from finetune.train.engines.ddp import ReplicatedEngine
 
 _ALL_REDUCE_SECONDS = 120
 _ALL_REDUCE_VALUES = 1 << 20
@@ -26,14 +27,14 @@ def check_group(context: Context) -> None:
     group, plan = context.group, context.plan
     if group.size != plan.world_size:
         raise RuntimeError(f"The launcher started {group.size} ranks, and the plan has {plan.world_size}.")
-    if group.size > 1 and context.guards("all_reduce"):
+    if group.size > 1 and context.guard_is_on("all_reduce"):
         context.enforce(_check_all_reduce(context))
     own = (
         context.job.identity | versions() | plan.execution.model_dump() | plan.precision.model_dump(exclude={"reason"})
     )
     # The loop takes its collective decisions from these.
     schedule = context.config.model_dump(include={"eval": True, "guards": {"skip"}, "train": {"save_every"}})
-    first, *others = group.gather(own | schedule)
+    first, *others = group.all_gather_object(own | schedule)
     for rank, other in enumerate(others, 1):
         if differing := [key for key in first | other if first.get(key) != other.get(key)]:
             evidence = "\n".join(
@@ -56,7 +57,7 @@ def start_engine(context: Context) -> Engine:
     else:
         network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)
         engine = ReplicatedEngine(network, group, plan.precision, config.train)
-    engine.on_pass = context.beat
+    engine.heartbeat = context.heartbeat
     context.enforce(check_complete(missing))
     context.enforce(audit_model(network, plan.precision))
     context.enforce(_check_vocabulary(context, network))
@@ -84,7 +85,7 @@ def _check_all_reduce(context: Context) -> Iterator[Finding]:
     def reduce() -> None:
         if group.device.type == "cuda":  # every new thread starts on the first card
             torch.cuda.set_device(group.device)
-        values = group.add(torch.full((_ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device))
+        values = group.all_reduce(torch.full((_ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device))
         total.extend((values.min().item(), values.max().item()))
 
     started, worker = time.monotonic(), threading.Thread(target=reduce, daemon=True)

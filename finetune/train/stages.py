@@ -9,6 +9,7 @@ import torch
 from finetune.data.packs import pack_all
 from finetune.guards.audit import audit_model, auditing_activations
 from finetune.plan.flops import pack_flops
+from finetune.run import events
 from finetune.train import rehearsal
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
@@ -27,28 +28,30 @@ def run_rank(context: Context) -> None:
     elif context.job.mode == "bench":
         _time_steps(context, engine)
     else:
-        context.tell("memory", peak_gib=context.peak_memory_gib())
-    context.mailbox.post("done", signal=signal, step=engine.progress.step, best_step=engine.progress.best_step)
+        context.report_peak_memory()
+    context.mailbox.post(events.Done(signal, engine.progress.step, engine.progress.best_step))
 
 
 def ready_engine(context: Context) -> Engine:
+    """Loaded, checked against the plan, rehearsed, and as it was before any step."""
     context.enter("loading")
     check_group(context)
     engine = start_engine(context)
     network, precision = engine.network, context.plan.precision
     context.enter("rehearsing")
-    if context.guards("rehearsal"):
+    if context.guard_is_on("rehearsal"):
         rehearsal.prove(context, engine)
     with auditing_activations(network, precision, context.enforce):
         engine.idle_step()
     context.enforce(audit_model(network, precision, engine.own_masters()))
-    if context.guards("rehearsal"):
+    if context.guard_is_on("rehearsal"):
         rehearsal.rehearse(context, engine)
     engine.reset()
     return engine
 
 
 def _train(context: Context, engine: Engine) -> int:
+    """Returns the number of the signal that stopped it, or 0."""
     load_checkpoint(engine, context.job.resume)
     trackers = Trackers(context)
     context.enter("training")
@@ -72,11 +75,11 @@ def _time_steps(context: Context, engine: Engine) -> None:
     for step in range(1, loop.steps + 1):
         started = time.perf_counter()
         loop.step(step)
-        context.group.largest(context.mailbox.stop_requested(), False)
+        context.group.all_reduce_max(context.mailbox.stop_requested(), False)
         if context.group.device.type == "cuda":
             torch.cuda.synchronize()
         seconds, examples = time.perf_counter() - started, loop.order.step(step)
-        packs = pack_all(examples, engine.network.execution.packing)
+        packs = pack_all([context.objective.row(example) for example in examples], engine.network.execution.packing)
         flops = sum(pack_flops(pack, plan.facts, adapters) for pack in packs)
-        context.tell("timing", seconds=seconds, tokens=sum(len(example.ids) for example in examples), flops=flops)
-    context.tell("memory", peak_gib=context.peak_memory_gib())
+        context.tell(events.Timed(seconds, sum(len(example.ids) for example in examples), flops))
+    context.report_peak_memory()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from finetune.files import redact
+from finetune.run import events
 from finetune.train.context import Context
 
 
@@ -51,4 +52,4 @@ class Trackers:
             del self._active[name]
             install = f" Install it with: pip install '.[{name}]'" if isinstance(error, ImportError) else ""
             cause = redact(f"{type(error).__name__}: {error}")[:300]
-            self._context.tell("note", text=f"track.{name} failed, and the run goes on without it ({cause}).{install}")
+            self._context.tell(events.Noted(f"track.{name} failed, and the run goes on without it ({cause}).{install}"))

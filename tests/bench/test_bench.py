@@ -26,7 +26,7 @@ def test_counted_flops_are_those_that_the_step_does(method):
     done = sum(flops for operation, flops in counter.get_flop_counts()["Global"].items() if "bmm" not in str(operation))
     adapters = context.plan.trainable_parameters if method == "lora" else None
     assert pack_flops(pack, context.plan.facts.replace(heads=0), adapters) == pytest.approx(done, rel=0.06)
-    assert pack.prefix > 0
+    assert pack.segments[-1].context > 0
 
 
 @pytest.mark.slow
@@ -68,11 +68,12 @@ def test_the_gpu_check_times_both_kernels_and_trl_in_miniature(inline, monkeypat
     result = gpu_check.against_trl(miniature=True)
     assert result["passed"] and list(result["variants"]) == ["train.kernels=fused", "train.kernels=plain"]
     assert result["baselines"].keys() == {"trl", "trl_default"}
+    # Forward and backward, a token costs four operations for each frozen weight of the blocks, and a little more.
+    facts = finetune.plan(gpu_check.MISTRAL, overrides={"miniature": True}).facts
     for measured in (result, *result["baselines"].values()):
-        assert min(measured[key] for key in ("tokens_per_second", "mfu", "peak_memory_gib")) > 0
-        assert measured["mfu"] / result["mfu"] == pytest.approx(
-            measured["tokens_per_second"] / result["tokens_per_second"]
-        )
+        flops_per_token = measured["mfu"] * result["peak_tflops"] * 1e12 / measured["tokens_per_second"]
+        assert 1.3 < flops_per_token / (4 * facts.active_in_blocks) < 2.6
+        assert measured["peak_memory_gib"] > 0.1
 
 
 @pytest.mark.slow

@@ -101,6 +101,7 @@ def test_the_card_refuses(monkeypatch, fault, message):
 
 
 @pytest.mark.parametrize("card", ["1xh100", "1xt4"])
+@pytest.mark.slow
 def test_a_shared_prefix_is_not_kept_once_for_each_example(card, monkeypatch):
     """Sixteen short questions after a long system prompt, through the flash kernel and through SDPA."""
     problem, plan = shallow(model="llama2_7b", hardware=card, train__recompute="none", train__pack_tokens=2048)

@@ -11,7 +11,8 @@ import pytest
 import finetune
 from finetune.cli.arguments import COMMANDS, HELP
 from finetune.cli.main import main
-from tests.support import SMOL, command, settings, tiny, words
+from tests.support import command, settings, tiny, words
+from tests.test_real_models import QUICK, assert_learned
 
 WITHOUT_TORCH = (
     "import sys; from finetune.cli.main import main; code = main(); assert 'torch' not in sys.modules; sys.exit(code)"
@@ -130,19 +131,13 @@ def test_model_access_is_explained(hub, name, offline, said):
 
 
 @pytest.mark.slow
-def test_after_fetch_a_run_is_quiet_and_makes_no_network_call(hub):
-    job = [
-        f"model.name={SMOL}",
-        "train.max_steps=1",
-        "train.batch_size=1",
-        "eval.samples=0",
-        "method=lora",
-        "output=run",
-    ]
+def test_after_fetch_a_real_model_learns_quietly_with_no_network_call(hub):
+    job = words(QUICK | {"model.name": "EleutherAI/pythia-70m", "method": "qlora", "output": "run"})
     command("fetch", *job)
     done = command(*job, env=hub[0] | {"HF_HUB_OFFLINE": "1"})
     assert (done.stderr, hub[1]) == ("", [])
-    assert "step 1/1" in done.stdout and "finetune generate run" in done.stdout and len(done.stdout.splitlines()) < 25
+    assert "step 8/8" in done.stdout and "finetune generate run" in done.stdout and len(done.stdout.splitlines()) < 30
+    assert_learned(finetune.Run("run"))
 
 
 @pytest.mark.slow

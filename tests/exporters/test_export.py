@@ -1,8 +1,6 @@
-"""From a finished run to a model in use: evaluation, answers, the report and exports."""
+"""From a finished run to a merged model, a GGUF file or a Hub repository."""
 
 import json
-import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,78 +11,12 @@ import torch
 import finetune
 from finetune.data.sources import SAMPLE
 from finetune.model.weights import shards
-from tests.support import settings, tiny, write_csv
+from tests.support import needs, tiny
+from tests.trained import memorised, train
 
 pytestmark = pytest.mark.usefixtures("inline")
 
-FACTS = [{"q": "What is the sea?", "a": "blue water"}, {"q": "Name a city.", "a": "Paris"}]
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-
-
-def train(kind="llama", **overrides):
-    return finetune.train(overrides=settings(kind, **{"output": "run", "train__lr": 5e-3} | overrides), quiet=True)
-
-
-def memorised(kind="llama", **overrides):
-    keys = {"data__path": write_csv("facts.csv", FACTS), "data__system": "Be {{ brief }}.", "train__max_steps": 40}
-    return train(kind, **keys | {"model__chat_template": "chatml", "train__lr": 1e-2} | overrides)
-
-
-def needs(program):
-    if not shutil.which(program):
-        assert not os.environ.get("CI"), f"{program} must be installed in CI"
-        pytest.skip(f"needs {program}")
-
-
-@pytest.mark.parametrize("method", ["qlora", "full"])
-def test_what_was_learned_is_scored_and_answered(method):
-    run = memorised(method=method, eval__samples=1)
-    result = finetune.eval(run, data=[*FACTS, {"q": "Unseen?", "a": "never said"}])
-    assert (result.exact_match, result.base_exact_match) == (pytest.approx(2 / 3), 0)
-    assert result.loss < result.base_loss and "66.7%" in str(result)
-    lines = [json.loads(line) for line in result.predictions.read_text().splitlines()]
-    assert [line["correct"] for line in lines] == [True, True, False]
-    assert (
-        finetune.generate(run.path, "Name a city.")
-        == "Paris"
-        != run.generate("Name a city.", base=True, max_new_tokens=5)
-    )
-    (sample,) = run.summary["samples"]
-    assert (sample["prompt"], sample["after"]) == ("What is the sea?", "blue water") and sample[
-        "before"
-    ] != "blue water"
-    with pytest.raises(finetune.UsageError, match="data.path=FILE"):
-        finetune.eval(run)
-
-
-def test_a_chat_streams_and_remembers(monkeypatch, capsys):
-    import io
-
-    from finetune.cli.main import main
-    from finetune.infer import tuned
-
-    memorised()
-    prompts, complete = [], tuned.complete
-    monkeypatch.setattr(
-        tuned, "complete", lambda model, given, *rest: (prompts.extend(given), complete(model, given, *rest))[1]
-    )
-    monkeypatch.setattr("sys.stdin", io.StringIO("Name a city.\nAgain.\n"))
-    assert main(["generate", "run", "--max-new-tokens", "6"]) == 0
-    assert capsys.readouterr().out.startswith("Paris\n")
-    assert prompts[1][: len(prompts[0])] == prompts[0]
-
-
-def test_a_long_evaluation_shows_life_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr("finetune.infer.evaluate._QUIET_SECONDS", 0)
-    finetune.eval(train(), data=FACTS)
-    assert "Base: answers, batch 1 of 1" in capsys.readouterr().err
-
-
-def test_plain_text_is_continued_without_a_template():
-    run = train(data__path=write_csv("text.csv", [{"Text": "the sea be blue"}]), train__lr=1e-2, train__max_steps=30)
-    assert run.generate("the sea") == " be blue"
-    assert finetune.eval(run, data="text.csv").exact_match is None
-    assert not (run.model_path / "chat_template.jinja").exists()
 
 
 def test_stock_generate_stops_on_a_new_stop_token():
@@ -245,20 +177,3 @@ def test_llama_cpp_reads_a_sentencepiece_vocabulary(legacy):
     model = with_sentencepiece("base", legacy)
     run = memorised(model__name=model, model__chat_template="plain", method="full", train__lr=3e-3)
     assert_llama_cpp_agrees(run, finetune.export(run, format="gguf", to="model.gguf").path, "What is the sea?")
-
-
-@pytest.mark.slow
-def test_the_report_renders_offline_and_users_text_stays_text():
-    needs("chromium")
-    attack = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
-    run = train(
-        data__path=write_csv("rows.csv", [{"q": attack + str(n), "a": attack, attack: ""} for n in range(3)]),
-        eval__samples=1,
-    )
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--user-data-dir=profile", "--dump-dom"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = subprocess.run(
-        ["chromium", *flags, (run.path / "report.html").as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    assert "<title>run · finetune</title>" in page and page.count("<polyline") == 4
-    assert "&lt;script&gt;" in page and not re.search("<script|<img|<link|https?://", page)

@@ -2,10 +2,12 @@
 
 import errno
 import json
+import re
 import shutil
 import threading
 import time
 from collections import namedtuple
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import finetune
+from finetune.data.packs import Segment
 from finetune.findings import GUARDS
 from finetune.guards import preflight
-from finetune.model.kernels import attention, loss
+from finetune.model.kernels import attention, head
+from finetune.model.kernels.layout import Layout
 from finetune.model.network import Network
 from finetune.plan import hardware
+from finetune.plan.schema import Execution
+from finetune.run.events import Heartbeat
 from finetune.train import finish, loop, setup, stages
 from finetune.train.engines.base import Engine
 from tests.support import (
@@ -25,6 +31,7 @@ from tests.support import (
     SYSTEM,
     assert_same_curve,
     context_for,
+    curve,
     engine_for,
     job_for,
     settings,
@@ -66,9 +73,9 @@ def in_steps(monkeypatch, steps, fault):
     """Calls `fault(engine)` for a hook, which is removed again after each of these steps."""
     step = Engine.step
 
-    def faulty(engine, *args):
+    def faulty(engine, *args, **kwargs):
         hook = fault(engine) if engine.progress.step + 1 in steps else None
-        outcome = step(engine, *args)
+        outcome = step(engine, *args, **kwargs)
         if hook:
             hook.remove()
         return outcome
@@ -80,18 +87,24 @@ def nan_activations(engine):
     return engine.network.blocks[0].register_forward_hook(lambda *seen: seen[2] * torch.nan)
 
 
-def test_every_guard_has_a_test():
+@pytest.mark.fast
+def test_every_guard_has_a_test_in_which_it_fires():
+    """The `fired` fixture holds each marked test to its word."""
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [name for name in GUARDS if f'"{name}"' not in tests] == []
+    markers = re.findall(r"^@pytest.mark.fires\((.*)\)$", tests, re.M)
+    assert set(re.findall(r"\w+", " ".join(markers))) == set(GUARDS)
 
 
-@pytest.mark.parametrize("method", ["qlora", "lora", "lora8bit", "full"])
 @pytest.mark.parametrize(
-    ("seed", "kind", "precision"),
+    ("method", "seed", "kind", "precision"),
     [
-        (1, "llama", "bf16"),
-        pytest.param(2, "mixtral", "fp32", marks=pytest.mark.slow),
-        pytest.param(3, "opt", "fp16", marks=pytest.mark.slow),
+        pytest.param("qlora", 1, "llama", "bf16", marks=pytest.mark.fast),
+        ("full", 2, "llama", "bf16"),
+        ("qlora", 3, "mixtral", "fp32"),
+        ("full", 4, "mixtral", "fp32"),
+        ("lora", 5, "opt", "fp16"),
+        ("lora8bit", 6, "opt", "fp16"),
+        ("full", 7, "opt", "fp16"),
     ],
 )
 def test_healthy_runs_trip_nothing(method, seed, kind, precision):
@@ -100,6 +113,7 @@ def test_healthy_runs_trip_nothing(method, seed, kind, precision):
     assert (run.status, run.summary["findings"]) == ("finished", [])
 
 
+@pytest.mark.fires("learning_rate", "context_length")
 def test_settings_are_refused_before_any_weight_loads():
     assert "train.lr=2e-4" in fires("learning_rate", finetune.UsageError, train__lr=10).fix
     assert "data.max_length=512" in fires("context_length", finetune.UsageError, data__max_length=513).fix
@@ -107,12 +121,14 @@ def test_settings_are_refused_before_any_weight_loads():
     assert train(data__max_length=513, guards__skip="context_length").status == "finished"
 
 
+@pytest.mark.fires("fits", "host_memory")
 def test_a_job_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(hardware, "host_memory_gib", lambda: 0.5)
     fires("fits", finetune.UsageError)
     fires("host_memory", finetune.UsageError, guards__skip="fits")
 
 
+@pytest.mark.fires("disk", "shared_memory")
 def test_small_disks_are_refused(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     fires("disk", finetune.UsageError)
@@ -120,6 +136,7 @@ def test_small_disks_are_refused(monkeypatch):
     assert [finding.guard for finding in preflight.check_machine(plan, Path())] == ["shared_memory"]
 
 
+@pytest.mark.fires("versions")
 def test_library_versions(monkeypatch):
     monkeypatch.setattr(preflight, "versions", lambda: {"peft": "0.9.0"})
     fires("versions", finetune.UsageError, match="peft 0.9.0")
@@ -127,6 +144,7 @@ def test_library_versions(monkeypatch):
         train(strategy="zero2")
 
 
+@pytest.mark.fires("missing_weights")
 def test_missing_weights():
     model = damaged(lambda weights: weights.pop("model.layers.1.mlp.up_proj.weight"))
     fires("missing_weights", match="layers.1.mlp.up_proj", model__name=model)
@@ -143,42 +161,52 @@ def test_missing_weights():
         ),
     ],
 )
+@pytest.mark.fires("dtypes")
 def test_the_audit_names_the_module_and_both_dtypes(monkeypatch, change, named):
     after_build(monkeypatch, change)
     evidence = fires("dtypes", match=named, precision="bf16").evidence
     assert "torch.bfloat16" in evidence and "torch.float32" in evidence
 
 
+@pytest.mark.fires("untrained_tokens")
 def test_untrained_tokens_and_their_fix():
     model = damaged(lambda weights: weights["model.embed_tokens.weight"][1].zero_())
     assert "model.new_tokens=</s>" in fires("untrained_tokens", model__name=model).fix
     assert train(model__name=model, model__new_tokens="</s>").status == "finished"
 
 
+@cache
+def sound_curve(precision):
+    return curve(*engine_for(settings(data__system=SYSTEM, precision=precision, guards__skip="rehearsal")))
+
+
 def leaking(q, k, v, layout, scale, window):
-    return attention.KERNELS["sdpa"](q, k, v, type(layout)(0, (len(q),), "sdpa", q.device), scale, window)
+    return attention.KERNELS["sdpa"](q, k, v, Layout([Segment(0, len(q))], "sdpa", q.device), scale, window)
 
 
 def blind_to_the_prefix(q, k, v, layout, scale, window):
-    lengths = (layout.prefix, *layout.lengths) if layout.prefix else layout.lengths
-    return attention.KERNELS["sdpa"](q, k, v, type(layout)(0, lengths, "sdpa", q.device), scale, window)
+    orphans = [segment._replace(parent=None) for segment in layout.segments]
+    return attention.KERNELS["sdpa"](q, k, v, Layout(orphans, "sdpa", q.device), scale, window)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("path", ["Packed attention", "Sharing a prefix", "The chunked loss"])
+@pytest.mark.fires("fast_paths")
 def test_a_fast_path_that_disagrees_falls_back(monkeypatch, path, precision):
-    sound = train(output="sound", data__system=SYSTEM, precision=precision)
+    sound = sound_curve(precision)
     if path == "The chunked loss":
-        monkeypatch.setattr(loss, "fit_transform", lambda *_: loss.LogitTransform(scale=3))
+        monkeypatch.setattr(head, "fit_transform", lambda *_: head.LogitTransform(scale=3))
     else:
         monkeypatch.setitem(attention.KERNELS, "tiled", leaking if path == "Packed attention" else blind_to_the_prefix)
     run = train(data__system=SYSTEM, precision=precision)
     (finding,) = run.summary["findings"]
     assert finding["guard"] == "fast_paths" and finding["what"].startswith(path)
-    assert run.plan.execution != sound.plan.execution
-    assert_same_curve(steps_of(run.metrics), steps_of(sound.metrics), 1e-4 if precision == "fp32" else 0.03)
+    planned = finetune.plan(overrides=settings(data__system=SYSTEM, precision=precision)).execution
+    assert run.plan.execution == planned != Execution(**run.summary["execution"])
+    assert_same_curve(steps_of(run.metrics), sound, 1e-4 if precision == "fp32" else 0.03)
 
 
+@pytest.mark.fires("gradients")
 def test_a_layer_without_a_gradient(monkeypatch):
     after_build(
         monkeypatch, lambda network: network.blocks[1].mlp.register_forward_hook(lambda *seen: seen[2].detach())
@@ -186,12 +214,14 @@ def test_a_layer_without_a_gradient(monkeypatch):
     fires("gradients", match="layers.1.mlp")
 
 
+@pytest.mark.fires("non_finite")
 def test_a_model_that_starts_non_finite():
     model = damaged(lambda weights: weights["model.norm.weight"].fill_(torch.nan))
     fires("gradients", match="not finite", model__name=model)
     fires("non_finite", model__name=model, guards__skip="rehearsal", train__save_every=1)
 
 
+@pytest.mark.fires("rehearsal")
 def test_a_save_that_does_not_read_back(monkeypatch):
     from finetune.train import rehearsal
 
@@ -201,9 +231,10 @@ def test_a_save_that_does_not_read_back(monkeypatch):
     fires("rehearsal", match="do not read back")
 
 
+@pytest.mark.fires("all_reduce")
 def test_an_all_reduce_that_adds_wrongly():
     context = context_for(job_for(settings(launch__processes=2)))
-    context.group.size, context.group.add = 2, lambda tensor: tensor
+    context.group.size, context.group.all_reduce = 2, lambda tensor: tensor
     with pytest.raises(finetune.GuardError, match="not 3") as raised:
         setup.check_group(context)
     assert raised.value.guard == "all_reduce"
@@ -226,10 +257,10 @@ def test_a_failed_all_reduce_is_retried_once_without_peer_to_peer(monkeypatch):
 def test_an_automatic_plan_tightens_itself_when_the_rehearsal_runs_out_of_memory(monkeypatch):
     sound, forward = train(output="sound"), Network.forward
 
-    def cramped(network, pack):
+    def cramped(network, *args):
         if torch.is_grad_enabled() and not network.execution.recompute:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
-        return forward(network, pack)
+        return forward(network, *args)
 
     monkeypatch.setattr(Network, "forward", cramped)
     with pytest.raises(finetune.GuardError, match="(?s)ran out of memory.*train.pack_tokens"):
@@ -239,6 +270,7 @@ def test_an_automatic_plan_tightens_itself_when_the_rehearsal_runs_out_of_memory
     assert_same_curve(steps_of(run.metrics), steps_of(sound.metrics))
 
 
+@pytest.mark.fires("weights_move", "saved_model")
 def test_an_optimizer_that_moves_nothing():
     fires("weights_move", method="full", train__lr=1e-30)
     fires("saved_model", match="same as its base", method="full", train__lr=1e-30, guards__skip="weights_move")
@@ -261,6 +293,7 @@ def test_persistent_nan_names_step_and_rows_and_keeps_the_last_good_checkpoint(m
     assert "keeps turning non-finite" in Path("run/report.html").read_text()
 
 
+@pytest.mark.fires("divergence")
 def test_divergence(monkeypatch):
     in_steps(
         monkeypatch,
@@ -271,6 +304,7 @@ def test_divergence(monkeypatch):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-3"]
 
 
+@pytest.mark.fires("loss_scale")
 def test_a_collapsing_loss_scale(monkeypatch):
     in_steps(
         monkeypatch,
@@ -355,12 +389,12 @@ def test_saving_keeps_the_heart_beating(monkeypatch):
 
     context, engine = engine_for(settings(guards__stall_minutes=0.001, guards__skip="rehearsal"))
     beats = []
-    engine.on_pass = lambda: beats.append(None)
+    engine.heartbeat = lambda: beats.append(None)
     save_checkpoint(engine, Path("checkpoint"), "any strategy")
     assert len(beats) > 3 * len(engine.network.trainable())
 
     def heard():
-        return [event for event in context.mailbox.collect() if event["kind"] == "beat"]
+        return [event for event in context.mailbox.collect() if isinstance(event, Heartbeat)]
 
     heard()
     with context.beating_while_growing(Path("checkpoint")):
@@ -382,7 +416,7 @@ def test_the_all_reduce_thread_works_on_its_ranks_own_card(monkeypatch):
 
 
 def test_running_out_of_memory_on_a_mig_slice_is_recognised(monkeypatch):
-    def assertion(*_):
+    def assertion(*_, **__):
         raise RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1016')
 
     monkeypatch.setattr(Engine, "step", assertion)

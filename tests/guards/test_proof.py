@@ -23,14 +23,14 @@ from finetune.model.kernels.products import LoraProducts
 from finetune.model.kernels.tiled import TiledAttention
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS
 from finetune.train.stages import ready_engine
-from tests.support import assert_same_curve, context_for, curve, engine_for, job_for, settings
+from tests.support import assert_same_curve, context_for, curve, engine_for, job_for, settings, warnings_of
 
 
 def rehearsed(overrides, **execution):
     job = job_for(overrides | {"train.kernels": "fused", "train.max_steps": 2})
     context = context_for(job.replace(plan=job.plan.replace(execution=job.plan.execution.replace(**execution))))
     engine = ready_engine(context)
-    return context, engine, [event for event in context.mailbox.collect() if event["kind"] == "warning"]
+    return context, engine, warnings_of(context)
 
 
 def halve_gradient(monkeypatch, node, place):
@@ -65,7 +65,7 @@ def test_a_broken_backward_pass_is_switched_off_alone(monkeypatch, kernel, node,
     halve_gradient(monkeypatch, node, place)
     # `shared_lora` would stand in for the broken `linear` everywhere.
     context, engine, (finding,) = rehearsed(overrides, **({"kernels": PLAIN_KERNELS} if kernel == "linear" else {}))
-    assert finding["what"].startswith(registry.KERNELS[kernel].title) and "the gradient of" in finding["evidence"]
+    assert finding.what.startswith(registry.KERNELS[kernel].title) and "the gradient of" in finding.evidence
     assert set(context.plan.execution.kernels) - set(engine.network.execution.kernels) == {kernel}
     assert_same_curve(curve(context, engine), sound, 1e-4 if precision == "fp32" else 0.03)
 
@@ -93,14 +93,14 @@ def test_a_kernel_that_ignores_the_adapter_is_found_although_the_adapter_starts_
 def test_a_broken_backward_pass_of_attention_falls_back_to_the_models_own(monkeypatch):
     halve_gradient(monkeypatch, TiledAttention, 2)
     _, engine, (finding,) = rehearsed(settings())
-    assert engine.network.execution.attention == "model" and "v_proj" in finding["evidence"]
+    assert engine.network.execution.attention == "model" and "v_proj" in finding.evidence
 
 
 def test_attention_falls_from_flash_attn_to_the_next_kernel_and_stays_packed(monkeypatch):
     """A flash_attn without that function, as version 4 is; and PyTorch's own kernel cannot run on a CPU."""
     monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
     _, engine, findings = rehearsed(settings(), attention="flash_attn")
-    assert [finding["what"].split()[2] for finding in findings] == ["(flash_attn)", "(varlen)"]
+    assert [finding.what.split()[2] for finding in findings] == ["(flash_attn)", "(varlen)"]
     assert (engine.network.execution.attention, engine.network.execution.share_prefix) == ("sdpa", True)
     monkeypatch.setitem(attention.KERNELS, "varlen", attention.KERNELS["sdpa"])
     assert rehearsed(settings(), attention="flash_attn")[1].network.execution.attention == "varlen"

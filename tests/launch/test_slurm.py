@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 import finetune
-from tests.exporters.test_export import needs
 from tests.launch.processes.test_processes import assert_finished, free_port, job
-from tests.support import command, settings, tiny, wait_for
+from tests.support import command, needs, settings, tiny, wait_for
 
 NASTY = 'It\'s $(touch pwned) `touch pwned`; "so"\n#SBATCH --nodes=9'
 

@@ -146,6 +146,7 @@ def test_a_containers_memory_limit_counts():
     assert host_memory_gib(Path("cgroup"), Path("membership")) == 1
 
 
+@pytest.mark.slow
 def test_speed_is_one_modelled_figure():
     speed = plan("model=qwen2_7b method=lora hardware=1xh100 data.max_length=4096").speed
     assert (speed.basis, speed.rates, speed.hours) == ("modelled", "assumed", None)

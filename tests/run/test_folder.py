@@ -8,14 +8,14 @@ import pytest
 
 import finetune
 from finetune.run.folder import RunFolder
-from finetune.run.job import Mailbox
+from finetune.run.mailbox import Mailbox
 from tests.support import assert_same_curve, pairs, settings, steps_of, write_csv
 
 pytestmark = pytest.mark.usefixtures("inline")
 
 
 def train(**overrides):
-    return finetune.train(overrides=settings(**{"output": "run"} | overrides), quiet=True)
+    return finetune.train(overrides=settings(**{"output": "run", "guards__skip": "rehearsal"} | overrides), quiet=True)
 
 
 @pytest.fixture

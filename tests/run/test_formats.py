@@ -18,6 +18,8 @@ from finetune.prepare.topology import Topology
 from finetune.run import identity
 from tests.support import assert_same_curve, steps_of
 
+pytestmark = pytest.mark.fast
+
 PREFIX = {"lora": "", "full": "full_"}
 
 

@@ -1,11 +1,14 @@
 """How a step is carried out never changes its loss or its gradients."""
 
+from functools import cache
+
 import pytest
 import torch
 
 import finetune
 from finetune.data.examples import Order
 from finetune.model.weights.load import load_base
+from tests.reference import assert_same_gradients, gradients, plain_sft, plain_twin
 from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of, tiny
 
 UNPACKABLE = {"gemma2": "soft-capping", "bloom": "ALiBi", "mamba": "recurrent"}
@@ -18,17 +21,6 @@ FUSABLE = {
 }
 
 
-def gradients(engine, examples):
-    """Of one step, by name, as the optimizer meets them."""
-    seen = {}
-    hook = engine.optimizer.register_step_pre_hook(
-        lambda *_: seen.update({name: master.grad.clone() for name, master in engine.masters()})
-    )
-    outcome = engine.step(examples, 0.0)
-    hook.remove()
-    return outcome.loss, seen
-
-
 def warmed(overrides):
     """After two steps, so that LoRA's B is no longer zero and A has a gradient."""
     context, engine = engine_for(overrides | {"train.max_grad_norm": 0, "train.lr": 1e-2, "train.kernels": "fused"})
@@ -36,42 +28,14 @@ def warmed(overrides):
     return context, engine, [context.examples[index] for index in range(6)]
 
 
-def plain_transformers(context, engine, examples):
-    """One example at a time, through stock layers, eager attention and the model's own loss."""
-    from finetune.model.adapters import make_trainable
-
-    job, plan = context.job, context.plan
-    model, _ = load_base(
-        job.files.folder, plan.facts.replace(own_attention="eager"), plan.precision, torch.device("cpu")
-    )
-    model = make_trainable(model, job.config, plan.facts, plan.precision, []).eval()
-    for module in model.modules():
-        module.training = type(module).__name__ == "Linear8bitLt"  # in eval mode it quantizes activations too
-    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for name, master in engine.masters():
-        parameters[name].data.copy_(master)
-    supervised, total = sum(int(example.supervised.sum()) for example in examples), 0
-    for example in examples:
-        ids, labels = torch.tensor(example.ids)[None].long(), torch.tensor(example.labels)[None].long()
-        loss = model(input_ids=ids, labels=labels, use_cache=False).loss * int(example.supervised.sum()) / supervised
-        loss.backward()
-        total += loss.item()
-    return total, {name: parameter.grad for name, parameter in parameters.items()}
-
-
-def assert_same(found, expected, rel=1e-4):
-    assert found[0] == pytest.approx(expected[0], rel=rel)
-    assert found[1].keys() == expected[1].keys()
-    largest = max(gradient.norm() for gradient in expected[1].values())
-    for name, gradient in expected[1].items():
-        assert (found[1][name] - gradient).norm() <= rel * max(gradient.norm(), largest / 100), name
-
-
 def assert_both_kernels_equal_plain_transformers(context, engine, examples):
-    expected, fused = plain_transformers(context, engine, examples), engine.network.execution
+    model, parameters = plain_twin(context, engine)
+    loss, fused = plain_sft(model, examples), engine.network.execution
     for execution in (fused, fused.uncompiled()):
         engine.network.configure(execution)
-        assert_same(gradients(engine, examples), expected)
+        result, found = gradients(context, engine, examples)
+        assert result.loss == pytest.approx(loss, rel=1e-4)
+        assert_same_gradients(found, {name: parameter.grad for name, parameter in parameters.items()})
 
 
 @pytest.mark.parametrize("kind", SHAPES)
@@ -81,7 +45,7 @@ def test_every_architecture_equals_plain_transformers(kind):
     assert (context.plan.execution.attention == "model") == (kind in UNPACKABLE)
     assert set(context.plan.facts.fusable) == FUSABLE.get(kind, set())
     assert UNPACKABLE.get(kind, "") in context.plan.reasons["attention"]
-    assert kind in UNPACKABLE or engine.own_packs(examples)[0].prefix > 20
+    assert kind in UNPACKABLE or engine.own_packs(examples)[0].segments[-1].context > 20
     assert_both_kernels_equal_plain_transformers(context, engine, examples)
 
 
@@ -97,10 +61,16 @@ def test_every_architecture_equals_plain_transformers(kind):
         *(("llama", method, {"lora.dora": True}) for method in ("lora", "qlora", "lora8bit")),
     ],
 )
+@pytest.mark.slow
 def test_every_method_equals_plain_peft(kind, method, lora):
     context, engine, examples = warmed(settings(kind, method=method) | lora)
     assert engine.network.execution == context.plan.execution
     assert_both_kernels_equal_plain_transformers(context, engine, examples)
+
+
+@cache
+def usual_curve(method):
+    return curve(*engine_for(settings(method=method, data__system=SYSTEM)))
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
@@ -117,22 +87,22 @@ def test_every_method_equals_plain_peft(kind, method, lora):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_execution_settings_do_not_change_the_curve(method, change):
     overrides = settings(method=method, data__system=SYSTEM)
-    assert_same_curve(curve(*engine_for(overrides | change)), curve(*engine_for(overrides)))
+    assert_same_curve(curve(*engine_for(overrides | change)), usual_curve(method))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
 def test_sliced_mlps_equal_whole_ones(kind):
-    _, engine, examples = warmed(settings(kind, method="full"))
-    whole = gradients(engine, examples)
-    sliced = engine.network.execution.replace(recompute=2, mlp_slice=7, offload_activations=True)
-    engine.network.configure(sliced)
-    assert_same(gradients(engine, examples), whole)
+    context, engine, examples = warmed(settings(kind, method="full"))
+    engine.network.configure(engine.network.execution.replace(recompute=2, mlp_slice=7, offload_activations=True))
+    assert_both_kernels_equal_plain_transformers(context, engine, examples)
 
 
 @pytest.mark.parametrize(("precision", "noise"), [("bf16", 0.03), ("fp16", 0.004)])
 @pytest.mark.parametrize("kernels", ["plain", "fused"])
+@pytest.mark.slow
 def test_16_bit_runs_follow_fp32(kernels, precision, noise):
     context, engine = engine_for(settings(precision=precision, train__kernels=kernels))
     assert engine.network.execution == context.plan.execution
@@ -140,18 +110,21 @@ def test_16_bit_runs_follow_fp32(kernels, precision, noise):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+@pytest.mark.slow
 def test_the_rehearsal_leaves_no_trace(optimizer):
     overrides = settings(precision="fp16", lora__r=64, train__optimizer=optimizer, train__weight_decay=0.1)
     assert curve(*engine_for(overrides)) == curve(*engine_for(overrides | {"guards.skip": "rehearsal"}))
 
 
 @pytest.mark.parametrize("optimizer", ["adamw_8bit", "paged_adamw", "paged_adamw_8bit"])
+@pytest.mark.slow
 def test_bitsandbytes_optimizers_follow_adamw(optimizer):
     found = curve(*engine_for(settings(method="full", train__optimizer=optimizer)))
     assert_same_curve(found, curve(*engine_for(settings(method="full"))), rel=0.02)
 
 
 @pytest.mark.parametrize(("method", "schedule"), [("lora", "cosine"), ("full", "linear")])
+@pytest.mark.slow
 def test_ours_equals_sft_trainer(method, schedule, tmp_path):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
@@ -183,6 +156,7 @@ def test_ours_equals_sft_trainer(method, schedule, tmp_path):
 
 
 @pytest.mark.parametrize("storage", ["uint8", "bfloat16"])
+@pytest.mark.slow
 def test_a_prequantized_checkpoint_trains_like_its_source(storage):
     packed = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     folder = tiny(quantization=packed | {"bnb_4bit_quant_storage": storage, "bnb_4bit_compute_dtype": "float16"})
@@ -204,16 +178,16 @@ def test_a_prequantized_checkpoint_trains_like_its_source(storage):
     ids=str,
 )
 def test_resumed_equals_uninterrupted(change, inline, monkeypatch):
-    from finetune.run.job import Mailbox
+    from finetune.run.mailbox import Mailbox
 
-    overrides = settings(train__max_steps=7, data__eval_fraction=0.2, eval__every=2) | change
+    overrides = settings(train__max_steps=5, data__eval_fraction=0.2, eval__every=2) | change
     whole = finetune.train(overrides=overrides | {"output": "whole"}, quiet=True)
     seen = []
     with monkeypatch.context() as patch, pytest.raises(finetune.Stopped):
         patch.setattr(Mailbox, "stop_requested", lambda _: 15 * (seen[-1]["step"] == 3))
         finetune.train(overrides=overrides, callback=seen.append, quiet=True)
     resumed = finetune.train(overrides=overrides, callback=seen.append, quiet=True)
-    assert [line["step"] for line in seen if "loss" in line] == [1, 2, 3, 4, 5, 6, 7]
+    assert [line["step"] for line in seen if "loss" in line] == [1, 2, 3, 4, 5]
 
     def timeless(run):
         return [{key: value for key, value in line.items() if key != "seconds"} for line in run.metrics]

@@ -13,7 +13,7 @@ from finetune.config.schema import Source
 from finetune.data.read.files import read_rows
 from finetune.data.read.records import Document, Malformed, Record
 from finetune.data.rows.conversations import Conversation
-from finetune.data.rows.shapes import Empty, recognise
+from finetune.data.rows.shapes import Empty, known_names, recognise
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.errors import DataError
 
@@ -62,7 +62,7 @@ def _items(index: int, path: Path, source: Source, skip_bad_rows: bool, tally: T
         record(tally.dropped, skip_reason(problem), (index, line))
 
     try:
-        rows = read_rows(path, source, note)
+        rows = read_rows(path, source, known_names(source), note)
         head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
         columns = list(dict.fromkeys(name for row in head if isinstance(row, Record) for name in row.fields))
         shape = recognise(columns, source, str(path)) if columns else None

@@ -84,10 +84,6 @@ class Shape:
         return earlier + asked + answered
 
 
-def names_columns(source: Source) -> bool:
-    return any((source.text, source.messages, source.prompt, source.prompt_template, source.response))
-
-
 def known_names(source: Source) -> Callable[[list[str]], int]:
     given = (source.text, source.messages, source.prompt, source.response)
     names = {canonical(name) for name in given if name} | {*_placeholders(source.prompt_template)}
@@ -114,7 +110,7 @@ def recognise(columns: Sequence[str], source: Source, file: str) -> Shape:
         named("prompt_template", name)
     if source.text:
         return Shape(text=named("text", source.text))
-    if source.messages or (not names_columns(source) and usual("messages", _MESSAGES)):
+    if source.messages or (not source.names_columns and usual("messages", _MESSAGES)):
         return Shape(messages=named("messages", source.messages) or usual("messages", _MESSAGES), system=source.system)
 
     prompt, response, context = named("prompt", source.prompt), named("response", source.response), None
@@ -126,7 +122,7 @@ def recognise(columns: Sequence[str], source: Source, file: str) -> Shape:
         return Shape(None, None, prompt, context, source.prompt_template, response, source.system)
 
     content = [name for name in found if not _METADATA.fullmatch(name)]
-    if len(content) == 1 and not names_columns(source):
+    if len(content) == 1 and not source.names_columns:
         if source.system:
             raise DataError(f"data.system needs conversations, and {file} holds plain text.", "Set data.system=null.")
         return Shape(text=content[0])

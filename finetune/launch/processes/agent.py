@@ -10,7 +10,10 @@ from pathlib import Path
 import yaml
 
 from finetune.lifeline import die_with_parent
-from finetune.run.job import STOP_SIGNALS, Mailbox
+from finetune.rendezvous import LOOPBACK, TIMEOUT, loopback_store
+from finetune.run.events import Exited
+from finetune.run.mailbox import STOP_SIGNALS, Mailbox
+from finetune.upstream import let_accelerate_use_a_held_port
 
 
 def main(mailbox: Path, settings_file: Path) -> int:
@@ -20,9 +23,6 @@ def main(mailbox: Path, settings_file: Path) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    from finetune.train.engines.group import LOOPBACK, loopback_store
-    from finetune.upstream import let_accelerate_use_a_held_port
 
     settings = yaml.safe_load(settings_file.read_text())
     port = settings["main_process_port"]
@@ -34,15 +34,13 @@ def main(mailbox: Path, settings_file: Path) -> int:
         launch(mailbox, settings_file, port)
     except ChildFailedError as failed:
         for rank, failure in failed.failures.items():
-            Mailbox(mailbox, f"rank-{rank}").post("exit", code=failure.exitcode)
+            Mailbox(mailbox, f"rank-{rank}").post(Exited(failure.exitcode))
         return 1
     return 0
 
 
 def launch(mailbox: Path, settings_file: Path, port: int) -> None:
     from accelerate.commands.launch import launch_command, launch_command_parser
-
-    from finetune.train.engines.group import TIMEOUT
 
     arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
     # torch's agent would give up after 900 s, while another node may still be downloading.

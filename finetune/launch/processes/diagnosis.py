@@ -10,7 +10,8 @@ from finetune import errors
 from finetune.errors import FinetuneError, GuardError, Stopped, is_out_of_memory
 from finetune.files import redact
 from finetune.launch.processes.ranks import Ending
-from finetune.run.job import Event, Job
+from finetune.run.events import Crashed, Exited, Failure, Refused
+from finetune.run.job import Job
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 _PEER_LOST = re.compile(
@@ -26,23 +27,22 @@ def ran_out_of_memory(ending: Ending) -> bool:
 def diagnose(ending: Ending, job: Job) -> FinetuneError | None:
     logs = job.output / "logs"
     if ending.done and not ending.failures and ending.code == 0:
-        if number := ending.done["signal"]:
-            return Stopped(number, f"Stopped by {signal.Signals(number).name}; step {ending.done['step']} is saved.")
+        if number := ending.done.signal:
+            return Stopped(number, f"Stopped by {signal.Signals(number).name}; step {ending.done.step} is saved.")
         return None
     if ending.stalled_minutes:
         what = f"No rank made progress for {ending.stalled_minutes:g} minutes while {ending.phase}."
         fix = f"If a pass really takes that long, raise guards.stall_minutes. {_RESUME}"
         return GuardError(what, fix, f"each rank's stack is at the end of its log in {logs}", "stall")
-    if ending.signal and not any("what" in failure for failure in ending.failures):
+    if ending.signal and not any(isinstance(failure, Refused) for failure in ending.failures):
         return Stopped(ending.signal, f"Stopped by {signal.Signals(ending.signal).name} while {ending.phase}.")
-    failures = ending.failures or [{"kind": "exit", "from": "rank-0", "code": ending.code or 1}]
-    cause = min(failures, key=_remoteness)
-    rank, log = cause["from"].replace("-", " "), logs / f"{cause['from']}.log"
-    if "what" in cause:
-        kind = getattr(errors, cause["type"])
-        return kind(cause["what"], cause["fix"], cause["evidence"], cause["guard"] or None)  # type: ignore[no-any-return]
-    if cause["kind"] == "exit":
-        return _died(rank, cause["code"], log, ending)
+    cause = min(ending.failures or [Exited(ending.code or 1, sender="rank-0")], key=_remoteness)
+    rank, log = cause.sender.replace("-", " "), logs / f"{cause.sender}.log"
+    if isinstance(cause, Refused):
+        error_type: type[FinetuneError] = getattr(errors, cause.error_type)
+        return error_type(cause.what, cause.fix, cause.evidence, cause.guard)
+    if isinstance(cause, Exited):
+        return _died(rank, cause.code, log, ending)
     text = _text(cause)
     if is_out_of_memory(text):
         fix = f"Lower train.pack_tokens or data.max_length, or set train.recompute=all. {_RESUME}"
@@ -58,14 +58,14 @@ def diagnose(ending: Ending, job: Job) -> FinetuneError | None:
     return FinetuneError(f"{rank.capitalize()} failed while {ending.phase}.", f"The traceback is in {log}.", text)
 
 
-def _text(failure: Event) -> str:
-    return f"{failure['type']}: {failure['message']}" if failure["kind"] == "error" else ""
+def _text(failure: Failure) -> str:
+    return f"{failure.error_type}: {failure.message}" if isinstance(failure, Crashed) else ""
 
 
-def _remoteness(failure: Event) -> int:
+def _remoteness(failure: Failure) -> int:
     """When one rank fails the others soon do too. Its own error, or its death, is the cause."""
-    if failure["kind"] == "exit":
-        return 1 if failure["code"] not in (1, -signal.SIGTERM) else 3
+    if isinstance(failure, Exited):
+        return 1 if failure.code not in (1, -signal.SIGTERM) else 3
     return 2 if _PEER_LOST.search(_text(failure)) else 0
 
 

@@ -18,7 +18,10 @@ import psutil
 
 from finetune.launch.processes import settings
 from finetune.prepare.topology import Topology
-from finetune.run.job import STOP_SIGNALS, Event, Job, Mailbox
+from finetune.run import events
+from finetune.run.events import Event
+from finetune.run.job import Job
+from finetune.run.mailbox import STOP_SIGNALS, Mailbox
 
 _POLL_SECONDS = 0.05
 # After a rank fails, how long the launcher gets to say whether another one died first.
@@ -31,12 +34,21 @@ _LEAST_PATIENCE_MINUTES = {"starting": 360, "loading": 30, "saving": 30}
 class Ending:
     """What the parent knows once its ranks are gone."""
 
-    phase: str = "starting"
-    done: Event | None = None
-    failures: list[Event] = field(default_factory=list)
+    phase: events.Phase = "starting"
+    done: events.Done | None = None
+    failures: list[events.Failure] = field(default_factory=list)
     code: int | None = None
     signal: int = 0
     stalled_minutes: float = 0
+
+    def note(self, event: Event) -> None:
+        match event:
+            case events.Entered():
+                self.phase = event.phase
+            case events.Done():
+                self.done = event
+            case events.Refused() | events.Crashed() | events.Exited():
+                self.failures.append(event)
 
 
 def run_ranks(
@@ -71,15 +83,12 @@ def _watch(
         ending.code = process.poll()
         gone = {name for name, pid in ranks.items() if not psutil.pid_exists(pid)}
         for event in mailbox.collect():
-            if event["kind"] == "hello":
-                ranks[event["from"]] = event["pid"]
-            elif event["kind"] == "phase":
-                ending.phase = event["phase"]
-            elif event["kind"] == "done":
-                ending.done = event
-                ranks.pop(event["from"], None)
-            elif event["kind"] in ("error", "exit"):
-                ending.failures.append(event)
+            ending.note(event)
+            if isinstance(event, events.Started):
+                ranks[event.sender] = event.pid
+            elif isinstance(event, events.Done):
+                ranks.pop(event.sender, None)
+            elif isinstance(event, events.Failure):
                 deadline = min(deadline, time.monotonic() + _INQUEST_SECONDS)
             listen(event)
             heard = time.monotonic()
@@ -89,7 +98,7 @@ def _watch(
             deadline = min(deadline, time.monotonic() + _INQUEST_SECONDS)
         if (requested := mailbox.stop_requested()) and not ending.signal:
             ending.signal = requested
-            listen({"kind": "stopping"})
+            listen(events.Stopping())
         nothing_to_save = ending.phase not in ("training", "saving") or job.mode != "train" or len(interrupts) > 1
         if ending.code is not None or time.monotonic() > deadline or (ending.signal and nothing_to_save):
             return ending

@@ -9,18 +9,17 @@ from typing import Any
 import yaml
 
 from finetune.files import cache_folder, write_json, write_text
-from finetune.plan.hardware import cores
+from finetune.plan.hardware import KEEP_FREED_MEMORY, cores
 from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
 from finetune.prepare.topology import Topology
+from finetune.rendezvous import LOOPBACK
 from finetune.run.job import Job
 
 _RENDEZVOUS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # Set by a user's own `accelerate launch` or an operator; they would overrule the plan.
 _FOREIGN = ("ACCELERATE_", "PET_", "FSDP_")
-# glibc would hand each pass's activations back to the kernel, and the next pass would fault them in again.
-KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def command(job: Job, topology: Topology, mailbox: Path) -> list[str]:
@@ -68,7 +67,7 @@ def environment(job: Job, topology: Topology) -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "MLFLOW_DISABLE_TELEMETRY": "true",
     }
-    if topology.address in ("127.0.0.1", "localhost") and Path("/sys/class/net/lo").exists():
+    if topology.address in LOOPBACK and Path("/sys/class/net/lo").exists():
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if plan.hardware.kind == "cuda":
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # every pack has another length

@@ -1,4 +1,4 @@
-"""Attention within each example of a pack, registered with transformers. Its cost is the sum over examples."""
+"""Attention within each sequence of a pack, registered with transformers. Its cost is the sum over sequences."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from finetune.config.schema import Dtype
+from finetune.data.packs import Segment
 from finetune.model.kernels.layout import Call, Layout, visible
 from finetune.model.kernels.tiled import TiledAttention
 from finetune.model.weights.dtypes import TORCH
@@ -38,28 +39,32 @@ def packed_attention(
     extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
     if pack_layout is None or attention_mask is not None or extras:
         raise NotImplementedError(f"packed attention lacks {', '.join(extras) or 'a way into this model'}")
-    window = (
-        sliding_window if sliding_window and sliding_window < pack_layout.prefix + max(pack_layout.lengths) else None
-    )
-    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))  # tokens, heads, width
+    window = sliding_window if sliding_window and sliding_window < pack_layout.longest else None
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
     output = KERNELS[pack_layout.kernel](q, k, v, pack_layout, scaling or q.shape[-1] ** -0.5, window)
     return output.unsqueeze(0), None
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
-    sizes = [end - start for start, end, _ in layout.segments]
-    queries, keys, values = (tensor.transpose(0, 1).unsqueeze(0).split(sizes, 2) for tensor in (q, k, v))
+    def by_segment(tensor: Tensor) -> dict[Segment, Tensor]:  # each [1, heads, tokens, width]
+        parts = tensor.transpose(0, 1).unsqueeze(0).split([segment.length for segment in layout.segments], 2)
+        return dict(zip(layout.segments, parts, strict=True))
 
-    def after_prefix(own_q: Tensor, own_k: Tensor, own_v: Tensor, prefix_k: Tensor, prefix_v: Tensor) -> Tensor:
-        seen_k, seen_v = torch.cat([prefix_k, own_k], 2), torch.cat([prefix_v, own_v], 2)
+    def after_ancestors(own_q: Tensor, *keys_then_values: Tensor) -> Tensor:
+        depth = len(keys_then_values) // 2
+        seen_k, seen_v = torch.cat(keys_then_values[:depth], 2), torch.cat(keys_then_values[depth:], 2)
         return _sdpa_on_one(own_q, seen_k, seen_v, layout, scale, window)
 
-    outputs = [
-        _rebuilding(after_prefix, layout)(own_q, _apart(own_k), _apart(own_v), keys[0], values[0])
-        if segment.prefix
-        else _sdpa_on_one(own_q, own_k, own_v, layout, scale, window)
-        for segment, own_q, own_k, own_v in zip(layout.segments, queries, keys, values, strict=True)
-    ]
+    queries, keys, values = by_segment(q), by_segment(k), by_segment(v)
+    outputs = []
+    for segment in layout.segments:
+        if segment.parent:
+            ancestors = segment.parent.path
+            seen_k = [*(keys[ancestor] for ancestor in ancestors), _apart(keys[segment])]
+            seen_v = [*(values[ancestor] for ancestor in ancestors), _apart(values[segment])]
+            outputs.append(_rebuilding(after_ancestors, layout)(queries[segment], *seen_k, *seen_v))
+        else:
+            outputs.append(_sdpa_on_one(queries[segment], keys[segment], values[segment], layout, scale, window))
     return torch.cat(outputs)
 
 
@@ -106,7 +111,7 @@ def _variable_length(
 
 
 def _rebuilding(attend: Callable[..., Tensor], layout: Layout) -> Callable[..., Tensor]:
-    """Each example gets a copy of the prefix's keys and values. Unless they are few, they are made again, not kept."""
+    """Unless the copies of ancestors' keys and values are few, they are made again for the backward pass, not kept."""
     if layout.keeps_copies or not torch.is_grad_enabled():
         return attend
     return partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
@@ -152,9 +157,10 @@ def launch_error(kernel: str, facts: Facts, compute: Dtype, device: torch.device
         torch.ones(8, heads, facts.head_dim, dtype=TORCH[compute], device=device, requires_grad=True)
         for heads in (facts.heads, facts.kv_heads, facts.kv_heads)
     )
+    layout = Layout((Segment(0, 5), Segment(5, 8)), kernel, device)
     try:
         with torch.enable_grad():
-            torch.autograd.grad(KERNELS[kernel](q, k, v, Layout(0, (5, 3), kernel, device), 1.0, None).sum(), q)
+            torch.autograd.grad(KERNELS[kernel](q, k, v, layout, 1.0, None).sum(), q)
     except Exception as error:  # a broken installation can raise anything
         return f"{type(error).__name__}: {error}"
     return ""

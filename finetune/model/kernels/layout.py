@@ -1,8 +1,8 @@
-"""Where each example lies in a pack, in the forms that attention kernels want."""
+"""A pack's tree of segments, in the forms that attention kernels want."""
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,15 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finetune.plan.memory import KEPT_PREFIX_SHARE, KEYS_PER_CALL
-
-
-class Segment(NamedTuple):
-    """Tokens `start` to `end`, which attend to the pack's first `prefix` tokens and then to each other."""
-
-    start: int
-    end: int
-    prefix: int
+from finetune.data.packs import Segment
+from finetune.plan.activations import KEPT_PREFIX_SHARE, KEYS_PER_CALL
 
 
 class Call(NamedTuple):
@@ -29,38 +22,42 @@ class Call(NamedTuple):
     queries: int
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    longest_query: int
-    longest_key: int
+    max_seqlen_q: int
+    max_seqlen_k: int
     key_order: Tensor | None
-    """Repeats the prefix before each example."""
+    """Indices into the pack that put a copy of its ancestors before each segment. None if no segment has any."""
 
 
 @dataclass
 class Layout:
-    prefix: int
-    lengths: tuple[int, ...]
+    segments: Sequence[Segment]
     kernel: str
     device: torch.device
     masks: dict[Any, Tensor] = field(default_factory=dict)
     """Made by the first layer that needs one, and used by the rest."""
 
     @cached_property
-    def segments(self) -> list[Segment]:
-        bounds = itertools.pairwise(itertools.accumulate(self.lengths, initial=self.prefix))
-        shared = [Segment(0, self.prefix, 0)] if self.prefix else []
-        return shared + [Segment(start, end, self.prefix) for start, end in bounds]
+    def longest(self) -> int:
+        """The most keys that any query could see."""
+        return max(segment.context + segment.length for segment in self.segments)
+
+    @cached_property
+    def copied_keys(self) -> int:
+        """The kernels know no trees, so each segment gets a copy of its ancestors' keys and values."""
+        return sum(segment.context for segment in self.segments)
 
     @property
     def keeps_copies(self) -> bool:
-        """Whether a copy of the prefix's keys for each example is little enough to keep for the backward pass."""
-        return self.prefix * len(self.lengths) <= KEPT_PREFIX_SHARE * self.segments[-1].end
+        """Whether those copies are few enough to keep for the backward pass."""
+        return self.copied_keys <= KEPT_PREFIX_SHARE * self.segments[-1].end
 
     @cached_property
     def calls(self) -> list[Call]:
+        """One; or, where there are many copies, enough that each has about `KEYS_PER_CALL` keys."""
         groups: list[list[Segment]] = [[]]
         keys = 0
         for segment in self.segments:
-            size = segment.end - segment.start + segment.prefix
+            size = segment.context + segment.length
             if groups[-1] and keys + size > KEYS_PER_CALL and not self.keeps_copies:
                 groups.append([])
                 keys = 0
@@ -69,12 +66,14 @@ class Layout:
         return [self._call(group) for group in groups]
 
     def _call(self, segments: list[Segment]) -> Call:
-        queries = [end - start for start, end, _ in segments]
-        keys = [end - start + prefix for start, end, prefix in segments]
-        spans = [span for start, end, prefix in segments for span in ((0, prefix), (start, end))]
-        order = self._send(np.concatenate([np.arange(*span) for span in spans])) if self.prefix else None
+        queries = [segment.length for segment in segments]
+        keys = [segment.context + segment.length for segment in segments]
+        key_order = None
+        if self.copied_keys:
+            seen = [np.arange(part.start, part.end) for segment in segments for part in segment.path]
+            key_order = self._send(np.concatenate(seen))
         cu_seqlens_q, cu_seqlens_k = (self._send(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (queries, keys))
-        return Call(sum(queries), cu_seqlens_q, cu_seqlens_k, max(queries), max(keys), order)
+        return Call(sum(queries), cu_seqlens_q, cu_seqlens_k, max(queries), max(keys), key_order)
 
     def _send(self, values: NDArray[Any]) -> Tensor:
         """A blocking copy would make the host wait for every kernel that it has queued."""

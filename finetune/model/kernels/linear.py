@@ -54,8 +54,8 @@ def plain(layer: Any, x: Tensor) -> Any:
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     if layer.disable_adapters:
         return layer.base_layer(x)  # type: ignore[no-any-return]
-    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return _FrozenLinear.apply(x, layer.base_layer, down, up, layer.scaling["default"])  # type: ignore[no-any-return, no-untyped-call]
+    lora_A, lora_B = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return _FrozenLinear.apply(x, layer.base_layer, lora_A, lora_B, layer.scaling["default"])  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _dora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -64,8 +64,8 @@ def _dora_forward(layer: Any, x: Tensor) -> Tensor:
     if layer.disable_adapters:
         return base(x)  # type: ignore[no-any-return]
     with torch.no_grad():
-        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        merged = torch.addmm(dense_weight(base, x.dtype), up, down, alpha=layer.scaling["default"])
+        lora_A, lora_B = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        merged = torch.addmm(dense_weight(base, x.dtype), lora_B, lora_A, alpha=layer.scaling["default"])
         norms = torch.linalg.vector_norm(merged, dim=1)
         del merged
     dropped, bias = dropout(x), 0 if base.bias is None else base.bias
@@ -75,7 +75,7 @@ def _dora_forward(layer: Any, x: Tensor) -> Tensor:
 
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Any, down: Tensor | None, up: Tensor | None, scale: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: Any, lora_A: Tensor | None, lora_B: Tensor | None, scale: float) -> Tensor:
         ctx.layer, ctx.scale = layer, scale
         weight = dense_weight(layer, x.dtype)
         # Written through a view, so that the result is no view itself and the model may change it in place.
@@ -85,23 +85,23 @@ class _FrozenLinear(torch.autograd.Function):
             torch.mm(rows, weight.T, out=flat)
         else:
             torch.addmm(layer.bias, rows, weight.T, out=flat)
-        if down is not None and up is not None:
-            low_rank = functional.linear(rows, down)
-            flat.addmm_(low_rank, up.T, alpha=scale)
-            ctx.save_for_backward(rows, low_rank, down, up)
+        if lora_A is not None and lora_B is not None:
+            low_rank = functional.linear(rows, lora_A)
+            flat.addmm_(low_rank, lora_B.T, alpha=scale)
+            ctx.save_for_backward(rows, low_rank, lora_A, lora_B)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, Tensor | None, None]:
         flat = grad.reshape(-1, grad.shape[-1])
-        grad_x = grad_down = grad_up = None
+        grad_x = grad_A = grad_B = None
         saved = ctx.saved_tensors
         if ctx.needs_input_grad[0]:
             grad_x = flat @ dense_weight(ctx.layer, grad.dtype)
         if saved:
-            rows, low_rank, down, up = saved
-            grad_low_rank = (flat @ up).mul_(ctx.scale)
-            grad_down, grad_up = grad_low_rank.T @ rows, (low_rank.T @ flat).mul_(ctx.scale).T
+            rows, low_rank, lora_A, lora_B = saved
+            grad_low_rank = (flat @ lora_B).mul_(ctx.scale)
+            grad_A, grad_B = grad_low_rank.T @ rows, (low_rank.T @ flat).mul_(ctx.scale).T
             if grad_x is not None:
-                grad_x.addmm_(grad_low_rank, down)
-        return None if grad_x is None else grad_x.view(*grad.shape[:-1], -1), None, grad_down, grad_up, None
+                grad_x.addmm_(grad_low_rank, lora_A)
+        return None if grad_x is None else grad_x.view(*grad.shape[:-1], -1), None, grad_A, grad_B, None

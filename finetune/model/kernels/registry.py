@@ -16,9 +16,9 @@ from torch.nn import functional
 from finetune.model.kernels import (
     accumulate,
     gated_mlp,
+    head,
     linear,
     logits,
-    loss,
     norms,
     residual_norm,
     rotary,
@@ -55,7 +55,7 @@ KERNELS = {
     # These need no compiler, and every run uses them.
     "linear": Kernel("The node for frozen and LoRA layers", _anywhere(linear.sites), linear.forward, linear.plain),
     "norm": Kernel("The lean RMS norm", _anywhere(norms.sites), norms.forward, _own_forward),
-    "head": Kernel("The chunked loss", None, loss.head_loss, loss.summed_loss),
+    "head": Kernel("The chunked loss", None, head.ChunkedHead, head.plain),
     # `train.kernels=fused` adds these.
     "shared_lora": Kernel("The shared LoRA product", _in_blocks(shared_lora.sites), shared_lora.forward, _own_forward),
     "gated_mlp": Kernel(

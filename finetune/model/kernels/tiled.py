@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.model.kernels.layout import Layout, Segment, visible
+from finetune.data.packs import Segment
+from finetune.model.kernels.layout import Layout, visible
 
 _TILE = 128
 
@@ -62,7 +63,7 @@ def _tiles(
 ) -> Iterator[_Tile]:
     for start in range(segment.start, segment.end, _TILE):
         end = min(start + _TILE, segment.end)
-        size, last = end - start, segment.prefix + end - segment.start
+        size, last = end - start, segment.context + end - segment.start
         first = max(0, last - size - window + 1) if window else 0
         rows = slice(start * groups, end * groups)
         scores = torch.baddbmm(q.new_empty(()), q[:, rows], keys[:, first:last].mT, beta=0, alpha=scale)
@@ -75,16 +76,18 @@ def _tiles(
 
 
 def _seen(tensor: Tensor, segment: Segment) -> Tensor:
-    own = tensor[:, segment.start : segment.end]
-    return torch.cat([tensor[:, : segment.prefix], own], 1) if segment.prefix else own
+    """Of keys or values [kv heads, tokens, width], those of the segment's ancestors and then its own."""
+    parts = [tensor[:, part.start : part.end] for part in segment.path]
+    return torch.cat(parts, 1) if segment.parent else parts[0]
 
 
-def _accumulate(total: Tensor, part: Tensor, segment: Segment, seen: slice) -> None:
-    shared = max(segment.prefix - seen.start, 0)
-    if shared:
-        total[:, seen.start : segment.prefix] += part[:, :shared]
-    offset = segment.start - segment.prefix
-    total[:, offset + seen.start + shared : offset + seen.stop] += part[:, shared:]
+def _accumulate(total: Tensor, gradient: Tensor, segment: Segment, seen: slice) -> None:
+    """`gradient` is for the positions `seen` of the segment's sequence. Adds it where those tokens lie in the pack."""
+    for part in segment.path:
+        first, last = max(seen.start, part.context), min(seen.stop, part.context + part.length)
+        if first < last:
+            offset = part.start - part.context
+            total[:, first + offset : last + offset] += gradient[:, first - seen.start : last - seen.start]
 
 
 def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:

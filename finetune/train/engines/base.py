@@ -1,42 +1,51 @@
-"""An engine turns a step's examples into one update. This one replicates the model; `zero.py` shards it."""
+"""An engine turns packs and a loss function into one update of the weights.
+
+This class has the step that every strategy shares. `ddp.py` gives each rank the whole model, and `zero.py` shards it.
+Either way the optimizer updates fp32 copies of the trainable weights, called masters. A method marked as a collective
+must be called by every rank.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from finetune.config.schema import Train
-from finetune.data.examples import Example
+from finetune.data.examples import Row
 from finetune.data.packs import Pack, deal, idle_pack
 from finetune.model.build import release
-from finetune.model.kernels import registry
-from finetune.model.masters import Masters
-from finetune.model.network import Network
-from finetune.model.probe import Outputs, observe, sample_of
+from finetune.model.log_probs import LossFunction, negative_log_likelihood
+from finetune.model.network import Network, PassResult
+from finetune.model.probe import Outputs, observe
 from finetune.model.save import collect
 from finetune.plan.precision import Precision
 from finetune.run.checkpoints import Progress
 from finetune.train.engines.group import Group
-from finetune.train.engines.optimizer import make_optimizer
 
-Named = Iterator[tuple[str, Tensor]]
+NamedTensors = Iterator[tuple[str, Tensor]]
 Fetch = Callable[[str], Tensor]
+"""From a name to that tensor of a checkpoint."""
 
 _STEPS_BEFORE_SCALE_GROWS = 1000
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
+    """The same on every rank."""
+
     loss: float
     grad_norm: float
+    """Before clipping."""
+    metrics: Mapping[str, float] = {}
 
     @property
     def applied(self) -> bool:
+        """A gradient that is not finite changes no weight."""
         return math.isfinite(self.grad_norm)
 
 
@@ -46,89 +55,117 @@ class Engine(ABC):
     optimizer: Any
 
     def __init__(self, network: Network, group: Group, precision: Precision, train: Train) -> None:
-        self.network, self.group, self.precision, self.train = network, group, precision, train
+        self.network = network
+        self.group = group
+        self.precision = precision
+        self.train = train
         self.progress = Progress()
-        self.on_pass: Callable[[], None] = lambda: None
+        self.heartbeat: Callable[[], None] = lambda: None
+        """Called after each pass, so that the parent can tell a long step from a hang."""
 
-    def step(self, examples: Sequence[Example], rate: float) -> Outcome:
-        """The loss is the mean over the whole step's supervised tokens, however they are packed and dealt."""
-        supervised = sum(int(example.supervised.sum()) for example in examples)
-        return self.step_on(self.own_packs(examples), supervised, rate)
+    # Training.
 
-    def step_on(self, packs: list[Pack], supervised: int, rate: float) -> Outcome:
-        progress, scaled = self.progress, self.precision.loss_scaling
-        self._set_rate(rate)
+    def own_packs(self, rows: Sequence[Row]) -> list[Pack]:
+        """This rank's share of the rows."""
+        shares = deal(rows, self.group.size, self.network.execution.packing)
+        own = shares[self.group.rank]
+        missing = max(map(len, shares)) - len(own) if self.lockstep else 0
+        return own + [idle_pack()] * missing
+
+    def step(
+        self, packs: Sequence[Pack], loss_fn: LossFunction, denominator: float, lr: float, metrics: Sequence[str] = ()
+    ) -> StepResult:
+        """One update, on the sum of `loss_fn` over all ranks' packs divided by `denominator`. A collective.
+
+        `metrics` names what `loss_fn` reports beside the loss.
+        """
+        progress, uses_scaling = self.progress, self.precision.loss_scaling
+        self._set_lr(lr)
         while True:
-            scale = progress.loss_scale if scaled else 1.0
-            total = torch.zeros((), device=self.group.device)
-            for index, pack in enumerate(packs):
-                objective, loss = self.forward(pack)
-                # A non-finite loss poisons its gradients, so that every engine refuses the update on every rank.
-                self._backward(objective * ((loss * 0 + 1) / supervised), scale, last=index == len(packs) - 1)
-                total += loss
-                self.on_pass()
-            norm = self._update(scale)
-            outcome = Outcome(self.group.add(total).item() / supervised, norm)
-            if outcome.applied or not (scaled and math.isfinite(outcome.loss) and scale > 1):
+            loss_scale = progress.loss_scale if uses_scaling else 1.0
+            sums = self._accumulate(packs, loss_fn, denominator, loss_scale, metrics)
+            grad_norm = self._update(loss_scale)
+            loss, *means = (total.item() / denominator for total in self.group.all_reduce(sums))
+            result = StepResult(loss, grad_norm, dict(zip(metrics, means, strict=True)))
+            overflowed = uses_scaling and not result.applied and math.isfinite(loss)
+            if not overflowed or loss_scale <= 1:
                 break
-            # An overflow repeats the step at a lower scale, so fp16 skips no examples that bf16 would learn.
-            progress.loss_scale, progress.steps_since_overflow = scale / 2, 0
-        progress.updates += outcome.applied
+            # The step is repeated at a lower scale, so fp16 skips no examples that bf16 would learn.
+            progress.loss_scale = loss_scale / 2
+            progress.steps_since_overflow = 0
+        progress.updates += result.applied
         progress.steps_since_overflow += 1
-        if scaled and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
+        if uses_scaling and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             progress.loss_scale *= 2
-        return outcome
+        return result
+
+    def _accumulate(
+        self, packs: Sequence[Pack], loss_fn: LossFunction, denominator: float, loss_scale: float, names: Sequence[str]
+    ) -> Tensor:
+        """Forward and backward on each pack. Returns this rank's sums: the loss, and then each named metric."""
+        sums = torch.zeros(1 + len(names), device=self.group.device)
+        for index, pack in enumerate(packs):
+            result = self.forward(pack, loss_fn)
+            # This is 1, or NaN if the loss is not finite. NaN gradients make every rank refuse the update, and the
+            # host need not wait for the device to find out.
+            one_if_finite = result.loss * 0 + 1
+            is_last = index == len(packs) - 1
+            self._backward(result.to_minimize * (one_if_finite / denominator), loss_scale, is_last)
+            sums[0].add_(result.loss)
+            for place, name in enumerate(names if pack.rows else (), 1):
+                sums[place].add_(result.metrics[name])
+            self.heartbeat()
+        return sums
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterator[Sequence[Example]]) -> float:
+    def evaluate(self, packs: Iterable[Pack], loss_fn: LossFunction) -> float:
+        """The sum of `loss_fn` over all ranks' packs. A collective."""
         self.network.eval()
-        total, supervised = torch.zeros((), device=self.group.device), 0
-        for examples in batches:
-            supervised += sum(int(example.supervised.sum()) for example in examples)
-            for pack in self.own_packs(examples):
-                total += self.forward(pack)[1]
-                self.on_pass()
+        total = torch.zeros((), device=self.group.device)
+        for pack in packs:
+            total += self.forward(pack, loss_fn).loss
+            self.heartbeat()
         self.network.train()
-        return self.group.add(total).item() / supervised
+        return self.group.all_reduce(total).item()
+
+    # Rehearsing.
 
     def observe(self, packs: Sequence[Pack], loss_scale: float) -> Outputs:
-        """The outputs and gradients of the packs' summed loss. No weight changes."""
+        """The outputs and gradients of the packs' summed negative log-likelihood. No weight changes."""
 
-        def differentiate(pack: Pack) -> tuple[Tensor, Tensor]:
+        def forward_and_backward(pack: Pack) -> PassResult:
             with torch.enable_grad():
-                objective, loss = self.forward(pack)
-                self._backward(objective * loss_scale, 1.0, last=pack is packs[-1])
-            self.on_pass()
-            return objective, loss
+                result = self.forward(pack)
+                self._backward(result.to_minimize * loss_scale, 1.0, is_last=pack is packs[-1])
+            self.heartbeat()
+            return result
 
         with self._sampling_gradients() as gradients:
-            outputs = observe(self.network, differentiate, packs)
+            outputs = observe(self.network, forward_and_backward, packs)
         return outputs._replace(gradients=gradients)
 
-    def own_packs(self, examples: Sequence[Example]) -> list[Pack]:
-        shares = deal(examples, self.group.size, self.network.execution.packing)
-        own = shares[self.group.rank]
-        return own + [idle_pack()] * (max(map(len, shares)) - len(own) if self.lockstep else 0)
-
-    def idle_step(self) -> Outcome:
+    def idle_step(self) -> StepResult:
         """Changes no weight, but allocates the optimizer's state and copies the masters into the model."""
-        return self.step_on([idle_pack()], 1, 0.0)
+        return self.step([idle_pack()], negative_log_likelihood, denominator=1, lr=0.0)
 
     def reset(self) -> None:
         """As if no step had been taken."""
         self.progress = Progress()
-        self._set_updates(0)
+        self._set_optimizer_step(0)
         for state in self.optimizer.state.values():
             for name, value in state_tensors(state):
                 if not name.startswith("qmap"):  # bitsandbytes' constant code books
                     value.zero_()
 
+    # Saving and loading.
+
     def restore(self, fetch: Fetch, progress: Progress, weights_only: bool = False) -> None:
+        """From a checkpoint. A collective."""
         self._load_masters(fetch)
         self.idle_step()
         if not weights_only:
             self._load_moments(fetch)
-            self._set_updates(progress.updates)
+            self._set_optimizer_step(progress.updates)
         self.progress = progress
 
     def own_masters(self) -> list[Tensor]:
@@ -136,44 +173,46 @@ class Engine(ABC):
         return list(self.optimizer.state)
 
     def collect(self) -> dict[str, Tensor]:
-        """What is to be saved, on rank 0. A collective."""
+        """The state dict of the model to save, on rank 0. A collective."""
         return collect(self.network, self.masters(), keep=self.group.leads)
 
     def release(self) -> None:
+        """Free the device's memory. The engine is of no use afterwards."""
         for master in self.own_masters():
-            master.grad, master.data = None, master.data.new_empty(0)
+            master.grad = None
+            master.data = master.data.new_empty(0)
         self.optimizer.state.clear()
         release(self.network)
 
-    def _set_rate(self, rate: float) -> None:
-        for parameters in self.optimizer.param_groups:
-            parameters["lr"] = rate
+    def _set_lr(self, lr: float) -> None:
+        for param_group in self.optimizer.param_groups:
+            param_group["lr"] = lr
 
-    def _set_updates(self, updates: int) -> None:
+    def _set_optimizer_step(self, updates: int) -> None:
+        """Adam's bias correction counts from this."""
         for state in self.optimizer.state.values():
             state["step"] = state["step"].fill_(updates) if isinstance(state["step"], Tensor) else updates
 
-    @abstractmethod
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]: ...
+    # What each strategy does in its own way.
 
     @abstractmethod
-    def masters(self) -> Named:
+    def forward(self, pack: Pack, loss_fn: LossFunction = negative_log_likelihood) -> PassResult: ...
+
+    @abstractmethod
+    def _backward(self, loss: Tensor, loss_scale: float, is_last: bool) -> None:
+        """Add the gradient of `loss * loss_scale` to the step's. `is_last` marks this rank's last pass of the step."""
+
+    @abstractmethod
+    def _update(self, loss_scale: float) -> float:
+        """Reduce, unscale, clip and step, unless the gradient is not finite. Returns its norm before clipping."""
+
+    @abstractmethod
+    def masters(self) -> NamedTensors:
         """Each trainable tensor, whole and in fp32. A collective."""
 
     @abstractmethod
-    def moments(self) -> Named:
+    def moments(self) -> NamedTensors:
         """The optimizer's state. A collective."""
-
-    @abstractmethod
-    def _sampling_gradients(self) -> AbstractContextManager[dict[str, Tensor]]:
-        """By its end, holds a sample of each gradient that was made inside. The gradients are then discarded."""
-
-    @abstractmethod
-    def _backward(self, objective: Tensor, scale: float, last: bool) -> None: ...
-
-    @abstractmethod
-    def _update(self, scale: float) -> float:
-        """Reduce, unscale, clip and step, unless the gradient is non-finite. Returns its norm before clipping."""
 
     @abstractmethod
     def _load_masters(self, fetch: Fetch) -> None: ...
@@ -181,63 +220,11 @@ class Engine(ABC):
     @abstractmethod
     def _load_moments(self, fetch: Fetch) -> None: ...
 
-
-class ReplicatedEngine(Engine):
-    """`single` and `ddp`. Ranks meet once a step, to add their gradients, so each runs as many passes as it needs."""
-
-    def __init__(self, network: Network, group: Group, precision: Precision, train: Train) -> None:
-        super().__init__(network, group, precision, train)
-        self._masters = Masters(network.trainable())
-        self.optimizer = make_optimizer(self._masters.weights.values(), train)
-
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        return self.network(pack)  # type: ignore[no-any-return]
-
-    def masters(self) -> Named:
-        return iter(self._masters.weights.items())
-
-    def moments(self) -> Named:
-        for name, master in self._masters.weights.items():
-            yield from ((f"{name}/{key}", value) for key, value in state_tensors(self.optimizer.state[master]))
-
-    def release(self) -> None:
-        self._masters.gradients.untyped_storage().resize_(0)
-        super().release()
-
-    @contextmanager
-    def _sampling_gradients(self) -> Iterator[dict[str, Tensor]]:
-        samples: dict[str, Tensor] = {}
-        try:
-            yield samples
-            samples |= {name: sample_of(master.grad) for name, master in self.masters() if master.grad is not None}
-        finally:
-            self._masters.discard_gradients()
-
-    def _backward(self, objective: Tensor, scale: float, last: bool) -> None:
-        self._masters.accumulate = registry.form("accumulate", self.network.execution.kernels)
-        (objective * scale).backward()
-        self._masters.end_pass()
-
-    def _update(self, scale: float) -> float:
-        gradients = self.group.add(self._masters.gradients)
-        norm, limit = self._masters.gradient_norm().item() / scale, self.train.max_grad_norm
-        if math.isfinite(norm):
-            if (factor := min(1.0, limit / (norm + 1e-6) if limit else 1.0) / scale) != 1:
-                gradients.mul_(factor)
-            self.optimizer.step()
-            self._masters.publish()
-        gradients.zero_()
-        return norm
-
-    @torch.no_grad()
-    def _load_masters(self, fetch: Fetch) -> None:
-        for name, master in self.masters():
-            master.copy_(fetch(name))
-
-    def _load_moments(self, fetch: Fetch) -> None:
-        for name, value in self.moments():
-            value.copy_(fetch(name))
+    @abstractmethod
+    def _sampling_gradients(self) -> AbstractContextManager[dict[str, Tensor]]:
+        """By its end, holds a sample of each gradient that was made inside. The gradients are then discarded."""
 
 
-def state_tensors(state: dict[str, Any]) -> Named:
+def state_tensors(state: dict[str, Any]) -> NamedTensors:
+    """Those of one parameter's optimizer state, without its step count."""
     return ((name, value) for name, value in state.items() if isinstance(value, Tensor) and name != "step")

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import datetime
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from finetune.rendezvous import LOOPBACK, TIMEOUT, loopback_store
+
 T = TypeVar("T")
 
-LOOPBACK = ("127.0.0.1", "localhost")
-# Long, because another node may still be tokenizing or loading. The parent's stall guard ends a real hang.
-TIMEOUT = datetime.timedelta(hours=6)
 _BUCKET = 1 << 26
 _PULSE_SECONDS, _SILENCE_SECONDS = 5, 120
 
@@ -28,6 +26,7 @@ class Group:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.leads = self.rank == 0
+        """Rank 0 alone writes the run folder and speaks to the user."""
 
     @classmethod
     def join(cls, kind: str) -> Group:
@@ -43,34 +42,38 @@ class Group:
         state = PartialState(cpu=kind == "cpu", backend="gloo" if kind == "cpu" else "nccl", timeout=TIMEOUT)
         return cls(torch.device("cpu") if kind == "cpu" else state.device)
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum over ranks, in place."""
         if self.size > 1:
             for bucket in tensor.view(-1).split(_BUCKET):
                 dist.all_reduce(bucket)
         return tensor
 
-    def largest(self, *values: float) -> list[float]:
+    def all_reduce_max(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float32, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def anywhere(self, condition: bool) -> bool:
-        return bool(self.largest(condition)[0])
+    def any(self, condition: bool) -> bool:
+        """Whether it holds on at least one rank."""
+        return bool(self.all_reduce_max(condition)[0])
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def share(self, tensor: Tensor | None, source: int = 0) -> Tensor:
+    def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
         """The source rank's tensor, on every rank."""
         if self.size == 1 and tensor is not None:
             return tensor
-        shape, dtype = self.gather(None if tensor is None else (tensor.shape, tensor.dtype))[source] or ((), None)
+        shape, dtype = self.all_gather_object(None if tensor is None else (tensor.shape, tensor.dtype))[source] or (
+            (),
+            None,
+        )
         own = tensor if self.rank == source else None
         shared = (
             torch.empty(shape, dtype=dtype, device=self.device) if own is None else own.to(self.device).contiguous()
@@ -99,11 +102,3 @@ class Group:
 
         threading.Thread(target=watch, daemon=True).start()
         return done.set
-
-
-def loopback_store(port: int = 0) -> Any:
-    """torch's store listens on every interface. It reuses this one instead, for as long as the result is held."""
-    listener = socket.create_server(("127.0.0.1", port))
-    port = listener.getsockname()[1]
-    options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
-    return dist.TCPStore("127.0.0.1", port, is_master=True, **options)

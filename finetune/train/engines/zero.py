@@ -16,12 +16,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
-from finetune.model.network import Network
+from finetune.model.log_probs import LossFunction, negative_log_likelihood
+from finetune.model.network import Network, PassResult
 from finetune.model.probe import sample_of
 from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
-from finetune.train.engines.base import Engine, Fetch, Named, Outcome, state_tensors
+from finetune.train.engines.base import Engine, Fetch, NamedTensors, StepResult, state_tensors
 from finetune.train.engines.group import Group
 from finetune.train.engines.optimizer import make_optimizer, parameter_groups
 from finetune.upstream import link_zero2_state, skip_deepspeed_shm_build
@@ -59,21 +60,21 @@ class ZeroEngine(Engine):
             model=network, optimizer=self.optimizer, config=deepspeed_config(plan, train)
         )
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        return self._engine(pack)  # type: ignore[no-any-return]
+    def forward(self, pack: Pack, loss_fn: LossFunction = negative_log_likelihood) -> PassResult:
+        return self._engine(pack, loss_fn)  # type: ignore[no-any-return]
 
-    def idle_step(self) -> Outcome:
-        outcome = super().idle_step()
+    def idle_step(self) -> StepResult:
+        result = super().idle_step()
         if not self._stage3:
             link_zero2_state(self._engine.optimizer)
-        return outcome
+        return result
 
-    def masters(self) -> Named:
+    def masters(self) -> NamedTensors:
         return ((name, fragments.safe_get_full_fp32_param(parameter)) for name, parameter in self._trainable.items())
 
-    def moments(self) -> Named:
+    def moments(self) -> NamedTensors:
         if self.train.optimizer != "adamw":
-            yield from ((name, self.group.share(own, rank)) for name, rank, own in self._shard_moments())
+            yield from ((name, self.group.broadcast(own, rank)) for name, rank, own in self._shard_moments())
             return
         for name, parameter in self._trainable.items():
             yield from (
@@ -102,16 +103,16 @@ class ZeroEngine(Engine):
         finally:
             for hook in hooks:
                 hook.remove()
-        self._set_rate(0.0)
+        self._set_lr(0.0)
         self._update(1.0)  # DeepSpeed's only way to clear its gradients
 
-    def _backward(self, objective: Tensor, scale: float, last: bool) -> None:
+    def _backward(self, loss: Tensor, loss_scale: float, is_last: bool) -> None:
         if self.precision.loss_scaling:
-            self._engine.optimizer.loss_scale = scale
-        self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(objective * self.group.size)  # DeepSpeed averages over ranks
+            self._engine.optimizer.loss_scale = loss_scale
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._engine.backward(loss * self.group.size)  # DeepSpeed averages over ranks, and we want their sum
 
-    def _update(self, scale: float) -> float:
+    def _update(self, loss_scale: float) -> float:
         self._engine.step()
         return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
@@ -141,7 +142,7 @@ class ZeroEngine(Engine):
         """Every rank's state tensors in turn, with the tensor itself on the rank that owns it."""
         states = enumerate(self.optimizer.state.values())
         own = {f"{index}/{key}": value for index, state in states for key, value in state_tensors(state)}
-        for rank, names in enumerate(self.group.gather(list(own))):
+        for rank, names in enumerate(self.group.all_gather_object(list(own))):
             yield from ((f"rank{rank}/{name}", rank, own[name] if rank == self.group.rank else None) for name in names)
 
     def _own_shard(self, parameter: Any, whole: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import finetune
 from finetune.config.schema import Source
 from finetune.data.read.files import read_rows
+from finetune.data.rows.shapes import known_names
 from finetune.data.sources import store_rows
-from tests.support import ROOT, write_csv, write_jsonl
+from tests.support import write_csv, write_jsonl
 
 ROWS = [
     {"question": "Où est le café, s’il vous plaît?", "answer": "NA"},
@@ -23,6 +24,10 @@ ROWS = [
     {"question": "Price\tin €?", "answer": "1.50"},
     {"question": "Nothing?", "answer": "None"},
 ]
+
+
+def fields_of(path):
+    return [record.fields for record in read_rows(Path(path), Source(), known_names(Source()), print)]
 
 
 def table(rows=ROWS, header=None, **dialect):
@@ -139,16 +144,25 @@ def test_any_table_reads_back_as_written(pairs, delimiter, encoding, line_end):
     rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
     path = write_csv(Path("any.csv"), rows, encoding, delimiter=delimiter, lineterminator=line_end)
     filled = [row for row in rows if "".join(row.values()).strip(" \t\n")]
-    assert [record.fields for record in read_rows(path, Source(), print)] == filled
-    assert [record.fields for record in read_rows(write_jsonl(path, rows), Source(), print)] == rows
+    assert fields_of(path) == filled
+    assert fields_of(write_jsonl(path, rows)) == rows
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize(
-    "path", sorted((ROOT.parent / "shared/data/csv-spectrum").glob("*.csv")), ids=lambda path: path.stem
+    ("written", "cell"),
+    [
+        ('"Lima, Peru"', "Lima, Peru"),
+        ('""', ""),
+        ('"say ""aye"" twice"', 'say "aye" twice'),
+        ('"{""at"": [1, 2.5]}"', '{"at": [1, 2.5]}'),
+        ('"one\n""two""\nthree"', 'one\n"two"\nthree'),
+        ("ʤ", "ʤ"),
+    ],
 )
-def test_csv_spectrum_where_it_is_at_hand(path):
-    expected = json.loads(path.with_suffix(".json").read_text().replace("\\r\\n", "\\n"))
-    assert [record.fields for record in read_rows(path, Source(), print)] == expected
+def test_quoting_as_rfc_4180_has_it(written, cell, line_end):
+    Path("quoted.csv").write_bytes(f"x,y,z\n1,{written},2\n3,4,{written}".replace("\n", line_end).encode())
+    assert fields_of("quoted.csv") == [{"x": "1", "y": cell, "z": "2"}, {"x": "3", "y": "4", "z": cell}]
 
 
 @pytest.mark.parametrize(
@@ -201,8 +215,8 @@ def test_a_broken_file_is_refused_in_bounded_memory(read, cause):
 
 
 def test_a_very_long_cell_is_read_whole():
-    (record,) = read_rows(Path(saved(table([{"text": "word, " * 200_000}]))), Source(), print)
-    assert len(record.fields["text"]) == 1_200_000
+    (fields,) = fields_of(saved(table([{"text": "word, " * 200_000}])))
+    assert len(fields["text"]) == 1_200_000
 
 
 def test_folders_globs_and_hub_layouts(read):

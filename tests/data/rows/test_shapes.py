@@ -115,6 +115,7 @@ def test_a_conversation_with_an_empty_question_is_dropped_and_counted(read, turn
 
 
 @pytest.mark.parametrize("length", [10, 32])
+@pytest.mark.fires("answers_cut")
 def test_cutting_the_answers_is_refused_with_the_length_that_would_do(length):
     with pytest.raises(finetune.DataError, match="answers_cut") as refusal:
         finetune.data(overrides=settings(data__max_length=length))
@@ -123,6 +124,7 @@ def test_cutting_the_answers_is_refused_with_the_length_that_would_do(length):
     assert finetune.data(overrides=settings(data__max_length=enough - 1)).truncated > 0
 
 
+@pytest.mark.fires("control_tokens", "duplicates", "overlap")
 def test_warnings_and_their_switch():
     path = write_csv("rows.csv", [{"q": "Same </s>", "a": "A"}] * 3)
     overrides = settings(data__path=path, data__eval_path=path)

@@ -136,6 +136,7 @@ def test_a_conversation_that_the_template_refuses_is_a_bad_row():
         finetune.data(data=[conversation("Q", "A"), messages], overrides=overrides)
 
 
+@pytest.mark.fires("text_on_chat_model")
 def test_text_on_an_instruct_model_is_pointed_out(tmp_path):
     import shutil
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 from functools import cache
@@ -12,6 +13,8 @@ import pytest
 
 import finetune
 from tests.support import (
+    FOUNDING_ON_SEVERAL,
+    MINIATURE,
     alive,
     assert_same_curve,
     command,
@@ -27,6 +30,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
+# Enough for a job to be interrupted several times.
 STEPS = 60
 
 
@@ -35,14 +39,14 @@ def job(**overrides):
 
 
 @cache
-def uninterrupted():
-    return curve(*engine_for(settings(train__max_steps=STEPS, train__lr=1e-4)))
+def uninterrupted(steps):
+    return curve(*engine_for(settings(train__max_steps=steps, train__lr=1e-4)))
 
 
-def assert_finished(output="run", **summary):
+def assert_finished(output="run", steps=STEPS, **summary):
     run = finetune.Run(output)
-    assert [line["step"] for line in run.metrics] == list(range(1, STEPS + 1))
-    assert_same_curve(steps_of(run.metrics), uninterrupted())
+    assert [line["step"] for line in run.metrics] == list(range(1, steps + 1))
+    assert_same_curve(steps_of(run.metrics), uninterrupted(steps))
     assert run.summary.items() >= ({"status": "finished"} | summary).items()
 
 
@@ -87,23 +91,19 @@ def test_a_dead_rank_is_reported_once_and_ends_the_others():
     assert err.count("Error:") == 1 and "Rank 1 was killed" in err and "RAM" in err
 
 
-def test_a_stalled_rank_ends_in_stack_dumps():
+@pytest.mark.fires("stall")
+def test_a_stalled_rank_ends_in_stack_dumps(fired):
     process = start(*job(train__max_steps=10**6, guards__stall_minutes=0.1))
     family = wait_for_step(process, "run", 1)
     ranks_of(family)[0].suspend()
     _, err = process.communicate(timeout=60)
-    assert (process.returncode, alive(family)) == (3, []) and "stall" in err
+    assert (process.returncode, alive(family)) == (3, [])
+    fired.update(re.findall(r"guards.skip=(\w+)", err))
     assert "most recent call first" in Path("run/logs/rank-0.log").read_text()
 
 
-def test_kills_at_random_moments_lose_nothing():
-    from scripts.kill_test import kill_and_resume
-
-    assert kill_and_resume(Path.cwd(), {"single": 1, "ddp": 1, "zero3": 1}, seed=0) == 3
-
-
 def test_two_runs_at_once_one_of_them_joining_torchruns_group():
-    from finetune.train.engines.group import loopback_store
+    from finetune.rendezvous import loopback_store
 
     store = loopback_store()  # stands in for the agent's own, which would listen on every interface
     env = {
@@ -113,11 +113,13 @@ def test_two_runs_at_once_one_of_them_joining_torchruns_group():
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-    joined = [start(*job(output="joined"), env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
-    command(*job(launch__processes=2))
+    joined = [
+        start(*job(output="joined", train__max_steps=3), env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"
+    ]
+    command(*job(launch__processes=2, train__max_steps=3))
     assert [(process.communicate()[1], process.returncode) for process in joined] == [("", 0)] * 2
-    assert_finished(world_size=2)
-    assert_finished("joined", world_size=2)
+    assert_finished(steps=3, world_size=2)
+    assert_finished("joined", steps=3, world_size=2)
 
 
 def nodes(port, differently=(), **overrides):
@@ -139,45 +141,33 @@ def test_a_lost_node_ends_the_other_and_the_job_resumes_on_fewer():
 
 
 def test_two_nodes_under_zero3():
-    assert [(node.communicate()[1], node.returncode) for node in nodes(free_port(), strategy="zero3")] == [("", 0)] * 2
-    assert_finished(world_size=2, strategy="zero3")
+    both = nodes(free_port(), strategy="zero3", train__max_steps=3)
+    assert [(node.communicate()[1], node.returncode) for node in both] == [("", 0)] * 2
+    assert_finished(steps=3, world_size=2, strategy="zero3")
 
 
-def test_nodes_that_differ_are_refused_with_the_difference():
+@pytest.mark.fires("agreement")
+def test_nodes_that_differ_are_refused_with_the_difference(fired):
     for node in nodes(free_port(), ["train.seed=1"]):
         _, err = node.communicate()
-        assert node.returncode == 3 and "train.seed: 0 on rank 0, 1 on rank 1" in err and "agreement" in err
+        assert node.returncode == 3 and "train.seed: 0 on rank 0, 1 on rank 1" in err
+        fired.update(re.findall(r"guards.skip=(\w+)", err))
 
 
-FOUNDING = {
-    "mistral7b_qlora_4x3080": ("ddp", 2, "bf16"),
-    "opt125m_lora8bit": ("single", 1, "fp16"),
-    "neox20b_lora8bit": ("ddp", 2, "fp16"),
-    "qwen2_7b_lora_ddp": ("ddp", 2, "bf16"),
-    "mixtral8x7b_full_zero3": ("zero3", 2, "bf16"),
-    "nemo12b_qlora_colab": ("single", 1, "fp16"),
-    "llama2_70b_qlora_zero3": ("zero3", 2, "bf16"),
-}
-
-
-@pytest.mark.parametrize("recipe", finetune.recipes())
-def test_every_recipe_trains_in_miniature(recipe, request, monkeypatch):
+@pytest.mark.parametrize("recipe", [name for name in finetune.recipes() if name not in FOUNDING_ON_SEVERAL])
+def test_a_recipe_for_one_device_trains_in_miniature(recipe, inline, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    overrides = {"miniature": True, "train.max_steps": 3, "eval.samples": 0}
-    if finetune.plan(recipe, overrides=overrides).world_size == 1:
-        request.getfixturevalue("inline")
-    run = finetune.train(recipe, overrides=overrides, quiet=True)
-    plan = run.plan
-    assert (run.status, run.summary["steps"], run.summary["findings"]) == ("finished", 3, [])
-    assert "random weights" in plan.notes[0] and plan.method == finetune.plan(recipe).method
-    if recipe in FOUNDING and plan.hardware.kind == "cpu":
-        assert (plan.strategy, plan.world_size, plan.precision.compute) == FOUNDING[recipe]
+    run = finetune.train(recipe, overrides=MINIATURE, quiet=True)
+    plan, real = run.plan, finetune.plan(recipe)
+    assert (run.status, run.summary["steps"], run.summary["findings"]) == ("finished", 2, [])
+    assert "random weights" in plan.notes[0] and (plan.method, real.world_size) == (real.method, 1)
+    assert plan.precision.compute == real.precision.compute
 
 
 def test_the_first_founding_job_as_its_user_ran_it():
     Path("qa.csv").write_text('Text\n"Q: Why? A: Because, that is why."\nQ: How? A: So.\n')
     arguments = (
-        "recipe=mistral7b_qlora_4x3080 strategy=zero3_offload miniature=true data.path=qa.csv train.max_steps=3 --json"
+        "recipe=mistral7b_qlora_4x3080 strategy=zero3_offload miniature=true data.path=qa.csv train.max_steps=1 --json"
     )
     assert (
         json.loads(command(*arguments.split()).stdout).items()

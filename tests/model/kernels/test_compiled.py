@@ -10,7 +10,8 @@ from finetune.launch.processes.settings import environment
 from finetune.model.kernels import registry, rotary
 from finetune.model.kernels.compiled import Region
 from finetune.prepare.topology import Topology
-from tests.support import SYSTEM, assert_same_curve, curve, engine_for, job_for, settings
+from finetune.train.steps import loss_on
+from tests.support import SYSTEM, assert_same_curve, curve, engine_for, job_for, settings, warnings_of
 
 
 @pytest.mark.slow
@@ -24,7 +25,7 @@ def test_each_region_is_compiled_once_into_one_function_and_learns_what_plain_do
     assert not registry.compile_failure(registry.KERNELS)
     with torch.compiler.set_stance("fail_on_recompile"):
         found = curve(context, engine)
-        engine.evaluate(iter([list(context.examples)]))
+        loss_on(engine, context.objective, [list(context.examples)])
     assert_same_curve(found, curve(*engine_for(overrides)))
     # Three for the norm, two each for the MLP and the rotary embedding, and the softmax.
     assert [len(re.findall(r"^cpp_fused\w* = ", source, re.M)) for source in set(sources)] == [1] * 8
@@ -40,8 +41,8 @@ def test_a_region_that_does_not_compile_is_switched_off_with_the_reason(monkeypa
     )
     monkeypatch.setattr(rotary.rotate, "failure", "")
     context, engine = engine_for(settings(train__kernels="fused"))
-    (finding,) = (event for event in context.mailbox.collect() if event["kind"] == "warning")
-    assert "_rotate could not be compiled: no working compiler" in finding["evidence"]
+    (finding,) = warnings_of(context)
+    assert "_rotate could not be compiled: no working compiler" in finding.evidence
     assert set(context.plan.execution.kernels) - set(engine.network.execution.kernels) == {"rotary"}
 
 

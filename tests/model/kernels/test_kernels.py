@@ -7,38 +7,55 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from finetune.bench.trace import LiveBytes
+from finetune.data.packs import Segment
 from finetune.model.build import release
-from finetune.model.kernels import attention, logits, loss, softmax
+from finetune.model.kernels import attention, head, logits, softmax
 from finetune.model.kernels.layout import Layout
 from finetune.model.weights.load import load_base
 from finetune.plan.installation import has_flash_attn
 from tests import support
 
-PLAIN_HEAD = loss.HeadKernels(functional.linear, softmax.plain)
+PLAIN_HEAD = head.HeadKernels(functional.linear, softmax.plain)
 
 
-def dense_attention(q, k, v, prefix, lengths, window):
-    owner = torch.tensor([0] * prefix + [index + 1 for index, length in enumerate(lengths) for _ in range(length)])
-    position = torch.cat([torch.arange(prefix), *(prefix + torch.arange(length) for length in lengths)])
+def tree(prefix, rows):
+    """Under the prefix, each row is one segment, or a stem with its branches."""
+    segments = [Segment(0, prefix)] if prefix else []
+
+    def append(length, parent):
+        start = segments[-1].end if segments else 0
+        segments.append(Segment(start, start + length, parent))
+        return segments[-1]
+
+    for first, *branches in rows:
+        stem = append(first, segments[0] if prefix else None)
+        for length in branches:
+            append(length, stem)
+    return segments
+
+
+def dense_attention(q, k, v, segments, window):
+    related = torch.zeros(len(q), len(q), dtype=torch.bool)
+    for segment in segments:
+        for part in segment.path:
+            related[segment.start : segment.end, part.start : part.end] = True
+    position = torch.cat([segment.context + torch.arange(segment.length) for segment in segments])
     distance = position[:, None] - position
-    mask = ((owner[:, None] == owner) | (owner == 0)) & (distance >= 0) & (distance < (window or 10**6))
+    mask = (related & (distance >= 0) & (distance < (window or 10**6))).to(q.device)
     q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, mask.to(q.device), scale=0.3, enable_gqa=True).transpose(
-        0, 1
-    )
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
 
 
 def assert_kernel_matches(kernel, prefix, lengths, window, groups, device="cpu", dtype=torch.float32, atol=1e-4):
     torch.manual_seed(0)
-    tokens = prefix + sum(lengths)
+    segments = tree(prefix, lengths)
+    tokens = segments[-1].end
     inputs = [
         torch.randn(tokens, heads, 16, device=device, dtype=dtype, requires_grad=True) for heads in (2 * groups, 2, 2)
     ]
-    found = attention.KERNELS[kernel](
-        *inputs, Layout(prefix, tuple(lengths), kernel, torch.device(device)), 0.3, window
-    )
+    found = attention.KERNELS[kernel](*inputs, Layout(segments, kernel, torch.device(device)), 0.3, window)
     expected, weights = (
-        dense_attention(*(each.float() for each in inputs), prefix, lengths, window).to(dtype),
+        dense_attention(*(each.float() for each in inputs), segments, window).to(dtype),
         torch.randn_like(found),
     )
     torch.testing.assert_close(found, expected, atol=atol, rtol=atol)
@@ -49,7 +66,7 @@ def assert_kernel_matches(kernel, prefix, lengths, window, groups, device="cpu",
 
 layouts = (
     st.sampled_from([0, 9, 150]),
-    st.lists(st.sampled_from([1, 7, 128, 270]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([[1], [7], [128], [270], [9, 1, 130], [140, 7, 7]]), min_size=1, max_size=3),
     st.sampled_from([None, 1, 5, 140]),
     st.sampled_from([1, 3]),
 )
@@ -76,7 +93,9 @@ def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, 
             q.split(cu_q.diff().tolist()), *(t.split(cu_k.diff().tolist()) for t in (k, v)), strict=True
         ):
             padded = torch.cat([own_q.new_zeros(len(own_k) - len(own_q), *own_q.shape[1:]), own_q])
-            outputs.append(dense_attention(padded, own_k, own_v, 0, [len(own_k)], window_size[0] + 1)[-len(own_q) :])
+            outputs.append(
+                dense_attention(padded, own_k, own_v, [Segment(0, len(own_k))], window_size[0] + 1)[-len(own_q) :]
+            )
         return torch.cat(outputs)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
@@ -93,44 +112,50 @@ def test_attention_on_a_gpu(monkeypatch, kernel, prefix, window):
     ):
         pytest.skip(f"{kernel} cannot run here")
     monkeypatch.setattr("finetune.model.kernels.layout.KEYS_PER_CALL", 400)
-    assert_kernel_matches(kernel, prefix, [7, 270, 1], window, 3, "cuda", torch.float16, atol=0.03)
+    assert_kernel_matches(kernel, prefix, [[7], [270], [1], [20, 5, 9]], window, 3, "cuda", torch.float16, atol=0.03)
 
 
-@pytest.mark.parametrize("form", [PLAIN_HEAD, loss.HeadKernels(logits.blocked, softmax.fused)])
+@pytest.mark.parametrize("form", [PLAIN_HEAD, head.HeadKernels(logits.blocked, softmax.fused)])
 @settings(max_examples=40)
-@given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]))
-def test_the_chunked_loss_equals_cross_entropy(form, monkeypatch, count, rows, scale, cap):
+@given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]), st.booleans())
+def test_the_chunked_head_equals_cross_entropy(form, monkeypatch, count, chunk, scale, cap, weighted):
     monkeypatch.setattr(logits, "_BLOCK", 4)
     torch.manual_seed(count)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((count, 8), (11, 8), (11,))]
-    targets, transform = torch.randint(11, (count,)), loss.LogitTransform(scale, cap)
-    probe = loss.probe_logits(11, torch.device("cpu"))
-    assert loss.fit_transform(probe, transform(probe)) == transform
-    found, expected = (
-        loss.head_loss(*inputs, targets, transform, rows, form),
-        loss.summed_loss(transform(functional.linear(*inputs)), targets),
-    )
-    torch.testing.assert_close(
-        *((each, *torch.autograd.grad(3 * each, inputs)) for each in (found, expected)), atol=1e-4, rtol=1e-4
-    )
+    targets, weights, transform = torch.randint(11, (count,)), torch.randn(count), head.LogitTransform(scale, cap)
+    probe = head.probe_logits(11, torch.device("cpu"))
+    assert head.fit_transform(probe, transform(probe)) == transform
+
+    def results(tokens, total):
+        loss = 3 * total + (weights @ tokens if weighted else 0)
+        return tokens, total, *torch.autograd.grad(loss, inputs)
+
+    chunked = head.ChunkedHead(targets, transform, chunk, form)
+    total = chunked.total(*inputs)
+    expected = -functional.cross_entropy(transform(functional.linear(*inputs)), targets, reduction="none")
+    expected = results(expected, expected.sum())
+    torch.testing.assert_close(results(chunked.per_token(total), total), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(results(*head.plain(transform(functional.linear(*inputs)), targets)), expected)
 
 
 def test_an_unknown_treatment_of_logits_is_not_mistaken_for_a_known_one():
-    probe = loss.probe_logits(11, torch.device("cpu"))
-    assert loss.fit_transform(probe, probe.clamp(-5, 5)) is None
+    probe = head.probe_logits(11, torch.device("cpu"))
+    assert head.fit_transform(probe, probe.clamp(-5, 5)) is None
 
 
 def test_full_logits_never_exist():
-    hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(4096, 8)
+    hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(4096, 8, requires_grad=True)
     with LiveBytes() as live:
         targets = torch.zeros(1024, dtype=torch.int64)
-        loss.head_loss(hidden, weight, None, targets, loss.LogitTransform(), 32, PLAIN_HEAD).backward()
+        chunked = head.ChunkedHead(targets, head.LogitTransform(), 32, PLAIN_HEAD)
+        chunked.per_token(chunked.total(hidden, weight, None)).square().sum().backward()
     assert live.peak < 1024 * 4096 * 4 / 10
 
 
 @pytest.mark.parametrize(
     ("kind", "method"), [("llama", "qlora"), ("llama", "lora8bit"), ("llama", "full"), ("mixtral", "qlora")]
 )
+@pytest.mark.slow
 def test_a_recomputed_layer_keeps_only_its_input(kind, method):
     def kept(layers):
         model = support.tiny(kind, num_hidden_layers=layers)
@@ -158,7 +183,7 @@ def test_the_router_loss_is_the_models_own_and_stays_out_of_the_logged_loss():
         support.settings("mixtral", method="full", train__router_loss=0.5, train__recompute="all")
     )
     pack = make_pack([context.examples[0]])
-    objective, logged = engine.forward(pack)
+    objective, logged, _ = engine.forward(pack)
     engine.network.configure(engine.network.execution.replace(attention="model"))
     own = engine.network.base(torch.tensor(pack.ids)[None].long(), output_router_logits=True).aux_loss
     assert (objective - logged).item() / len(pack.targets) == pytest.approx(0.5 * own.item(), rel=1e-4)

@@ -17,8 +17,10 @@ from finetune.run.job import Job
 from finetune.train.engines.group import Group
 from finetune.train.finish import finish
 from finetune.train.save_state import load_checkpoint, save_checkpoint
-from finetune.train.stages import ready_engine
-from tests.support import context_for, curve
+from finetune.train.stages import ready_engine, run_rank
+from finetune.train.steps import loss_on, train_on
+from tests.objectives.weighted_pairs import WeightedPairs
+from tests.support import context_for, curve, warnings_of
 
 
 def stored_bytes(tensors):
@@ -32,10 +34,10 @@ def memory(context, engine):
 
     engine.idle_step()  # leaves the rate at 0
     with LiveBytes() as live:
-        objective, _ = engine.forward(idle_pack())
+        loss = engine.forward(idle_pack()).to_minimize
         gc.collect()
         after_forward = live.current
-    engine._backward(objective, 1.0, last=True)
+    engine._backward(loss, 1.0, is_last=True)
     engine._update(1.0)
     parameters = list(engine.network.parameters())
     state = [value for each in engine.optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
@@ -47,10 +49,19 @@ def memory(context, engine):
     }
 
 
+def run_whole(job, group):
+    context = context_for(job, group)
+    run_rank(context)
+    return {"warnings": list(map(str, warnings_of(context)))}
+
+
 def run_case(job, case, group):
     from finetune.model import adapters
 
     context, make_trainable, loaded = context_for(job, group), adapters.make_trainable, []
+
+    if case.get("pairs"):
+        context.objective = WeightedPairs()
 
     def spy(model, *args):
         loaded.append(sum(parameter.numel() for parameter in model.parameters()))
@@ -73,17 +84,18 @@ def run_case(job, case, group):
         result["curve"] = curve(context, engine, 2)
         save_checkpoint(engine, Path(case["save"]), optimizer_layout(job.config.train.optimizer, job.plan))
     result["curve"] += curve(context, engine)
-    result["eval_loss"] = engine.evaluate(iter([list(context.examples)[:3]]))
+    result["eval_loss"] = loss_on(engine, context.objective, [list(context.examples)[:3]])
     if case.get("poison"):
         before = [master.clone() for master in engine.own_masters()]
         hook = engine.network.blocks[0].register_forward_hook(lambda *seen: seen[2] * torch.nan if group.rank else None)
-        result["poisoned_step_applied"] = engine.step(list(context.examples), 1e-2).applied
+        result["poisoned_step_applied"] = train_on(engine, context.objective, list(context.examples), 1e-2).applied
         result["poison_moved_weights"] = not all(map(torch.equal, before, engine.own_masters()))
         hook.remove()
-        result["recovered"] = engine.step(list(context.examples), 1e-2).applied
+        result["recovered"] = train_on(engine, context.objective, list(context.examples), 0.0).applied
     if case.get("memory"):
         result["memory"] = memory(context, engine)
-    finish(context, engine)
+    if case.get("finish"):
+        finish(context, engine)
     return result
 
 
@@ -94,5 +106,8 @@ if __name__ == "__main__":
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         print(name, flush=True)
         faulthandler.dump_traceback_later(120, exit=True)
-        result = run_case(Job.model_validate_json(case["job"]), case, group)
+        gc.freeze()  # DeepSpeed collects often, and need not walk the libraries and earlier cases each time
+        job = Job.model_validate_json(case["job"])
+        result = run_whole(job, group) if case.get("whole") else run_case(job, case, group)
         (folder / f"{name}.{group.rank}.json").write_text(json.dumps(result))
+    os._exit(0)

@@ -1,4 +1,4 @@
-"""Two real ranks, under every strategy and method, learn what one does. All cases share one process group."""
+"""Real ranks, under every strategy and method, learn what one does. The cases share two process groups."""
 
 import json
 import socket
@@ -9,11 +9,27 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from finetune.data.examples import Order
 from finetune.hub import weight_files
 from finetune.launch.processes.settings import environment
 from finetune.prepare.topology import Topology
 from finetune.run.checkpoints import optimizer_layout
-from tests.support import ROOT, SYSTEM, assert_same_curve, curve, engine_for, job_for, settings, tiny
+from finetune.run.folder import RunFolder
+from finetune.train.steps import loss_on
+from tests.reference import plain_pairs, plain_twin
+from tests.support import (
+    FOUNDING_ON_SEVERAL,
+    MINIATURE,
+    ROOT,
+    SYSTEM,
+    assert_same_curve,
+    curve,
+    engine_for,
+    job_for,
+    settings,
+    steps_of,
+    tiny,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
 
@@ -63,6 +79,13 @@ RESUMES = [
 # Deep enough to tell the block that is in use from a whole model that was never released.
 DEEP = ("zero3-qlora", "zero3-lora", "zero3-full", "zero3-experts-qlora")
 LAYERS = 6
+SHARDED_STATE = ("ddp-full", "zero2-full", "zero3-full", "zero3-lora")
+POISONED = ("ddp-lora", "zero2-bf16", "zero2-lora", "zero3-bf16-qlora", "zero3_offload-lora")
+# Three does not divide these tensors, so their shards are padded.
+ON_THREE = ("ddp-qlora", "zero2-full", "zero3-qlora", "zero3-full", "zero3_offload-lora")
+PAIRS = ("ddp-lora", "zero3-qlora", "zero3-full", "zero3-tokens-tied", "zero3-unpacked")
+FOR_PAIRS = {"train.max_steps": 3, "train.schedule": "constant", "train.weight_decay": 0, "data.system": SYSTEM}
+UNREHEARSED = {"guards.skip": "rehearsal"}
 
 
 def alone(name):
@@ -70,68 +93,126 @@ def alone(name):
     return settings(kind) | UNEVEN | overrides | {"strategy": "single"}
 
 
+def sharded(name):
+    return alone(name) | CASES[name][1]
+
+
 def tolerance(name):
     inexact = {"bf16": 0.03, "fp16": 0.005, "8bit-adam": 0.02, "router-loss": 0.01}
     return next((rel for part, rel in inexact.items() if part in name), 1e-4)
 
 
-def launch(job, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    envs = [environment(job, Topology(port=port, rank=rank, ranks=2, local_rank=rank)) for rank in (0, 1)]
-    with (folder / "log").open("w") as log:
-        command = [sys.executable, "-m", "tests.train.engines.ranks", folder]
-        ranks = [subprocess.Popen(command, env=env, cwd=ROOT, stdout=log, stderr=log) for env in envs]
-        for rank in ranks:
-            rank.wait()
+class Launch:
+    """Collects cases, runs them all in one process group, and is then called for a case's result."""
+
+    def __init__(self, folder, ranks):
+        self.folder, self.ranks, self.cases = folder, ranks, {}
+
+    def add(self, label, overrides, recipe=None, **case):
+        (self.folder / label).mkdir()
+        self.job = job_for(
+            overrides if recipe else overrides | {"launch.processes": self.ranks}, self.folder / label, recipe
+        )
+        self.cases[label] = {"job": self.job.model_dump_json(), **case}
+
+    def run(self):
+        (self.folder / "cases.json").write_text(json.dumps(self.cases))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        places = [Topology(port=port, rank=rank, ranks=self.ranks, local_rank=rank) for rank in range(self.ranks)]
+        with (self.folder / "log").open("w") as log:
+            command = [sys.executable, "-m", "tests.train.engines.ranks", self.folder]
+            options = {"cwd": ROOT, "stdout": log, "stderr": log}
+            for process in [subprocess.Popen(command, env=environment(self.job, place), **options) for place in places]:
+                process.wait()
+        return self
+
+    def __call__(self, label, rank=0):
+        path = self.folder / f"{label}.{rank}.json"
+        assert path.exists(), f"the group ended before this case:\n{(self.folder / 'log').read_text()[-4000:]}"
+        plan = json.loads(self.cases[label]["job"])["plan"]
+        return json.loads(path.read_text()) | {"folder": self.folder, "plan": plan}
 
 
 @pytest.fixture(scope="module")
 def group(tmp_path_factory):
     from finetune.train.save_state import save_checkpoint
 
-    folder, cases = tmp_path_factory.mktemp("ranks"), {}
+    launch = Launch(tmp_path_factory.mktemp("ranks"), 2)
     context, engine = engine_for(alone("ddp-lora"))
     curve(context, engine, 2)
-    save_checkpoint(engine, folder / "None.checkpoint", optimizer_layout("adamw", context.plan))
-
-    def add(label, name, changes=(), **case):
-        (folder / label).mkdir()
-        job = job_for(alone(name) | CASES[name][1] | {"launch.processes": 2} | dict(changes), folder / label)
-        cases[label] = {"job": job.model_dump_json(), **case}
-        return job
-
+    save_checkpoint(engine, launch.folder / "None.checkpoint", optimizer_layout("adamw", context.plan))
+    saved = {source for source, _ in RESUMES}
     for name in CASES:
-        job = add(name, name, save=str(folder / f"{name}.checkpoint"), memory=name.endswith(("-full", "3-lora")))
+        save = {"save": str(launch.folder / f"{name}.checkpoint")} if name in saved else {}
+        launch.add(name, sharded(name), finish=True, memory=name in SHARDED_STATE, poison=name in POISONED, **save)
     for name in DEEP:
-        deep = {"model.name": str(tiny(CASES[name][0], num_hidden_layers=LAYERS)), "guards.skip": "rehearsal"}
-        add(f"deep-{name}", name, deep | {"train.max_steps": 1}, memory=True)
+        deep = {"model.name": str(tiny(CASES[name][0], num_hidden_layers=LAYERS)), "train.max_steps": 1}
+        launch.add(f"deep-{name}", sharded(name) | deep | UNREHEARSED, memory=True)
     for source, target in RESUMES:
         if target:
-            add(f"{source}-to-{target}", target, resume=str(folder / f"{source}.checkpoint"))
-    for name in ("ddp-lora", "zero2-bf16", "zero2-lora", "zero3-bf16-qlora", "zero3_offload-lora"):
-        add(f"poisoned-{name}", name, poison=True)
-    (folder / "cases.json").write_text(json.dumps(cases))
-    launch(job, folder)
+            checkpoint = str(launch.folder / f"{source}.checkpoint")
+            launch.add(f"{source}-to-{target}", sharded(target) | UNREHEARSED, resume=checkpoint)
+    for name in PAIRS:
+        launch.add(f"pairs-{name}", sharded(name) | FOR_PAIRS, pairs=True)
+    for recipe in FOUNDING_ON_SEVERAL:
+        launch.add(recipe, MINIATURE, recipe, whole=True)
+    return launch.run()
 
-    def result(label, rank=0):
-        path = folder / f"{label}.{rank}.json"
-        assert path.exists(), f"the group ended before this case:\n{(folder / 'log').read_text()[-4000:]}"
-        found = json.loads(path.read_text())
-        return found | {"folder": folder, "plan": json.loads(cases[label]["job"])["plan"]}
 
-    return result
+@pytest.fixture(scope="module")
+def three(tmp_path_factory, group):
+    launch = Launch(tmp_path_factory.mktemp("three"), 3)
+    for name in ON_THREE:
+        launch.add(name, sharded(name) | UNREHEARSED)
+    launch.add("resumed", sharded("zero3-full") | UNREHEARSED, resume=str(group.folder / "zero2-full.checkpoint"))
+    launch.add("pairs", sharded("zero3-full") | FOR_PAIRS, pairs=True)
+    return launch.run()
+
+
+@pytest.mark.parametrize("name", ON_THREE)
+def test_three_ranks_equal_one(three, name):
+    assert three(name)["world_size"] == 3 and three(name, rank=2)["curve"] == three(name)["curve"]
+    assert_same_curve(three(name)["curve"], curve(*engine_for(alone(name) | UNREHEARSED)))
+
+
+def test_two_ranks_checkpoint_resumes_on_three(group, three):
+    assert_same_curve(three("resumed")["curve"], group("zero2-full")["curve"][2:])
+
+
+@pytest.mark.parametrize(("name", "ranks"), [*((name, 2) for name in PAIRS), ("zero3-full", 3)])
+def test_another_objective_learns_what_it_does_in_plain_transformers(group, three, name, ranks):
+    context, engine = engine_for(alone(name) | FOR_PAIRS | UNREHEARSED)
+    model, parameters = plain_twin(context, engine)
+    optimizer, order = torch.optim.AdamW(parameters.values(), 1e-3, weight_decay=0), Order(context.examples, 5, 0)
+    expected = []
+    for step in (1, 2, 3):
+        loss, _ = plain_pairs(model, order.step(step))
+        expected.append((loss, torch.nn.utils.clip_grad_norm_(parameters.values(), 1).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_curve((group(f"pairs-{name}") if ranks == 2 else three("pairs"))["curve"], expected)
+
+
+@pytest.mark.parametrize("recipe", FOUNDING_ON_SEVERAL)
+def test_a_recipe_for_several_gpus_trains_in_miniature(group, recipe):
+    found = group(recipe)
+    assert (found["plan"]["strategy"], found["plan"]["precision"]["compute"]) == FOUNDING_ON_SEVERAL[recipe]
+    run = RunFolder(found["folder"] / recipe)
+    assert (len(steps_of(run.metrics())), found["warnings"]) == (2, []) and weight_files(run.model)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_equal_one(group, name):
     from finetune.train.finish import finish
 
-    found, (context, engine) = group(name), engine_for(alone(name))
+    found, (context, engine) = group(name), engine_for(alone(name) | UNREHEARSED)
     assert (found["world_size"], found["fell_back"]) == (2, False)
     assert_same_curve(found["curve"], curve(context, engine), tolerance(name))
     assert group(name, rank=1)["curve"] == found["curve"]
-    assert found["eval_loss"] == pytest.approx(engine.evaluate(iter([list(context.examples)[:3]])), rel=tolerance(name))
+    assert found["eval_loss"] == pytest.approx(
+        loss_on(engine, context.objective, [list(context.examples)[:3]]), rel=tolerance(name)
+    )
     finish(context, engine)
     saved, expected = (
         load_file(weight_files(model)[0]) for model in (found["folder"] / name / "model", context.folder.model)
@@ -168,7 +249,7 @@ def test_an_unquantized_model_loads_straight_into_shards(group, name):
     assert group(name)["loaded"] == group(name, rank=1)["loaded"] == 0
 
 
-@pytest.mark.parametrize("name", ["ddp-full", "zero2-full", "zero3-full", "zero3-lora"])
+@pytest.mark.parametrize("name", SHARDED_STATE)
 def test_the_plan_predicts_sharded_state(group, name):
     found, planned = group(name)["memory"], group(name)["plan"]["memory"]
     own_master = found["held"] * (name == "ddp-full")  # in fp32 the weights are their own masters
@@ -176,8 +257,8 @@ def test_the_plan_predicts_sharded_state(group, name):
     assert found["optimizer"] - own_master == pytest.approx(planned["optimizer_gib"] * 2**30, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["ddp-lora", "zero2-bf16", "zero2-lora", "zero3-bf16-qlora", "zero3_offload-lora"])
+@pytest.mark.parametrize("name", POISONED)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_nan_on_one_rank_is_applied_on_none(group, name, rank):
-    found = group(f"poisoned-{name}", rank)
+    found = group(name, rank)
     assert (found["poisoned_step_applied"], found["poison_moved_weights"], found["recovered"]) == (False, False, True)

@@ -1,0 +1,174 @@
+"""The targets' log-probabilities from hidden states, a chunk of tokens at a time, so that full logits never exist."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_PROBE = (2.0**-10, -0.5, 3.0, -20.0, 150.0, 2.0**30)
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output: `cap * tanh(scale * x / cap)`, or just the scale."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+class HeadKernels(NamedTuple):
+    """The forms, from the registry, of a chunk's two steps."""
+
+    logits: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    softmax: Callable[[Tensor, Tensor, LogitTransform, bool], Tensor]
+
+
+def probe_logits(vocabulary: int, device: torch.device) -> Tensor:
+    return torch.tensor(_PROBE, device=device).repeat(vocabulary // len(_PROBE) + 1)[:vocabulary].view(1, 1, -1)
+
+
+def fit_transform(probe: Tensor, answer: Tensor) -> LogitTransform | None:
+    """From what the model made of `probe_logits`; None if it is neither a scale nor a cap."""
+    if answer.shape != probe.shape:
+        return None
+    small, *_, huge = answer.flatten()[: len(_PROBE)].tolist()
+    scale = float(f"{small / _PROBE[0]:.6g}")
+    transform = LogitTransform(scale, huge if huge < scale * _PROBE[-1] / 2 else None)
+    return transform if torch.allclose(transform(probe), answer.float(), rtol=1e-4) else None
+
+
+def plain(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """From whole logits [tokens, vocabulary]: each target's log-probability, and their sum."""
+    log_probs = logits.float().log_softmax(-1)
+    return log_probs.gather(1, targets[:, None])[:, 0], -functional.nll_loss(log_probs, targets, reduction="sum")
+
+
+class ChunkedHead:
+    """One pass through the head: `total` inside the head module's own call, and then `per_token`.
+
+    The gradient of each token's log-probability is taken in the forward pass, while its logits are at hand, and only
+    scaled in the backward pass. The head's own gradient is a sum over tokens, so that works for it only if the loss
+    weighs them equally. Otherwise it is made again, from recomputed logits.
+    """
+
+    def __init__(self, targets: Tensor, transform: LogitTransform, chunk_tokens: int, kernels: HeadKernels) -> None:
+        self.targets, self.transform, self.chunk_tokens, self.kernels = targets, transform, chunk_tokens, kernels
+        self.differentiate = torch.is_grad_enabled()
+        self.log_probs: list[Tensor] = []
+        """[chunk tokens] for each chunk."""
+        self.grad_tokens: Tensor | None = None
+        """[tokens], once the backward pass has come through `per_token`."""
+
+    def total(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """From `hidden` [tokens, width] and `weight` [vocabulary, width], the sum of the log-probabilities."""
+        return _Total.apply(hidden, weight, bias, self)  # type: ignore[no-any-return, no-untyped-call]
+
+    def per_token(self, total: Tensor) -> Tensor:
+        """[tokens]. Its gradient goes back by way of `total`, so ZeRO-3 sees one output, whichever a loss uses."""
+        return _PerToken.apply(total, self)  # type: ignore[no-any-return, no-untyped-call]
+
+    def chunks(self) -> Iterator[slice]:
+        return (slice(start, start + self.chunk_tokens) for start in range(0, len(self.targets), self.chunk_tokens))
+
+    def score(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> tuple[Tensor, Tensor]:
+        """A chunk's log-probabilities, and the gradient of their negative with respect to its logits."""
+        logits = self.kernels.logits(hidden[chunk], weight, bias)  # [chunk tokens, vocabulary]
+        log_probs = self.kernels.softmax(logits, self.targets[chunk, None], self.transform, self.differentiate)
+        return log_probs[:, 0], logits  # the softmax has overwritten them
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: ChunkedHead) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight, grad_bias = (_accumulator(each) if head.differentiate else None for each in (weight, bias))
+        for chunk in head.chunks():
+            log_probs, grad_logits = head.score(hidden, weight, bias, chunk)
+            head.log_probs.append(log_probs)
+            total += log_probs.sum()
+            if head.differentiate:
+                torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            _accumulate(grad_weight, grad_bias, grad_logits, hidden[chunk])
+            del grad_logits  # before the next chunk's are made
+        head_trains = grad_weight is not None or grad_bias is not None
+        # Not `save_for_backward`, so that the backward pass can let go of them before it allocates.
+        ctx.head, ctx.gradients = head, (grad_hidden, grad_weight, grad_bias)
+        ctx.inputs = (hidden, weight, bias) if head_trains else None
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        head, (grad_hidden, grad_weight, grad_bias), inputs = ctx.head, ctx.gradients, ctx.inputs
+        ctx.gradients = ctx.inputs = None
+        # The stored gradients are those of the negative log-probabilities, and leave out the logits' scale.
+        scale = -head.transform.scale
+        token_factors = head_factor = grad_total * scale
+        if head.grad_tokens is not None:
+            token_factors = (grad_total + head.grad_tokens[:, None]) * scale  # [tokens, 1]
+            if inputs and len(token_factors):
+                head_factor = _weigh_again(head, inputs, token_factors, grad_weight, grad_bias)
+        del inputs
+
+        def scaled(gradient: Tensor | None, factor: Tensor) -> Tensor | None:
+            """In fp32: the factor holds the loss scale, which fp16 may be unable to represent."""
+            return None if gradient is None else gradient.float().mul_(factor).to(grad_hidden.dtype)
+
+        return (
+            scaled(grad_hidden, token_factors),
+            scaled(grad_weight, head_factor),
+            scaled(grad_bias, head_factor),
+            None,
+        )
+
+
+class _PerToken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, head: ChunkedHead) -> Tensor:
+        ctx.head = head
+        return torch.cat(head.log_probs) if head.log_probs else total.new_zeros(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad_tokens: Tensor) -> tuple[Tensor, None]:
+        ctx.head.grad_tokens = grad_tokens
+        return grad_tokens.new_zeros(()), None
+
+
+def _weigh_again(
+    head: ChunkedHead,
+    inputs: tuple[Tensor, Tensor, Tensor | None],
+    token_factors: Tensor,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+) -> Tensor:
+    """Refills the head's gradients with a weighted sum over tokens, and returns the factor that they still lack."""
+    largest = token_factors.abs().max().clamp(min=1e-30)  # taken out, to keep the products within fp16's range
+    for gradient in (grad_weight, grad_bias):
+        if gradient is not None:
+            gradient.zero_()
+    for chunk in head.chunks():
+        _, grad_logits = head.score(*inputs, chunk)
+        grad_logits.mul_((token_factors[chunk] / largest).to(grad_logits.dtype))
+        _accumulate(grad_weight, grad_bias, grad_logits, inputs[0][chunk])
+        del grad_logits
+    return largest
+
+
+def _accumulator(parameter: Tensor | None) -> Tensor | None:
+    if parameter is None or not parameter.requires_grad:
+        return None
+    return torch.zeros_like(parameter, dtype=torch.float32)
+
+
+def _accumulate(grad_weight: Tensor | None, grad_bias: Tensor | None, grad_logits: Tensor, hidden: Tensor) -> None:
+    if grad_weight is not None:
+        grad_weight += grad_logits.T @ hidden
+    if grad_bias is not None:
+        grad_bias += grad_logits.sum(0, dtype=torch.float32)

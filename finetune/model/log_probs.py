@@ -1,0 +1,45 @@
+"""What a forward pass yields, and what a loss function makes of it. Objectives and engines meet only here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from finetune.data.examples import Row
+
+R = TypeVar("R", bound=Row)
+
+
+@dataclass(frozen=True)
+class LogProbs(Generic[R]):
+    """The model's log-probability of each supervised token of some whole rows, in fp32."""
+
+    rows: Sequence[R]
+    tokens: Tensor
+    """[supervised tokens]: row by row, and within a row sequence by sequence."""
+    total: Tensor
+    """Their sum. If a loss needs nothing else, a head that is being trained need not compute its logits twice."""
+
+    def by_row(self) -> Iterator[tuple[R, list[Tensor]]]:
+        """Each row, with a tensor of [supervised tokens] for each of its sequences."""
+        counts = [sequence.supervised_tokens for row in self.rows for sequence in row.sequences]
+        by_sequence = iter(self.tokens.split(counts))
+        for row in self.rows:
+            yield row, [next(by_sequence) for _ in row.sequences]
+
+
+class Loss(NamedTuple):
+    """Sums over the rows of one pass. The engine adds up the passes of all ranks, and then divides."""
+
+    value: Tensor
+    metrics: Mapping[str, Tensor] = {}
+
+
+LossFunction = Callable[[LogProbs[Any]], Loss]
+
+
+def negative_log_likelihood(log_probs: LogProbs[Any]) -> Loss:
+    return Loss(-log_probs.total)

@@ -1,0 +1,170 @@
+"""The memory that one pass takes: what its layers keep for the backward pass, and what is in flight at each peak.
+
+Every size is in bytes, on one device. A flag in a product stands for 1 or 0.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from finetune.plan.schema import Execution
+from finetune.plan.sizes import FP32_BYTES, Sizes
+
+# Attention copies a shared prefix's keys and values for each example. The copies are kept up to this share of a pack,
+# and otherwise made again, for about this many keys at a time.
+KEPT_PREFIX_SHARE = 1 / 16
+KEYS_PER_CALL = 8192
+
+
+class Moment(NamedTuple):
+    """What is alive at one point of a pass."""
+
+    activations: float
+    loss: float
+    """Logits, and the head's gradients."""
+
+
+class ActivationModel(Sizes):
+    def peak(self, execution: Execution, tokens: int) -> Moment:
+        """The highest of the four points at which a pass can peak."""
+        moments = (self._at_head, self._in_mlp_backward, self._in_attention_backward, self._at_embedding)
+        return max((moment(execution, tokens) for moment in moments), key=sum)
+
+    def _at_head(self, execution: Execution, tokens: int) -> Moment:
+        states = tokens * self.hidden_bytes
+        scored_at_once = min(execution.head_rows, tokens) if "head" in execution.kernels else tokens
+        fp32_copy = 0 if "softmax" in execution.kernels else FP32_BYTES
+        logits = scored_at_once * self.facts.vocabulary * (self.compute_bytes + fp32_copy)
+        head_gradient = self._head_trains * self.facts.embedding * (FP32_BYTES + self.compute_bytes)
+        around_last_norm = 2 * states
+        head_input_and_gradient = 2 * states
+        return Moment(
+            self._kept(execution, tokens) + around_last_norm, head_input_and_gradient + logits + head_gradient
+        )
+
+    def _in_mlp_backward(self, execution: Execution, tokens: int) -> Moment:
+        """Of the last layer, whose backward pass comes first."""
+        facts, states = self.facts, tokens * self.hidden_bytes
+        mlp_tokens = min(execution.mlp_slice or tokens, tokens)
+        rebuilt = 0.0
+        if execution.recompute == facts.layers:
+            other_slices = (tokens - mlp_tokens) * self._mlp_kept(execution)
+            input_already_counted = 0 if execution.offload_activations else states
+            rebuilt = self._layer(execution, tokens) + self._dequantized_experts - other_slices - input_already_counted
+        state_gradients = (4 if mlp_tokens < tokens else 2) * states  # slices are joined in a copy
+        in_flight = mlp_tokens * self._mlp_in_flight(execution) + state_gradients
+        dense_weights = facts.largest_linear * (self.is_quantized + self.config.lora.dora)
+        weight_gradient = facts.largest_in_block * self.is_full
+        weights = (dense_weights + weight_gradient) * self.compute_bytes
+        return Moment(self._kept(execution, tokens) + rebuilt + in_flight + weights, self._tied_gradient)
+
+    def _in_attention_backward(self, execution: Execution, tokens: int) -> Moment:
+        queries, keys = self._query_width, self._key_width
+        # A flash kernel holds the output's gradient, an fp32 one for the queries, and three for each head.
+        gradients = self.compute_bytes * (6 * queries + 2 * keys)
+        last_layer = tokens * (self._attention_kept(execution) + gradients) - tokens * self.hidden_bytes
+        if self._copies_prefix(execution):  # one call's keys and values, and their gradients
+            longest, is_sdpa = self.workload.longest, execution.attention == "sdpa"
+            per_call = longest if is_sdpa else max(KEYS_PER_CALL, longest)
+            copied_tokens = min(per_call, self.examples_per_rank * longest)
+            last_layer += copied_tokens * self.compute_bytes * (4 * keys + (4 if is_sdpa else 2) * queries)
+        last_is_stored = execution.recompute < self.facts.layers
+        other_layers = self._kept(execution, tokens) - last_is_stored * self._layer(execution, tokens)
+        return Moment(other_layers + last_layer, self._tied_gradient)
+
+    def _at_embedding(self, _execution: Execution, tokens: int) -> Moment:
+        tables = self._head_trains * (1 + self.facts.tied)  # its gradient, and the sum with the head's
+        gradients = tables * self.facts.embedding * self.compute_bytes
+        return Moment(tokens * self.hidden_bytes + gradients, self._tied_gradient)
+
+    # What is kept for the backward pass.
+
+    def _kept(self, execution: Execution, tokens: int) -> float:
+        """By all layers. A recomputed one keeps only its input, and not even that if it is offloaded."""
+        inputs = 0 if execution.offload_activations else execution.recompute * tokens * self.hidden_bytes
+        stored_layers = self.facts.layers - execution.recompute
+        return inputs + stored_layers * (self._layer(execution, tokens) + self._dequantized_experts)
+
+    def _layer(self, execution: Execution, tokens: int) -> float:
+        """By one layer that is not recomputed."""
+        size = tokens * (self._attention_kept(execution) + self._mlp_kept(execution))
+        if execution.attention == "model" and self.facts.own_attention == "eager":
+            size += self.facts.heads * tokens**2 * (FP32_BYTES + 2 * self.compute_bytes)  # the scores
+        return size
+
+    def _attention_kept(self, execution: Execution) -> float:
+        """For each token, by one layer outside its MLP."""
+        queries = self._query_width
+        is_sdpa = execution.attention == "sdpa"
+        keys = queries if is_sdpa else self._key_width  # SDPA is given keys and values for every head
+        outputs = 2 * queries if is_sdpa else queries  # and keeps its outputs apart as well as joined
+        prefix_copies = self._copies_prefix(execution) * KEPT_PREFIX_SHARE * 2 * keys
+        return self._norms_and_lora_kept + self.compute_bytes * (queries + 2 * keys + outputs + prefix_copies)
+
+    @cached_property
+    def _norms_and_lora_kept(self) -> float:
+        """For each token, by one layer."""
+        facts, lora, targets = self.facts, self.config.lora, self.lora_targets
+        norm_bytes = self.compute_bytes if facts.lean_norms else FP32_BYTES + self.compute_bytes * self.is_full
+        trains_on_hidden = self.is_full or any(target.inputs == facts.hidden for target in targets)
+        normed_inputs = 2 * facts.hidden * trains_on_hidden  # of attention and of the MLP
+        low_rank = lora.r * sum(target.count for target in targets) / facts.layers
+        # DoRA and dropout run outside the fused node, and keep tensors of their layer's size.
+        unfused_copies = lora.dora + 1.5 * (lora.dropout > 0)
+        mean_widths = sum(target.count * (target.inputs + target.outputs) / 2 for target in targets) / facts.layers
+        values = normed_inputs + low_rank + unfused_copies * mean_widths
+        return sum(facts.norm_widths) * norm_bytes + values * self.compute_bytes
+
+    def _mlp_kept(self, execution: Execution) -> float:
+        """For each token, by one MLP."""
+        if "gated_mlp" in execution.kernels:
+            return 2 * self.facts.mlp_width * self.compute_bytes  # gate and up
+        return self._plain_mlp_kept
+
+    @cached_property
+    def _plain_mlp_kept(self) -> float:
+        facts = self.facts
+        adapts_down = not facts.experts and any(target.inputs == facts.mlp_width for target in self.lora_targets)
+        keeps_product = self.is_full or adapts_down
+        tensors = facts.activation_tensors + 2 * facts.gated + keeps_product
+        routed = facts.experts_per_token * facts.hidden * (1 + self.is_full)
+        return self.compute_bytes * (tensors * self._active_mlp_width + routed)
+
+    def _mlp_in_flight(self, execution: Execution) -> float:
+        """For each token: the gradients of its backward pass, less the kept product, which is freed first."""
+        if "gated_mlp" in execution.kernels:
+            return self.facts.mlp_width * self.compute_bytes
+        return self.compute_bytes * self._active_mlp_width * (2 if self.facts.gated else 1)
+
+    @property
+    def _dequantized_experts(self) -> float:
+        """Of one layer."""
+        return self.is_quantized * self.facts.fused_experts / self.facts.layers * self.compute_bytes
+
+    @property
+    def _tied_gradient(self) -> float:
+        """The head's gradient of a tied table waits for the embedding's."""
+        return (self._head_trains and self.facts.tied) * self.facts.embedding * self.compute_bytes
+
+    # Shapes.
+
+    def _copies_prefix(self, execution: Execution) -> bool:
+        return execution.share_prefix and self.examples_per_rank > 1 and execution.attention not in ("tiled", "model")
+
+    @property
+    def _head_trains(self) -> bool:
+        return self.is_full or self.workload.trained_tokens > 0
+
+    @property
+    def _query_width(self) -> int:
+        return self.facts.heads * self.facts.head_dim
+
+    @property
+    def _key_width(self) -> int:
+        return self.facts.kv_heads * self.facts.head_dim
+
+    @property
+    def _active_mlp_width(self) -> int:
+        """Over the experts that one token goes to."""
+        return self.facts.mlp_width * max(self.facts.experts_per_token, 1)

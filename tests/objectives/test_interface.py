@@ -1,0 +1,55 @@
+"""An objective that the product does not know trains as it would in plain transformers, from its own file alone."""
+
+import pytest
+
+from finetune.train.loop import Loop
+from finetune.train.stages import ready_engine
+from tests.objectives.weighted_pairs import WeightedPairs
+from tests.reference import assert_same_gradients, gradients, plain_pairs, plain_twin
+from tests.support import SYSTEM, context_for, curve, job_for, settings
+
+
+def ready(overrides):
+    context = context_for(job_for(overrides | {"data.system": SYSTEM, "train.max_grad_norm": 0, "train.lr": 1e-2}))
+    context.objective = WeightedPairs()
+    return context, ready_engine(context)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "depth"),
+    [
+        ("llama", {"method": "qlora", "train.kernels": "fused", "train.recompute": "all"}, 3),
+        ("mistral", {"method": "full", "train.pack_tokens": 150}, 3),  # a sliding window
+        ("phi", {"method": "full", "train.share_prefix": False}, 1),  # a head with a bias
+        ("granite", {"method": "full", "train.kernels": "fused"}, 3),  # scaled logits
+        ("gemma2", {"method": "full"}, 1),  # capped logits, and attention that cannot be packed
+    ],
+)
+def test_its_loss_metrics_and_gradients_are_those_of_plain_transformers(kind, overrides, depth):
+    context, engine = ready(settings(kind) | overrides)
+    curve(context, engine, 2)  # so that LoRA's B is no longer zero
+    assert engine.network.execution == context.plan.execution
+    engine.network.configure(engine.network.execution.replace(head_rows=7))
+    examples = list(context.examples)[:6]
+    packs = engine.own_packs([context.objective.row(example) for example in examples])
+    assert max(len(segment.path) for pack in packs for segment in pack.segments) == depth
+
+    model, parameters = plain_twin(context, engine)
+    loss, margin = plain_pairs(model, examples)
+    result, found = gradients(context, engine, examples)
+    assert (result.loss, result.metrics["margin"]) == pytest.approx((loss, margin), rel=1e-4)
+    assert_same_gradients(found, {name: parameter.grad for name, parameter in parameters.items()})
+
+
+@pytest.mark.slow
+def test_in_fp16_a_trained_head_follows_fp32():
+    fp16, fp32 = (curve(*ready(settings(method="full", precision=name)), 1)[0] for name in ("fp16", "fp32"))
+    assert fp16 == pytest.approx(fp32, rel=0.005)
+
+
+def test_its_metrics_are_logged_with_each_step():
+    context, engine = ready(settings(train__max_steps=2, data__eval_fraction=0.2))
+    lines = []
+    Loop(context, engine, lines.append).run()
+    assert [line["step"] for line in lines if "margin" in line] == [1, 2]
+    assert [line["step"] for line in lines if "eval_loss" in line] == [0, 2]

@@ -1,0 +1,67 @@
+"""What plain transformers and peft compute, one sequence at a time, to hold our results against."""
+
+import torch
+
+from finetune.model.adapters import make_trainable
+from finetune.model.weights.load import add_tokens, load_base
+from finetune.train.steps import train_on
+from tests.objectives.weighted_pairs import WeightedPairs
+
+
+def plain_twin(context, engine):
+    """A model of stock layers with eager attention, holding the engine's weights; and its trainable parameters."""
+    job, plan = context.job, context.plan
+    facts = plan.facts.replace(own_attention="eager")
+    model, _ = load_base(job.files.folder, facts, plan.precision, torch.device("cpu"))
+    add_tokens(model, job.vocabulary)
+    model = make_trainable(model, job.config, plan.facts, plan.precision, list(job.vocabulary.trained_ids)).eval()
+    for module in model.modules():
+        module.training = type(module).__name__ == "Linear8bitLt"  # in eval mode it quantizes activations too
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for name, master in engine.masters():
+        parameters[name].data.copy_(master)
+    return model, parameters
+
+
+def own_loss(model, example):
+    """The model's mean over the supervised tokens."""
+    ids, labels = torch.tensor(example.ids)[None].long(), torch.tensor(example.labels)[None].long()
+    return model(input_ids=ids, labels=labels, use_cache=False).loss
+
+
+def plain_sft(model, examples):
+    """A step's loss. Its gradients are left in the model."""
+    supervised = sum(example.supervised_tokens for example in examples)
+    loss = sum(own_loss(model, example) * example.supervised_tokens for example in examples) / supervised
+    loss.backward()
+    return loss.item()
+
+
+def plain_pairs(model, examples):
+    """The same for `WeightedPairs`, and its margin."""
+    rows = list(map(WeightedPairs().row, examples))
+    weights = torch.tensor([row.weight for row in rows])
+    means = torch.stack([torch.stack([own_loss(model, each) for each in row.sequences]) for row in rows])
+    counts = torch.tensor([[each.supervised_tokens for each in row.sequences] for row in rows])
+    margins = means[:, 1] - means[:, 0]
+    loss = (-(weights * margins.sigmoid().log()).sum() + 0.01 * (means * counts).sum()) / weights.sum()
+    loss.backward()
+    return loss.item(), ((weights * margins).sum() / weights.sum()).item()
+
+
+def gradients(context, engine, examples):
+    """A step's result, and its gradients by name as the optimizer meets them."""
+    seen = {}
+    hook = engine.optimizer.register_step_pre_hook(
+        lambda *_: seen.update({name: master.grad.clone() for name, master in engine.masters()})
+    )
+    result = train_on(engine, context.objective, examples, 0.0)
+    hook.remove()
+    return result, seen
+
+
+def assert_same_gradients(found, expected, rel=1e-4):
+    assert found.keys() == expected.keys()
+    largest = max(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= rel * max(gradient.norm(), largest / 100), name

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from finetune.findings import Finding
+from finetune.run import events
+from finetune.run.mailbox import Mailbox
+
+
+def test_events_arrive_typed_whole_and_once():
+    rank, parent = Mailbox(Path(), "rank-1"), Mailbox(Path())
+    sent = [
+        events.Warned(Finding("dtypes", "What.", "two\nlines", "Fix.", False), sender="rank-1"),
+        events.Metrics({"step": 1, "loss": None, "lr": 0.5}, sender="rank-1"),
+        events.Crashed("OSError", "a file name that is not UTF-8: \udcff", sender="rank-1"),
+    ]
+    for event in sent:
+        rank.post(event)
+    with Path("rank-1.events").open("a") as file:
+        file.write('[0, "Noted", {"sender": "rank-1", ')
+    assert parent.collect() == sent and parent.collect() == []
+    with Path("rank-1.events").open("a") as file:
+        file.write('"text": "late"}]\n')
+    assert parent.collect() == [events.Noted("late", sender="rank-1")]
