@@ -1,12 +1,16 @@
 """An objective that the product does not know trains as it would in plain transformers, from its own file alone."""
 
+import re
+from statistics import mean
+
 import pytest
 
 from finetune.train.loop import Loop
 from finetune.train.stages import ready_engine
+from finetune.train.steps import train_on
 from tests.objectives.weighted_pairs import WeightedPairs
-from tests.reference import assert_same_gradients, gradients, plain_pairs, plain_twin
-from tests.support import SYSTEM, context_for, curve, job_for, settings
+from tests.reference import assert_same_gradients, gradients, own_loss, plain_pairs, plain_twin
+from tests.support import ROOT, SYSTEM, context_for, curve, engine_for, job_for, settings
 
 
 def ready(overrides):
@@ -53,3 +57,13 @@ def test_its_metrics_are_logged_with_each_step():
     Loop(context, engine, lines.append).run()
     assert [line["step"] for line in lines if "margin" in line] == [1, 2]
     assert [line["step"] for line in lines if "eval_loss" in line] == [0, 2]
+
+
+def test_the_manuals_objective_trains():
+    names = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())[1], names)
+    context, engine = engine_for(settings(guards__skip="rehearsal"))
+    examples, (model, _) = list(context.examples), plain_twin(context, engine)
+    result = train_on(engine, names["PerExample"](), examples, 0.0)
+    assert result.loss == pytest.approx(mean(own_loss(model, example).item() for example in examples), rel=1e-4)
+    assert result.metrics["answer_tokens"] == pytest.approx(mean(example.supervised_tokens for example in examples))
