@@ -55,6 +55,8 @@ def _from_flags(arguments: Namespace) -> dict[str, Any]:
 def _print_config(arguments: Namespace) -> int:
     from finetune.config.compose import compose
 
+    if getattr(arguments, "multirun", False):
+        raise ConfigError("--cfg prints one job, and -m makes several.", "Leave out -m, and give one value a key.")
     config = compose(None, _overrides(arguments))
     for note in config.notes:
         print(f"Note: {printable(note)}", file=sys.stderr)

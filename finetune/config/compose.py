@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from finetune.config import interpolation, recipes
-from finetune.config.keys import SEARCH_PATH, keys_under, nest, sections
+from finetune.config.keys import SEARCH_PATH, all_keys, keys_under, nest, sections
 from finetune.config.layers import Layer, layers_of
 from finetune.config.schema import Card, Config, WeightedSource, parse_hardware
 from finetune.errors import ConfigError, nearest, suggest
@@ -35,8 +35,8 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
     if str(given.pop("format", None) or 1) != "1":
         raise ConfigError("format describes a recipe file, and is no override.", "Write `format: 2` in the recipe.")
 
-    layers = layers_of(str(recipe) if recipe else None, given, search)
-    layers = [*_after_deletions(layers[:-1], deletions), layers[-1]]
+    layers = layers_of(str(recipe) if recipe else None, given, deletions, search)
+    _delete(layers[:-1], deletions, search)
     _drop_superseded(layers)
     try:
         config = Config.model_validate(nest(interpolation.resolve(layers)))
@@ -61,17 +61,25 @@ def _split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict
     return given, deletions
 
 
-def _after_deletions(layers: list[Layer], deletions: dict[str, Any]) -> list[Layer]:
-    """`~key` and `~section` go back to the defaults, and `~group` takes that group's entry out."""
+def _delete(layers: list[Layer], deletions: dict[str, Any], search: recipes.SearchPath) -> None:
+    """`~key` and `~section` go back to the defaults. `layers_of` has already taken out a group's choice."""
     for name, expected in deletions.items():
-        chosen = [layer for layer in layers if layer.group == name]
-        layers = [layer for layer in layers if layer.group != name]
-        keys = [] if name == "recipe" or (chosen and name not in sections()) else keys_under(name)
-        found = [layer.path.stem for layer in chosen if layer.path]
-        found += [layer.values.pop(key) for layer in layers for key in keys if key in layer.values]
-        if expected is not None and [str(expected)] != [str(value) for value in found[-1:]]:
+        is_group = name not in all_keys() and search.has_group(name)
+        if name == "recipe" or (is_group and (expected or name not in sections())):
+            continue
+        keys = keys_under(name)
+        found = [layer.values.pop(key) for layer in layers for key in keys if key in layer.values]
+        if expected is not None and not (found and _is_same(found[-1], expected)):
             raise ConfigError(f"~{name}={expected} does not match the recipe's value.", f"Write ~{name} alone.")
-    return layers
+        if name == "model.name":  # its shape and revision describe no other model
+            _delete(layers, dict.fromkeys(_SUPERSEDES[name]), search)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    try:
+        return float(first) == float(second)
+    except (TypeError, ValueError):
+        return str(first) == str(second)
 
 
 def _drop_superseded(layers: list[Layer]) -> None:
@@ -92,8 +100,7 @@ def _lost_to_later_defaults(layers: list[Layer]) -> Iterator[str]:
 
 
 def _sets_otherwise(layer: Layer, key: str, value: Any) -> bool:
-    parts = (item for item in layer.defaults if isinstance(item, Layer))
-    return layer.values.get(key, value) != value or any(_sets_otherwise(part, key, value) for part in parts)
+    return any(part.values.get(key, value) != value for part in layer.family())
 
 
 def _with_own_card(config: Config, search: recipes.SearchPath) -> Config:
@@ -101,6 +108,9 @@ def _with_own_card(config: Config, search: recipes.SearchPath) -> Config:
     _, name = parse_hardware(config.hardware)
     shipped = recipes.SearchPath().entries("hardware").values()
     own = {stem.lower(): path for stem, path in search.entries("hardware").items() if path not in shipped}
+    known = ["auto", "cpu", *own, *config.cards, *(path.stem for path in shipped)]
+    if own and name not in map(str.lower, known):
+        raise ConfigError(f"hardware={config.hardware} names no known card.", suggest(name, known))
     if name not in own:
         return config
     try:
@@ -141,4 +151,6 @@ def _explained(error: ValidationError) -> ConfigError:
     wanted = ", or ".join(re.sub(r"^.*?Input should be |, unable to .*", "", message) for message in messages)
     match = nearest(str(value), re.findall(r"'(\w+)'", wanted))
     hint = f"Did you mean {key}={match}? " if match else ""
+    if "${" in str(value):
+        hint = "An interpolation needs `format: 2` in the very file that holds it. "
     return ConfigError(f"{key}={value} is not valid.", f"{hint}It should be {wanted}.")

@@ -18,7 +18,7 @@ from finetune.errors import ConfigError
 # OmegaConf reads `${` as an interpolation and `???` as a missing value. These noncharacters hide text from it.
 _HIDDEN = str.maketrans("$?", "\ufdd0\ufdd1")
 _SHOWN = str.maketrans("\ufdd0\ufdd1", "$?")
-_LOOKS_INTERPOLATED = re.compile(r"\$\{[\w.]+(:[^}]*)?\}")
+_LOOKS_INTERPOLATED = re.compile(r"\$\{[\w.]+(:[^}]*)?\}|^\?\?\?$")
 
 
 def resolve(layers: Sequence[Layer]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def kept_as_text(layers: Sequence[Layer]) -> Iterator[str]:
     deciding = {key: layer for layer in layers for key in layer.values}
     for key, layer in deciding.items():
         if layer.path and layer.format == 1 and (found := _LOOKS_INTERPOLATED.search(str(layer.values[key]))):
-            yield f"{found[0]} in {key} is kept as text. For an interpolation, put `format: 2` in {layer.path}."
+            yield f"{found[0]} in {key} is kept as text. To have it resolved, put `format: 2` in {layer.path}."
 
 
 def _for_omegaconf(layer: Layer) -> Any:

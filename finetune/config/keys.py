@@ -124,4 +124,6 @@ def _unknown(key: str, origin: str) -> ConfigError:
     same_leaf = [known for known in keys if known.rpartition(".")[2] == leaf]
     match = _KNOWN_ELSEWHERE.get(leaf) or nearest(key, same_leaf) or next(iter(same_leaf), None) or nearest(key, keys)
     hint = f"Did you mean {match}? " if match else ""
+    if "." not in key and key not in _KNOWN_ELSEWHERE and not same_leaf:
+        hint += "A group of your own needs --config-dir. "
     return ConfigError(f"Unknown key {key}{origin}.", f"{hint}docs/configuration.md lists every key.")

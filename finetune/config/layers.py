@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from finetune.config import recipes
 from finetune.config.keys import all_keys, flatten, sections
-from finetune.config.schema import NEWEST_RECIPE_FORMAT
+from finetune.config.schema import NEWEST_RECIPE_FORMAT, parse_hardware
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
 
@@ -24,7 +24,7 @@ _SELF = "_self_"
 _HYDRA = threading.Lock()  # its state is global
 
 
-@dataclass
+@dataclass(eq=False)
 class Layer:
     """The settings of one file, or of the command line."""
 
@@ -33,19 +33,56 @@ class Layer:
     path: Path | None = None
     format: int = 1
     group: str | None = None
-    """Such as `model`, if the file is one of that group's entries."""
+    """Such as `model`, if it is that group's choice, which a later one replaces."""
+    is_placeholder: bool = False
+    """For `GROUP: ???`, a choice that must be replaced."""
     defaults: list[Layer | str] = field(default_factory=lambda: [_SELF])
     """Hydra's defaults list: other layers, and `_self_` where this one's own values go."""
 
+    def family(self) -> list[Layer]:
+        """Itself, and all that it brings in, generation by generation."""
+        layers = [self]
+        for layer in layers:
+            layers += [item for item in layer.defaults if isinstance(item, Layer)]
+        return layers
 
-def layers_of(recipe: str | None, overrides: dict[str, Any], search: recipes.SearchPath) -> list[Layer]:
-    """The overrides come last. Of several entries that are chosen from one group, only the last counts."""
+
+def layers_of(
+    recipe: str | None, overrides: dict[str, Any], deleted: Mapping[str, Any], search: recipes.SearchPath
+) -> list[Layer]:
+    """The overrides come last. A group's choice that is deleted or replaced goes, with all that it brought in."""
     parents = [_recipe(recipe, search, Path(), ())] if recipe else []
-    entries = _chosen_entries(overrides, search, ())
-    command_line = Layer(flatten(overrides, ""), defaults=[*parents, *entries, _SELF])
-    ordered = _in_hydras_order(command_line) if parents or entries else [command_line]
-    chosen = {layer.group: layer for layer in ordered}
-    return [layer for layer in ordered if layer.group is None or chosen[layer.group] is layer]
+    nulls = [key for key, value in overrides.items() if value is None and key not in all_keys()]
+    cleared = [Layer({}, group=key) for key in nulls if search.has_group(key)]
+    entries = [*cleared, *_chosen_entries(overrides, search, ())]
+    command_line = Layer(flatten(overrides, ""))
+    choices = [layer for parent in parents for layer in parent.family()]
+    for group, name in deleted.items():
+        chosen = [layer.path.stem for layer in choices if layer.path and layer.group == group]
+        if name and group not in all_keys() and search.has_group(group) and name not in chosen:
+            raise ConfigError(f"~{group}={name} does not match the recipe's choice.", f"Write ~{group} alone.")
+    # From the last to the first, since the last choice from a group is the one that counts.
+    taken: set[str] = set()
+    kept = _prune(entries, taken, search)
+    taken.update(deleted)
+    command_line.defaults = [*_prune(parents, taken, search), *kept, _SELF]
+    return _in_hydras_order(command_line) if parents or entries else [command_line]
+
+
+def _prune(items: Sequence[Layer | str], taken: set[str], search: recipes.SearchPath) -> list[Layer | str]:
+    """A defaults list without its choices from the groups in `taken`, to which it adds its own."""
+    kept: list[Layer | str] = []
+    for item in reversed(items):
+        if isinstance(item, Layer):
+            if item.group in taken:
+                continue
+            if item.group and item.is_placeholder:
+                fix = f"Add {item.group}=NAME. {suggest('', search.entries(item.group))}"
+                raise ConfigError(f"The recipe leaves {item.group} for you to choose.", fix)
+            item.defaults = _prune(item.defaults, taken, search)
+            taken.update([item.group] if item.group else [])
+        kept.insert(0, item)
+    return kept
 
 
 def _recipe(name: str, search: recipes.SearchPath, beside: Path, chain: tuple[Path, ...]) -> Layer:
@@ -72,16 +109,18 @@ def _read(path: Path, group: str | None, search: recipes.SearchPath, chain: tupl
         listed = [{"recipe": parent}, *listed]
     if listed.count(_SELF) > 1:
         raise ConfigError(f"{path} has _self_ twice in its defaults.", "Keep one.")
-    if group in sections() and not re.search(rb"(?m)^#\s*@package\s+_global_", path.read_bytes()):
-        tree = {group: tree}
+    header = re.search(rb"(?m)^#\s*@package\s+(\w+)", path.read_bytes()) if group else None
+    package = header[1].decode() if header and header[1] != b"_group_" else group
+    if package and package in sections():
+        tree = {package: tree}
 
     defaults: list[Layer | str] = []
     for item in listed if _SELF in listed else [*listed, _SELF]:
         if item == _SELF:  # as on the command line, `model: NAME` goes just before the values beside it
             defaults += [*_chosen_entries(tree, search, chain), _SELF]
-        elif layer := _default(item, group, search, chain):
-            defaults.append(layer)
-    return Layer(flatten(tree, f" in {path}"), path, format_, group, defaults)
+        else:
+            defaults += _default(item, group, search, chain)
+    return Layer(flatten(tree, f" in {path}"), path, format_, group, defaults=defaults)
 
 
 def _chosen_entries(tree: dict[str, Any], search: recipes.SearchPath, chain: tuple[Path, ...]) -> list[Layer]:
@@ -95,34 +134,55 @@ def _chosen_entries(tree: dict[str, Any], search: recipes.SearchPath, chain: tup
     return [_entry(group, str(name), search, chain) for group, name in choices.items() if name is not None]
 
 
-def _default(item: Any, own_group: str | None, search: recipes.SearchPath, chain: tuple[Path, ...]) -> Layer | None:
-    """One item of a defaults list: `NAME`, `GROUP/NAME` or `GROUP: NAME`, the last with Hydra's keywords."""
-    path, keywords = chain[-1], list[str]()
+def _default(item: Any, own_group: str | None, search: recipes.SearchPath, chain: tuple[Path, ...]) -> list[Layer]:
+    """One item of a defaults list: `NAME`, `GROUP/NAME`, or `GROUP: NAME` with Hydra's keywords."""
+    path = chain[-1]
     if isinstance(item, str):
         group, _, name = item.lstrip("/").rpartition("/")
-        if not group and own_group and name in search.entries(own_group):
-            base = _entry(own_group, name, search, chain)
-            base.group = None  # it is a part of this entry, and not a rival to it
-            return base
-        if group != "hardware" and not (group and search.has_group(group) and name in search.entries(group)):
-            group, name = "recipe", item
-    elif isinstance(item, dict) and len(item) == 1 and not isinstance(next(iter(item.values())), list | dict):
-        ((key, name),) = item.items()
-        *keywords, group = key.split() or [""]
-        group = group.lstrip("/").removesuffix("@_global_")
-    else:
-        raise ConfigError(f"{path} does not name the recipe it extends.", "Write `recipe: NAME`.")
-
-    if name is None or ("optional" in keywords and name not in search.entries(group)):
-        return None
-    if group == "recipe":
-        return _recipe(name, search, path.parent, chain)
-    if group == "hardware":  # the value holds a count, so its card is looked up once the value is known
-        return Layer({"hardware": name}, path)
-    if not search.has_group(group):
+        group = group or own_group or ""
+        if group == "hardware" or (group and group != "recipe" and name in search.entries(group)):
+            return [replace(_choice(group, name, search, chain), group=None)]  # nothing replaces it
+        return [_recipe(item, search, path.parent, chain)]
+    if not (isinstance(item, dict) and len(item) == 1):
+        fix = "Write each as `- NAME` or `- GROUP: NAME`, all with the same indentation."
+        raise ConfigError(f"The defaults of {path} have an item that cannot be read.", fix, f"it is {item}")
+    ((key, chosen),) = item.items()
+    *keywords, group = key.split() or [""]
+    group = group.lstrip("/").removesuffix("@_global_")
+    if group not in ("recipe", "hardware") and not search.has_group(group):
+        if "optional" in keywords:
+            return []
         fix = "The groups are recipe, model, hardware and the folders inside --config-dir."
         raise ConfigError(f"The defaults of {path} name an unknown group, {group}.", fix)
+    if chosen in (None, "???"):
+        if group == "hardware":
+            return [Layer({"hardware": chosen or "auto"}, path, format=2)]
+        return [Layer({}, group=group, is_placeholder=chosen is not None)]
+    names = chosen if isinstance(chosen, list) else [chosen]
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{path} does not name its {group}.", f"Write `{group}: NAME`.")
+    if "optional" in keywords:
+        names = [name for name in names if _exists(group, name, search, path.parent)]
+    choices = [_choice(group, name, search, chain) for name in names]
+    if len(choices) > 1 and group != "recipe":  # together they are one choice
+        return [Layer({}, group=group, defaults=[*(replace(each, group=None) for each in choices), _SELF])]
+    return choices
+
+
+def _choice(group: str, name: str, search: recipes.SearchPath, chain: tuple[Path, ...]) -> Layer:
+    if group == "recipe":
+        return _recipe(name, search, chain[-1].parent, chain)
+    if group == "hardware":  # the value holds a count, so its card is looked up once the value is known
+        return Layer({"hardware": name}, chain[-1])
     return _entry(group, name, search, chain)
+
+
+def _exists(group: str, name: str, search: recipes.SearchPath, beside: Path) -> bool:
+    if group == "recipe":
+        return bool(search.recipe_files(name, beside))
+    if group == "hardware":
+        return parse_hardware(name)[1] in ("auto", "cpu", *map(str.lower, search.entries(group)))
+    return name in search.entries(group)
 
 
 def _format(text: Any, path: Path) -> int:

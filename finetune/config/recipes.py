@@ -41,12 +41,16 @@ class SearchPath:
     def recipes(self) -> dict[str, Path]:
         return _files_in([*self._recipe_folders(), bundled("recipes")])
 
-    def find_recipe(self, name: str, beside: Path = Path(), extending: Sequence[Path] = ()) -> Path:
-        """By its name or its path. A recipe that names itself gets the next one of that name."""
+    def recipe_files(self, name: str, beside: Path) -> list[Path]:
+        """All that a name or a path could mean, in the order of preference."""
         own = [path for folder in self._recipe_folders() for path in _spellings(folder / name.lstrip("/"))]
         shipped = _files_in([bundled("recipes")]).get(name.lstrip("/"))
         candidates = [*own, *filter(None, [shipped]), *_spellings(beside / Path(name).expanduser())]
-        found = [path.resolve() for path in candidates if path.is_file()]
+        return [path.resolve() for path in candidates if path.is_file()]
+
+    def find_recipe(self, name: str, beside: Path = Path(), extending: Sequence[Path] = ()) -> Path:
+        """A recipe that names itself gets the next one of that name."""
+        found = self.recipe_files(name, beside)
         if not found:
             raise ConfigError(f"There is no recipe or file named {name}.", suggest(Path(name).stem, self.recipes()))
         if not (unused := [path for path in found if path not in extending]):

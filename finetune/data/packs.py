@@ -23,6 +23,8 @@ from finetune.data.examples import Example, Integers, Row
 
 # A shorter prefix saves less than the copies of its keys and values cost.
 MIN_PREFIX = 8
+# Rows count as starting alike if they share this many tokens more than all rows do.
+_FAMILY_PREFIX = 32
 # Rows leave the general packs for their own only if a longer prefix saves this many tokens.
 _WORTH_OWN_PACK = 256
 # Attention costs as much as the rest of a typical model at about this length.
@@ -121,6 +123,7 @@ def make_pack(rows: Sequence[Row], prefix: int = 0, share_within_rows: bool = Fa
 
     root = append(rows[0].sequences[0], prefix, None)
     for row in rows:
+        # Just the root, unless this row's sequences share more than that.
         stem = append(row.sequences[0], _common_prefix([row]) if share_within_rows else 0, root)
         for sequence in row.sequences:
             append(sequence, _input_length(sequence), stem)
@@ -210,7 +213,7 @@ def _families(rows: Sequence[Row]) -> list[list[Row]]:
     ordered = sorted(rows, key=lambda row: _shareable(row.sequences[0]).tobytes())
     runs = [ordered[:1]]
     for previous, row in itertools.pairwise(ordered):
-        if _common_prefix([previous, row]) >= common + 4 * MIN_PREFIX:
+        if _common_prefix([previous, row]) >= common + _FAMILY_PREFIX:
             runs[-1].append(row)
         else:
             runs.append([row])

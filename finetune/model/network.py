@@ -38,6 +38,7 @@ class Network(nn.Module):
         self.device = device
         self._router_weight = router_loss
         self._transform: head.LogitTransform | None = None
+        """None until `calibrate` has found it, and for good if the model does something else to its logits."""
         self._calibrating = False
         self._sites = registry.find_sites(model, self.blocks)
         self._recomputation = Recomputation(self.blocks)
@@ -60,13 +61,13 @@ class Network(nn.Module):
         """Those of the pack's supervised tokens; and the load-balancing loss, if the model gave one."""
         self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
         predicting, targets = self._to_device(pack.predicting), self._to_device(pack.targets)  # [supervised tokens]
-        if self._calibrating:
+        if self._calibrating:  # once, from `calibrate`, on an idle pack that has no targets
             output = self._run_on_known_logits(pack)
             tokens, total = head.plain(output.logits[0, :0], targets)
-        elif self._transform is None or "head" not in self.execution.kernels:
+        elif self._transform is None or "head" not in self.execution.kernels:  # the fallback: whole logits
             output = self._run(pack)
             tokens, total = head.plain(output.logits.flatten(0, 1)[predicting], targets)
-        else:
+        else:  # the usual way
             kernels = head.HeadKernels(*(registry.form(name, self.execution.kernels) for name in ("logits", "softmax")))
             chunked = head.ChunkedHead(targets, self._transform, self.execution.head_rows, kernels)
 

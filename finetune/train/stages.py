@@ -40,12 +40,12 @@ def ready_engine(context: Context) -> Engine:
     network, precision = engine.network, context.plan.precision
     context.enter("rehearsing")
     if context.guard_is_on("rehearsal"):
-        rehearsal.prove(context, engine)
+        rehearsal.prove(context, engine)  # first, so that all below runs on kernels that give the right answer
     with auditing_activations(network, precision, context.enforce):
-        engine.idle_step()
+        engine.idle_step()  # allocates the optimizer's state
     context.enforce(audit_model(network, precision, engine.own_masters()))
     if context.guard_is_on("rehearsal"):
-        rehearsal.rehearse(context, engine)
+        rehearsal.rehearse(context, engine)  # the heaviest pass, an evaluation and a save
     engine.reset()
     return engine
 

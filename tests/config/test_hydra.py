@@ -58,6 +58,27 @@ def test_a_defaults_list_chooses_from_groups(item):
     assert (config.model, config.hardware) == (typed("model=qwen3_8b").model, "2xt4")
 
 
+def test_a_choice_that_is_replaced_or_deleted_takes_its_own_defaults_along():
+    write({
+        "model/parent.yaml": "trust_remote_code: true",
+        "model/child.yaml": "defaults: [parent]",
+        "train/fast.yaml": "lr: 1e-3",
+        "train/slow.yaml": "lr: 1e-5",
+        "experiment/a.yaml": "defaults: [override /train: slow]",
+        "experiment/b.yaml": "# @package lora\nr: 4",
+        "mine.yaml": "defaults: [model: child, train: fast, experiment: a]",
+    })  # fmt: skip
+    assert (typed("recipe=mine").model.trust_remote_code, typed("recipe=mine").train.lr) == (True, 1e-5)
+    for change in ("model=opt125m", "model=null", "~model", "~model=child"):
+        assert not typed("recipe=mine", change).model.trust_remote_code
+    assert [typed("recipe=mine", change).train.lr for change in ("experiment=b", "~experiment")] == [1e-3] * 2
+    assert typed("recipe=quickstart", "~model.name", "~train.lr=0.0005").model.shape is None
+    for both in ("experiment/a, experiment/b", "experiment: [a, b]", "optional experiment: [a, b, c]"):
+        write({"both.yaml": f"defaults: [{both}, optional recipe: mistral7b_qlora_4x3080, optional hardware: 1xt4]"})
+        config = typed("recipe=both")
+        assert (config.train.lr, config.lora.r, config.hardware, bool(config.model.shape)) == (1e-5, 4, "1xt4", True)
+
+
 def test_plus_sets_and_tilde_goes_back_to_the_default():
     config = typed(
         "recipe=quickstart", "+train.seed=1", "++train.epochs=2", "~train.lr", "~data", "~train.batch_size=8"
@@ -150,6 +171,12 @@ def test_a_team_brings_its_own_models_cards_and_recipes(capsys):
         ("defaults: [_self_, _self_]", "", "twice"),
         ("defaults:\n - override hydra/launcher: joblib", "", "unknown group"),
         ("defaults:\n - model: qwen3", "", "Did you mean qwen3_8b"),
+        ("defaults:\n - model: ???", "", "Add model=NAME"),
+        ("defaults:\n - model: a\n   lora: b", "", "cannot be read"),
+        ("lora.alpha: ${lora.r}", "", "format: 2"),
+        ("", "+experiment=a", "needs --config-dir"),
+        ("", "hardware=2xbadd", "Did you mean bad"),
+        ("recipe: quickstart", "~model=opt125m", "does not match"),
         ("train.lr: 1e-4", "~train.lr=2e-4", "does not match"),
         ("", "~train.lrr", "Did you mean train.lr"),
         ("", "hydra.run.dir=x", "Did you mean output"),

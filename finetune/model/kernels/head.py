@@ -71,7 +71,7 @@ class ChunkedHead:
         return _Total.apply(hidden, weight, bias, self)  # type: ignore[no-any-return, no-untyped-call]
 
     def per_token(self, total: Tensor) -> Tensor:
-        """[tokens]. Its gradient goes back by way of `total`, so ZeRO-3 sees one output, whichever a loss uses."""
+        """[tokens]. It hangs on `total` in the graph, so that ZeRO-3 sees one output, whichever a loss uses."""
         return _PerToken.apply(total, self)  # type: ignore[no-any-return, no-untyped-call]
 
     def chunks(self) -> Iterator[slice]:
@@ -137,6 +137,7 @@ class _PerToken(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_tokens: Tensor) -> tuple[Tensor, None]:
+        # The real gradient is handed over here. The zero only makes autograd run `_Total.backward` afterwards.
         ctx.head.grad_tokens = grad_tokens
         return grad_tokens.new_zeros(()), None
 

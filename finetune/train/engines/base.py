@@ -136,6 +136,7 @@ class Engine(ABC):
         def forward_and_backward(pack: Pack) -> PassResult:
             with torch.enable_grad():
                 result = self.forward(pack)
+                # Scaled here, so that DeepSpeed's own loss scale does not enter the comparison.
                 self._backward(result.to_minimize * loss_scale, 1.0, is_last=pack is packs[-1])
             self.heartbeat()
             return result

@@ -37,7 +37,7 @@ class ReplicatedEngine(Engine):
     def _backward(self, loss: Tensor, loss_scale: float, is_last: bool) -> None:
         # Looked up each time, since the rehearsal may switch the kernel off.
         self._masters.accumulate = registry.form("accumulate", self.network.execution.kernels)
-        (loss * loss_scale).backward()
+        (loss * loss_scale).backward()  # hooks in `Masters` add each gradient into its fp32 buffer
         self._masters.end_pass()
 
     def _update(self, loss_scale: float) -> float:
@@ -46,8 +46,9 @@ class ReplicatedEngine(Engine):
         if math.isfinite(grad_norm):
             limit = self.train.max_grad_norm
             clip = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
-            if clip != loss_scale:
-                gradients.mul_(clip / loss_scale)
+            factor = clip / loss_scale
+            if factor != 1:
+                gradients.mul_(factor)
             self.optimizer.step()
             self._masters.copy_to_model()
         gradients.zero_()
