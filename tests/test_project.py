@@ -30,7 +30,8 @@ def test_docs_are_current_and_their_commands_parse(page):
     assert regenerated(text) == text, "run scripts/generate_docs.py"
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     for line in re.findall(r"^finetune ([^#\n]*)", text.replace("\\\n", " "), re.M):
-        flatten(parse_overrides(getattr(parse(shlex.split(line)), "overrides", [])), "")
+        overrides = parse_overrides(getattr(parse(shlex.split(line)), "overrides", []))
+        flatten({key.lstrip("~"): value for key, value in overrides.items()}, "")
 
 
 @pytest.mark.slow

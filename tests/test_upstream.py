@@ -86,9 +86,8 @@ def test_deepspeed_still_builds_its_shm_op_unless_told_not_to(monkeypatch):
     from deepspeed.ops.op_builder.cpu import ShareMemCommBuilder
 
     monkeypatch.setattr(ShareMemCommBuilder, "load", lambda _: "built")
-    monkeypatch.setattr(
-        "deepspeed.comm.torch.get_accelerator", lambda: MagicMock(create_op_builder=lambda _: ShareMemCommBuilder())
-    )
+    accelerator = MagicMock(create_op_builder=lambda _: ShareMemCommBuilder())
+    monkeypatch.setitem(build_shm_op.__globals__, "get_accelerator", lambda: accelerator)
     monkeypatch.setitem(deepspeed.ops.__compatible_ops__, ShareMemCommBuilder.NAME, True)
     assert build_shm_op() == "built"
     upstream.skip_deepspeed_shm_build()

@@ -35,7 +35,9 @@ STEPS = 60
 
 
 def job(**overrides):
-    return words(settings(**{"output": "run", "train__max_steps": STEPS, "train__lr": 1e-4} | overrides))
+    # For an endless job, `auto` would compile the fused kernels.
+    defaults = {"output": "run", "train__max_steps": STEPS, "train__lr": 1e-4, "train__kernels": "plain"}
+    return words(settings(**defaults | overrides))
 
 
 @cache
