@@ -157,14 +157,18 @@ def export(
     quantize: str | None = None,
     push: str | None = None,
     public: bool = False,
+    llama_cpp: Location | None = None,
 ) -> Export:
-    """A model to serve: `merged` or `gguf`. `push` names a Hub repository, which is private unless `public`."""
+    """A model to serve: `merged`, `adapter` or `gguf`, the last through the converter in `llama_cpp` if that is given.
+
+    `push` names a new or empty Hub repository, which is private unless `public`.
+    """
     from finetune.infer.run import existing_folder
 
     folder = existing_folder(_run(run))
     from finetune.exporters import export as exporting
 
-    return exporting.export(folder, format, to, quantize, push, public)
+    return exporting.export(folder, format, to, quantize, push, public, llama_cpp)
 
 
 def recipes(config_dir: Location | Sequence[Location] | None = None) -> dict[str, str]:

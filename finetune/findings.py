@@ -25,6 +25,7 @@ GUARDS: dict[str, tuple[str, str]] = {
     "all_reduce": ("rehearsal", "a collective that hangs or adds wrongly; retried once without peer-to-peer"),
     "missing_weights": ("rehearsal", "weights that the checkpoint lacks and transformers would fill at random"),
     "dtypes": ("rehearsal", "a parameter, buffer or block input whose dtype is not the plan's"),
+    "trainable": ("rehearsal", "adapted layers, or a number of trainable values, other than the plan's"),
     "untrained_tokens": ("rehearsal", "tokens in the data whose embeddings are untrained and frozen"),
     "fast_paths": ("rehearsal", "a kernel whose outputs or gradients are not the model's own; it is switched off"),
     "gradients": ("rehearsal", "a non-finite loss, or a trainable tensor with no gradient, in the heaviest pass"),
@@ -37,7 +38,10 @@ GUARDS: dict[str, tuple[str, str]] = {
     "divergence": ("in flight", "five steps in a row with twice the starting loss, and 2 above it"),
     "loss_scale": ("in flight", "fp16 gradients that overflow even at a loss scale of 1"),
     "stall": ("in flight", "no progress for `guards.stall_minutes`; the stacks go to `logs/`"),
-    "saved_model": ("at the end", "a saved model that is incomplete, non-finite, unchanged or unlike the trained one"),
+    "saved_model": (
+        "at the end",
+        "a saved model that is non-finite or unchanged, or that stock libraries load with other keys or outputs",
+    ),
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from types import ModuleType
@@ -24,18 +24,26 @@ def import_bitsandbytes() -> ModuleType:
         return lambda *args, **kwargs: compiled()(*args, **kwargs)
 
     compile_now, torch.compile = torch.compile, compile_at_first_call  # type: ignore[assignment]
-    hide = "bitsandbytes" not in sys.modules and "kernels" not in sys.modules
-    if hide:
-        sys.modules["kernels"] = None  # type: ignore[assignment]
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
     try:
-        import bitsandbytes
+        with hiding_modules(["kernels"]):
+            import bitsandbytes
     finally:
         torch.compile, complaints.disabled = compile_now, False
-        if hide:
-            del sys.modules["kernels"]
     return bitsandbytes  # type: ignore[no-any-return]
+
+
+@contextmanager
+def hiding_modules(names: Iterable[str]) -> Iterator[None]:
+    """Inside this, importing one of them fails, unless it has been imported before."""
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def keep_4bit_layout(model: nn.Module) -> None:

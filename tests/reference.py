@@ -1,6 +1,7 @@
 """What plain transformers and peft compute, one sequence at a time, to hold our results against."""
 
 import torch
+from torch.nn.utils import parametrize
 
 from finetune.model.adapters import make_trainable
 from finetune.model.weights.load import add_tokens, load_base
@@ -13,6 +14,11 @@ def plain_twin(context, engine):
     job, plan = context.job, context.plan
     facts = plan.facts.replace(own_attention="eager")
     model, _ = load_base(job.files.folder, facts, plan.precision, torch.device("cpu"))
+    for module in list(filter(parametrize.is_parametrized, model.modules())):  # peft cannot run quantized experts
+        dense = {name: getattr(module, name) for name in module.parametrizations}
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        module._parameters |= {name: torch.nn.Parameter(dense[name], False) for name in dense}
     add_tokens(model, job.vocabulary)
     model = make_trainable(model, job.config, plan.facts, plan.precision, list(job.vocabulary.trained_ids)).eval()
     for module in model.modules():

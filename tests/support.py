@@ -24,6 +24,7 @@ from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
 from finetune.run.events import Warned
 from finetune.run.mailbox import Mailbox
+from scripts.families import FAMILIES
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +39,9 @@ FOUNDING_ON_SEVERAL = {
     "llama2_70b_qlora_zero3": ("zero3", "bf16"),
 }
 
+PROCESSOR = "preprocessor_config.json"
+
+_WIDE = {"initializer_range": 0.1, "init_std": 0.1}
 _SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
 _GATED = _SMALL | {"intermediate_size": 128, "num_key_value_heads": 2}
 SHAPES = {
@@ -60,18 +64,32 @@ SHAPES = {
 
 def tiny(kind="llama", quantization=None, **changes):
     """The folder of a random model, with weights large enough for its outputs to depend on the context."""
-    folder = cache_folder("test-models") / f"{kind}-{digest(SHAPES[kind], changes, quantization)[:8]}"
+    shape = (SHAPES | FAMILIES)[kind]
+    folder = cache_folder("test-models") / f"{kind}-{digest(shape, changes, quantization)[:8]}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            from finetune.model.families.structure import load_config
-            from finetune.model.weights.random_init import stand_in_tokenizer, write_random
-
-            tokenizer = stand_in_tokenizer()
-            tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-            settings = {"model_type": kind, "initializer_range": 0.1, "init_std": 0.1} | SHAPES[kind] | tokens | changes
             with atomic(folder) as partial:
-                write_random(load_config(settings), partial, tokenizer, quantization)
+                write = _write_family if kind in FAMILIES else _write_shape
+                write({"model_type": kind} | shape, changes, quantization, partial)
     return folder
+
+
+def _write_shape(shape, changes, quantization, folder):
+    from finetune.model.families.structure import load_config
+    from finetune.model.weights.random_init import stand_in_tokenizer, write_random
+
+    tokenizer = stand_in_tokenizer()
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    write_random(load_config(_WIDE | shape | tokens | changes), folder, tokenizer, quantization)
+
+
+def _write_family(shape, changes, quantization, folder):
+    from finetune.model.weights.random_init import write_miniature
+
+    inner = {"text_config": shape["text_config"] | _WIDE | changes} if "text_config" in shape else changes
+    write_miniature(shape | _WIDE | inner | ({"quantization_config": quantization} if quantization else {}), folder)
+    if "text_config" in shape:
+        (folder / PROCESSOR).write_text('{"do_resize": true}')
 
 
 def pairs(count=11, seed=0):

@@ -24,9 +24,10 @@ from finetune.model.weights.dtypes import TORCH
 from finetune.plan.flops import attended_pairs
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import Precision
+from finetune.plan.speed import FP32_PENALTY
 
 CARD = torch.device("meta")
-Kind = Literal["weight products", "attention", "LoRA products", "dequantizing", "elementwise"]
+Kind = Literal["weight products", "attention", "LoRA products", "scan products", "dequantizing", "elementwise"]
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
 _NO_KERNEL = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh")
@@ -49,7 +50,8 @@ class Launch(NamedTuple):
     kernels: int = 1
 
     def seconds(self, rates: Rates) -> float:
-        flops_per_second = rates.tflops * 1e12 * (rates.attention_share if self.kind == "attention" else 1)
+        share = {"attention": rates.attention_share, "scan products": 1 / FP32_PENALTY}.get(self.kind, 1)
+        flops_per_second = rates.tflops * 1e12 * share
         return max(self.flops / flops_per_second, self.bytes / (rates.memory_gbps * 1e9))
 
 
@@ -70,14 +72,14 @@ class Trace(list[Launch]):
 
 
 class VirtualCard(TorchDispatchMode):
-    def __init__(self, precision: Precision, lora_rank: int | None) -> None:
+    def __init__(self, precision: Precision, lora_rank: int | None, has_scans: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.in_pass = Trace(), False
         self.in_region = False
         """Inside one, intermediate tensors live in registers."""
         self.on_result: Callable[[Any], None] = lambda _: None
         """Called with the tensors that a region returns."""
-        self._compute = TORCH[precision.compute]
+        self._compute, self._has_scans = TORCH[precision.compute], has_scans
         self._thin = {lora_rank * count for count in (1, 2, 3)} if lora_rank else set()
         self._sent: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -147,17 +149,23 @@ class VirtualCard(TorchDispatchMode):
 
     def _check_dtypes(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
         """fp32 is for sums and masters. A product of any size in it would run at a fraction of the card's rate."""
-        is_product = name in _PRODUCTS and min(inputs[-1].shape[-2:]) > 1
+        is_product = name in _PRODUCTS and min(inputs[-1].shape[-2:]) > 1 and not self._is_scan(name, inputs)
         allowed = {self._compute} if is_product else {self._compute, torch.float32}
         for tensor in (*inputs, *results) if is_product else results:
             if tensor.is_floating_point() and tensor.dtype not in allowed:
                 raise CardError(f"{name} works in {tensor.dtype}, and the plan chose {self._compute}.")
+
+    def _is_scan(self, name: str, inputs: list[Tensor]) -> bool:
+        """A scan's small products are meant to be in fp32."""
+        return self._has_scans and name == "bmm" and inputs[-1].dtype == torch.float32
 
     def _launch(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], results: list[Tensor]) -> Launch:
         moved = _bytes(inputs) + _bytes(results)
         if name in _PRODUCTS:
             left, right = [each for each in inputs if each.is_floating_point()][-2:]
             moved -= _bytes(inputs[:1]) * (kwargs.get("beta") == 0)
+            if self._is_scan(name, inputs):
+                return Launch(name, "scan products", 2 * left.numel() * right.shape[-1], moved)
             is_thin = self._thin & {*left.shape, *right.shape}
             return Launch(
                 name, "LoRA products" if is_thin else "weight products", 2 * left.numel() * right.shape[-1], moved

@@ -20,6 +20,7 @@ from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack
 from finetune.model.adapters import make_trainable
 from finetune.model.families import structure
+from finetune.model.families.towers import without_towers
 from finetune.model.kernels.head import LogitTransform
 from finetune.model.log_probs import negative_log_likelihood
 from finetune.model.network import Network
@@ -45,8 +46,9 @@ def full_pack(*lengths: int) -> Pack:
 def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
     """Raises `CardError` at anything that a card would refuse or wait for. The config must have a `model.shape`."""
     network = Network(empty_model(config, plan), plan.facts, plan.execution, CARD, config.train.router_loss)
-    network._transform = LogitTransform()  # finding it takes values
-    card = VirtualCard(plan.precision, None if config.method == "full" else config.lora.r)
+    cap = getattr(network.base.config.get_text_config(), "final_logit_softcapping", None)
+    network._transform = LogitTransform(cap=cap)  # finding it takes values
+    card = VirtualCard(plan.precision, None if config.method == "full" else config.lora.r, has_scans=bool(plan.facts.mixers))
     live, passes = _CardBytes(card), list[Trace]()
 
     def begin_pass(*_: Any) -> None:
@@ -70,9 +72,9 @@ def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
 def empty_model(config: Config, plan: Plan) -> Any:
     """What loading would put on the card, without the values."""
     assert config.model.shape
-    shape = {key: value for key, value in config.model.shape.items() if key != "quantization_config"}
-    with CARD:
-        model = structure.build(structure.load_config(shape), dtype=TORCH[plan.precision.compute])
+    shape = structure.unquantized(structure.load_config(config.model.shape))
+    with CARD, without_towers(shape):
+        model = structure.build(shape, dtype=TORCH[plan.precision.compute])
     if plan.method in ("qlora", "lora8bit"):
         with patch.dict(quantized.bnb.functional.name2qmap):  # it would cache its code book, without values
             _quantize(model.get_submodule(plan.facts.blocks), plan)

@@ -24,7 +24,7 @@ resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
   submit    the same run as a SLURM job
   eval      loss and exact match of a run, beside its base model
   generate  an answer from a run, or a chat with it
-  export    a run as a merged model or as GGUF
+  export    a run as a merged model, an adapter or GGUF
   recipes   list the recipes, or show one
   doctor    check the installation
 
@@ -98,9 +98,10 @@ def _parser(command: str) -> _Parser:
         add("prompt", nargs="?", help="leave it out to chat")
         add("--max-new-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
     elif command == "export":
-        add("--format", required=True, choices=["merged", "gguf"])
+        add("--format", required=True, choices=["merged", "adapter", "gguf"])
         add("--to", required=True, metavar="PATH", help="a new folder; for gguf, also a new .gguf file")
         add("--quantize", metavar="TYPE", help="for gguf: f16 (default), q8_0, or a type of llama-quantize")
+        add("--llama-cpp", metavar="DIR", help="for gguf: a llama.cpp checkout, whose converter knows more models")
         add("--push", metavar="REPO", help="also upload it to this Hub repository, privately")
         add("--public", action="store_true", help="make the repository public")
     elif command == "recipes":

@@ -131,7 +131,8 @@ def _typed_prompts() -> Iterator[str]:
 
 def _export(arguments: Namespace) -> Any:
     return api.export(
-        arguments.run, **{name: getattr(arguments, name) for name in ("format", "to", "quantize", "push", "public")}
+        arguments.run,
+        **{name: getattr(arguments, name) for name in ("format", "to", "quantize", "push", "public", "llama_cpp")},
     )
 
 

@@ -78,7 +78,7 @@ class Lora(Frozen):
     dropout: Share = 0
     """Above 0, results depend on packing and on the number of devices."""
     targets: Names = ()
-    """Layer names, such as `q_proj,v_proj`. By default the blocks' linear layers, but no router, expert or scan."""
+    """Layer names, such as `q_proj,v_proj`. The default, `all-linear`, has no router; add `experts` for routed ones."""
     rslora: bool = False
     """Scale by `alpha / sqrt(r)` instead."""
     dora: bool = False

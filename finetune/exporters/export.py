@@ -7,54 +7,87 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from finetune.errors import FinetuneError, UsageError
-from finetune.exporters.gguf import refuse_unsupported, write_gguf
+from finetune.errors import GuardError, UsageError
+from finetune.exporters.card import describe_export
+from finetune.exporters.gguf import refuse_unsupported, write_gguf, yarn_notes
+from finetune.exporters.llama_cpp import LlamaCpp
 from finetune.exporters.merged import write_merged
 from finetune.exporters.ollama import modelfile
+from finetune.exporters.push import refuse_repository, upload
 from finetune.exporters.result import Export
-from finetune.files import atomic, redact, remove, write_text
+from finetune.files import atomic, read_json, remove, write_json, write_text
+from finetune.findings import enforce
+from finetune.guards.saved import check_keys
 from finetune.infer.tuned import Tuned
+from finetune.model import side_files
 from finetune.plan.hardware import GIB
 from finetune.run.folder import RunFolder
 
 
 def export(
-    folder: RunFolder, form: str, to: str | os.PathLike[str], quantize: str | None, push: str | None, public: bool
+    folder: RunFolder,
+    form: str,
+    to: str | os.PathLike[str],
+    quantize: str | None,
+    push: str | None,
+    public: bool,
+    llama_cpp: str | os.PathLike[str] | None,
 ) -> Export:
     path = Path(to).expanduser().absolute()
-    if form not in ("merged", "gguf"):
-        raise UsageError(f"There is no export format {form}.", "Use merged or gguf.")
-    if (quantize and form != "gguf") or (public and not push):
-        raise UsageError(
-            "--quantize goes with --format gguf, and --public with --push.", "Remove the one that does not."
-        )
+    if form not in ("merged", "adapter", "gguf"):
+        raise UsageError(f"There is no export format {form}.", "Use merged, adapter or gguf.")
+    if ((quantize or llama_cpp) and form != "gguf") or (public and not push):
+        what = "--quantize and --llama-cpp go with --format gguf, and --public with --push."
+        raise UsageError(what, "Remove the one that does not.")
     _refuse_existing(path)
-    tuned, kind = Tuned(folder), (quantize or "f16").lower()
+    tuned, kind, tools = Tuned(folder), (quantize or "f16").lower(), LlamaCpp.at(llama_cpp)
     if form == "gguf":
-        refuse_unsupported(tuned, kind)
-    _refuse_small_disk(path, 2 * tuned.plan.parameters * (3 if form == "gguf" else 1))
+        refuse_unsupported(tuned, kind, tools)
+    if form == "adapter" and not tuned.is_adapter:
+        raise UsageError("This run trained every weight, so it has no adapter.", "Use --format merged.")
+    if push:
+        refuse_repository(push, public)
+    values = 2 * tuned.plan.trainable_parameters if form == "adapter" else tuned.plan.parameters
+    _refuse_small_disk(path, 2 * values * (3 if form == "gguf" else 1))
     with atomic(path) as partial:
-        result = write_merged(tuned, partial) if form == "merged" else _as_gguf(tuned, partial, path, kind)
+        if form == "gguf":
+            result = _as_gguf(tuned, partial, path, kind, tools)
+        else:
+            result = write_merged(tuned, partial) if form == "merged" else _as_adapter(tuned, partial, bool(push))
         _refuse_existing(path)  # again, since that took a while
     result = result.replace(path=path)
     if result.modelfile and not result.modelfile.exists():
         write_text(result.modelfile, modelfile(tuned, path.name))
-    return result.replace(url=_push(result, push, public)) if push else result
+    return result.replace(url=upload(result, push, public)) if push else result
 
 
-def _as_gguf(tuned: Tuned, partial: Path, path: Path, kind: str) -> Export:
+def _as_adapter(tuned: Tuned, folder: Path, is_published: bool) -> Export:
+    base, trusted = tuned.base_files().folder, tuned.config.model.trust_remote_code
+    shutil.copytree(tuned.adapter, folder, ignore=shutil.ignore_patterns(*side_files.TOKENIZER_FILES))
+    side_files.write_processors(base, folder, tuned.tokenizer, trusted)
+    describe_export(tuned, folder, is_adapter=True)
+    if is_published:  # otherwise peft finds a local base by its path
+        settings = read_json(folder / "adapter_config.json")
+        write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": tuned.saved.published().base})
+    enforce(check_keys(folder, base, trusted), (), GuardError)
+    mended = "The run's own adapter has keys that stock peft does not match to the base; in this one they are mended."
+    return Export(format="adapter", path=folder, dtype="fp32", notes=(mended,) * (tuned.adapter != tuned.folder.model))
+
+
+def _as_gguf(tuned: Tuned, partial: Path, path: Path, kind: str, tools: LlamaCpp) -> Export:
     with ExitStack() as stack:
         merged = partial.with_name(f"{partial.name}.merged")
         stack.callback(remove, merged)
-        result = write_merged(tuned, merged).replace(format="gguf", dtype=kind)
+        result = write_merged(tuned, merged)
+        result = result.replace(format="gguf", dtype=kind, notes=result.notes + yarn_notes(tuned, merged))
         if path.suffix == ".gguf":
-            write_gguf(tuned, merged, partial, kind)
+            write_gguf(tuned, merged, partial, kind, tools)
             names = ("Modelfile", f"{path.name}.Modelfile", f"{path.name}.{os.getpid()}.Modelfile")
             return result.replace(
                 modelfile=next(path.with_name(name) for name in names if not path.with_name(name).exists())
             )
         partial.mkdir()
-        write_gguf(tuned, merged, partial / f"model-{kind}.gguf", kind)
+        write_gguf(tuned, merged, partial / f"model-{kind}.gguf", kind, tools)
         write_text(partial / "Modelfile", modelfile(tuned, f"model-{kind}.gguf"))
         return result.replace(modelfile=path / "Modelfile")
 
@@ -70,23 +103,3 @@ def _refuse_small_disk(path: Path, needed: int) -> None:
         raise UsageError(
             f"The export needs {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free.", "Choose another disk."
         )
-
-
-def _push(result: Export, repository: str, public: bool) -> str:
-    from huggingface_hub import HfApi
-
-    hub, kept = HfApi(), f"The export itself is complete, in {result.path}."
-    try:
-        url = hub.create_repo(repository, private=not public, exist_ok=True)
-        if not public and not hub.repo_info(url.repo_id).private:
-            raise UsageError(f"{repository} exists and is public.", f"Add --public, or name another. {kept}")
-        if result.path.is_dir():
-            hub.upload_folder(repo_id=url.repo_id, folder_path=result.path)
-        for file in filter(None, (result.path, result.modelfile)) if result.path.is_file() else ():
-            hub.upload_file(repo_id=url.repo_id, path_or_fileobj=file, path_in_repo=file.name)
-    except UsageError:
-        raise
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        fix = f"Run `hf auth login` with a token that may write, then `hf upload`. {kept}"
-        raise FinetuneError(f"The upload to {repository} failed.", fix, redact(str(error))[:300]) from None
-    return str(url)

@@ -1,10 +1,9 @@
-"""A merged Llama, Mistral or Qwen model as GGUF, through llama.cpp's own writer."""
+"""A merged model as GGUF. Llama, Mistral and Qwen are written here, and any other by llama.cpp's converter."""
 
 from __future__ import annotations
 
+import math
 import re
-import shutil
-import subprocess
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,41 +13,74 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from finetune.errors import FinetuneError, UsageError, missing_extra
+from finetune.errors import GuardError, UsageError, missing_extra
 from finetune.exporters.gguf_vocabulary import CONVERTER, add_vocabulary
+from finetune.exporters.llama_cpp import LlamaCpp
+from finetune.exporters.ollama import jinja_template
 from finetune.infer.tuned import Tuned
 from finetune.model.families.structure import load_config
+from finetune.model.side_files import set_chat_template
 from finetune.model.weights.shards import Checkpoint, as_array
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _WRITTEN_DIRECTLY = ("f16", "q8_0")
+_YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 Array = NDArray[np.float32]
 
 
-def refuse_unsupported(tuned: Tuned, kind: str) -> None:
+def refuse_unsupported(tuned: Tuned, kind: str, tools: LlamaCpp) -> None:
     if not find_spec("gguf"):
         raise missing_extra("--format gguf", "gguf")
     import gguf
 
-    if (family := tuned.plan.facts.model_type) not in _ARCHITECTURES:
-        raise UsageError(f"GGUF export covers {', '.join(_ARCHITECTURES)}, and this model is {family}.", CONVERTER)
+    if (family := tuned.plan.facts.model_type) not in _ARCHITECTURES and not tools.checkout:
+        raise UsageError(
+            f"Our own GGUF writer covers {', '.join(_ARCHITECTURES)}, and this model is {family}.", CONVERTER
+        )
     kinds = [name.removeprefix("MOSTLY_").lower() for name in gguf.LlamaFileType.__members__ if "MOSTLY" in name]
     if kind not in kinds:
         raise UsageError(f"--quantize {kind} is not a GGUF type.", "Use f16, q8_0, or one such as q4_k_m or q5_k_m.")
-    if kind not in _WRITTEN_DIRECTLY and not shutil.which("llama-quantize"):
+    if kind not in _WRITTEN_DIRECTLY and not tools.quantizer:
         raise UsageError(f"--quantize {kind} needs llama-quantize.", "Install llama.cpp, or use f16 or q8_0.")
 
 
-def write_gguf(tuned: Tuned, merged: Path, path: Path, kind: str) -> None:
+def write_gguf(tuned: Tuned, merged: Path, path: Path, kind: str, tools: LlamaCpp) -> None:
+    """`merged` is a scratch folder, and may be changed."""
     if kind not in _WRITTEN_DIRECTLY:
-        write_gguf(tuned, merged, merged / "f16.gguf", "f16")
-        done = subprocess.run(["llama-quantize", merged / "f16.gguf", path, kind], capture_output=True, check=False)
-        if done.returncode:
-            raise FinetuneError(
-                "llama-quantize failed.", "Try another type.", done.stderr.decode(errors="replace")[-400:]
-            )
-        return
+        write_gguf(tuned, merged, merged / "f16.gguf", "f16", tools)
+        tools.quantize(merged / "f16.gguf", path, kind)
+    elif tools.checkout:
+        set_chat_template(merged, jinja_template(tuned))
+        tools.convert(merged, path, kind, name=tuned.folder.path.name)
+        _check_converted(tuned, path)
+    else:
+        _write(tuned, merged, path, kind)
+
+
+def _check_converted(tuned: Tuned, path: Path) -> None:
+    """The converter knows the weights best, but it may lose what training changed in the tokenizer."""
+    import gguf
+
+    try:
+        fields = gguf.GGUFReader(path).fields
+    except (OSError, ValueError) as error:
+        raise GuardError("llama.cpp's converter wrote no GGUF file.", "Update the checkout.", str(error)) from None
+    tokens, template = (fields.get(f"tokenizer.{name}") for name in ("ggml.tokens", "chat_template"))
+    vocabulary, names = tuned.saved.vocabulary, tuned.tokenizer.convert_ids_to_tokens
+    lost = [
+        f"the token {names(index)}"
+        for index in (vocabulary.stop_id, *vocabulary.trained_ids)
+        if not tokens or index >= len(tokens.data) or tokens.contents(index) != names(index)
+    ]
+    if not template or template.contents() != jinja_template(tuned):
+        lost.append("the chat template")
+    if lost:
+        fix = "Update the checkout, or serve an export made with --format merged."
+        raise GuardError("llama.cpp's converter left out some of what was trained.", fix, ", ".join(lost))
+
+
+def _write(tuned: Tuned, merged: Path, path: Path, kind: str) -> None:
     import gguf
 
     config = load_config(merged)
@@ -59,6 +91,7 @@ def write_gguf(tuned: Tuned, merged: Path, path: Path, kind: str) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config, facts.head_dim)
     add_vocabulary(writer, tuned.tokenizer, config.vocab_size, tuned.saved.stop_ids, tuned.starts_with_bos())
+    writer.add_chat_template(jinja_template(tuned))
 
     def encoded() -> Iterator[tuple[str, Any, Any]]:
         for name, array in _tensors(Checkpoint(merged), config, architecture, facts.head_dim):
@@ -105,6 +138,27 @@ def _add_shape(writer: Any, config: Any, head_dim: int) -> None:
         )
     elif rope["rope_type"] not in ("default", "llama3"):
         raise UsageError(f"GGUF export does not cover {rope['rope_type']} rotary scaling.", CONVERTER)
+    if rope["rope_type"] == "yarn":
+        _add_yarn(writer, config)
+
+
+def _add_yarn(writer: Any, config: Any) -> None:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope, (_, attention_factor) = config.rope_parameters, ROPE_INIT_FUNCTIONS["yarn"](config)
+    writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast") or _YARN_BETAS["beta_fast"])
+    writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow") or _YARN_BETAS["beta_slow"])
+    writer.add_rope_scaling_yarn_attn_factor(attention_factor)
+    # llama.cpp ignores that key, and takes YaRN's usual factor. It does multiply that by this one.
+    writer.add_rope_scaling_attn_factors(attention_factor / (1 + 0.1 * math.log(max(rope["factor"], 1))))
+
+
+def yarn_notes(tuned: Tuned, merged: Path) -> tuple[str, ...]:
+    """For these architectures llama.cpp takes YaRN's betas from its command line alone."""
+    rope = load_config(merged).rope_parameters if tuned.plan.facts.model_type in _ARCHITECTURES else {}
+    unusual = {name: rope[name] for name, usual in _YARN_BETAS.items() if rope.get(name) not in (None, usual)}
+    options = " ".join(f"--yarn-{name.replace('_', '-')} {value:g}" for name, value in unusual.items())
+    return (f"Give llama.cpp {options}: the file holds these settings, but it does not read them.",) * bool(options)
 
 
 def _tensors(checkpoint: Checkpoint, config: Any, architecture: str, head_dim: int) -> Iterator[tuple[str, Array]]:

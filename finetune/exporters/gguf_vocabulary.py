@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.errors import UsageError
 
-CONVERTER = "Export with --format merged, and run llama.cpp's convert_hf_to_gguf.py on that folder."
+CONVERTER = "Add --llama-cpp DIR, to run the convert_hf_to_gguf.py of your llama.cpp checkout."
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED = (
@@ -61,8 +61,6 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int, stop_ids: tuple[int, 
     writer.add_add_bos_token(adds_bos)
     if len(stop_ids) > 1 and stop_ids[1] < size:
         writer.add_eot_token_id(stop_ids[1])
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
 
 
 def _pre_tokenizer(spec: dict[str, Any]) -> str:

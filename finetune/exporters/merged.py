@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from finetune.data.sources import SAMPLE
-from finetune.errors import GuardError
+from finetune.errors import GuardError, UsageError
+from finetune.exporters.card import describe_export
 from finetune.exporters.result import Export
-from finetune.files import read_json, write_text
+from finetune.files import read_json
+from finetune.hub import locate
 from finetune.infer.tuned import Tuned
+from finetune.model import side_files
 from finetune.model.build import load_saved, release
+from finetune.model.families.structure import load_config
 from finetune.model.probe import distance, logits_of
 from finetune.model.weights.dtypes import TORCH
 from finetune.model.weights.merge import Merger
@@ -23,24 +29,21 @@ from finetune.plan.precision import BYTES, comparison_precision, merged_dtype
 
 _WORST_LAYER, _WORST_OUTPUT = 0.02, 0.25
 _PROBE_TOKENS = 96
-_NOT_COPIED = shutil.ignore_patterns("adapter_*", "model*.safetensors*", "config.json")
+_MAY_DIFFER = re.compile("dtype|vocab_size|name_or_path|transformers_version|architectures|quantization_config")
+_WRITTEN_ANEW = shutil.ignore_patterns("adapter_*", "model*.safetensors*", "config.json", *side_files.TOKENIZER_FILES)
 
 
 def write_merged(tuned: Tuned, folder: Path) -> Export:
+    trusted = tuned.config.model.trust_remote_code
     source = tuned.base_files().folder if tuned.is_adapter else tuned.folder.model
-    adapter = tuned.folder.model if tuned.is_adapter else None
-    merger = Merger(source, adapter, tuned.saved.vocabulary, tuned.config.model.trust_remote_code)
+    merger = Merger(source, tuned.adapter if tuned.is_adapter else None, tuned.saved.vocabulary, trusted)
     stored = read_json(source / "config.json")
     dtype = merged_dtype(tuned.saved.compute, stored.get("dtype") or stored.get("torch_dtype"))
-    shutil.copytree(tuned.folder.model, folder, ignore=_NOT_COPIED)
-    for code in source.glob("*.py") if tuned.config.model.trust_remote_code else ():
-        shutil.copyfile(code, folder / code.name)
-    card = (folder / "README.md").read_text(encoding="utf-8").replace("AutoPeftModel", "AutoModel")
-    write_text(
-        folder / "README.md", card.replace("name: peft", "name: transformers").replace("from peft", "from transformers")
-    )
-    merger.config.dtype = TORCH[dtype]
-    merger.config.save_pretrained(folder)
+    shutil.copytree(tuned.folder.model, folder, ignore=_WRITTEN_ANEW)
+    original = source if tuned.is_adapter else _original_of_whole(tuned)
+    side_files.write_config(original, folder, dtype, merger.rows, trusted)
+    side_files.write_processors(original, folder, tuned.tokenizer, trusted)
+    describe_export(tuned, folder, is_adapter=False)
     write_checkpoint(merger.tensors(TORCH[dtype]), folder)
 
     written = Checkpoint(folder)
@@ -54,6 +57,25 @@ def write_merged(tuned: Tuned, folder: Path) -> Export:
     return result
 
 
+def _original_of_whole(tuned: Tuned) -> Path:
+    """The folder with a whole model's config and tokenizer as its makers wrote them.
+
+    That is the saved model, except that format 1's first release rewrote them. So the base is used while it is there.
+    """
+    try:
+        base = locate(tuned.saved.base, tuned.saved.revision).folder
+    except UsageError:
+        return tuned.folder.model
+    ours, theirs = (load_config(each, tuned.config.model.trust_remote_code) for each in (tuned.folder.model, base))
+    return base if _architecture(ours.to_dict()) == _architecture(theirs.to_dict()) else tuned.folder.model
+
+
+def _architecture(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _architecture(value) for key, value in settings.items() if not _MAY_DIFFER.search(str(key))}
+
+
 def _with_outputs_compared(tuned: Tuned, merged: Path, result: Export) -> Export:
     facts = tuned.plan.facts
     precision = comparison_precision(tuned.precision, facts, tuned.hardware)
@@ -65,12 +87,12 @@ def _with_outputs_compared(tuned: Tuned, merged: Path, result: Export) -> Export
 
     def logits(folder: Path, adapter: Path | None, facts: Facts) -> torch.Tensor:
         vocabulary = tuned.saved.vocabulary if adapter else tuned.saved.vocabulary.replace(new_ids=())
-        model, missing = load_saved(
+        model, keys = load_saved(
             folder, adapter, vocabulary, facts, precision, tuned.device, tuned.config.model.trust_remote_code
         )
-        if missing:
+        if keys.missing:
             raise GuardError(
-                "The merged model lacks weights.", "Serve the run's model/ as it is.", ", ".join(missing[:5])
+                "The merged model lacks weights.", "Serve the run's model/ as it is.", ", ".join(keys.missing[:5])
             )
         found = logits_of(model, ids)
         release(model)
@@ -84,5 +106,5 @@ def _with_outputs_compared(tuned: Tuned, merged: Path, result: Export) -> Export
     if facts.quantized_bits:
         note = "The base exists only quantized, so it was dequantized first."
         return result.replace(difference=from_trained, difference_from_trained=from_trained, notes=(note,))
-    unquantized = logits(tuned.base_files().folder, tuned.folder.model, facts)
+    unquantized = logits(tuned.base_files().folder, tuned.adapter, facts)
     return result.replace(difference=distance(ours, unquantized), difference_from_trained=from_trained)

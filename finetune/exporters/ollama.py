@@ -1,12 +1,17 @@
-"""An Ollama Modelfile whose template is read off the one that was trained."""
+"""An Ollama Modelfile, and the Jinja template for the GGUF file beside it. Both give the prompt that was trained.
+
+Ollama takes the Jinja one if it mentions tools or thinking, and llama.cpp's server always does.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 
-from finetune.data.tokens.chat import MARK
+from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.infer.tuned import Tuned
+
+_IF_FIRST = "{%% if messages[0]['role'] %s 'system' %%}{%% set messages = %s %%}{%% endif %%}{{ '' }}"
 
 
 def modelfile(tuned: Tuned, gguf_name: str) -> str:
@@ -16,6 +21,21 @@ def modelfile(tuned: Tuned, gguf_name: str) -> str:
         lines.append(f'SYSTEM """{tuned.saved.system}"""')
     stops = tuned.tokenizer.convert_ids_to_tokens(list(tuned.saved.stop_ids))
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops if stop), ""])
+
+
+def jinja_template(tuned: Tuned) -> str:
+    """The trained one, after what `Tuned.prompt` does to the messages first."""
+    if not tuned.saved.is_chat:
+        return "{{ messages[-1]['content'] }}"
+    preamble = ""
+    if tuned.saved.system:
+        system = json.dumps(tuned.saved.system, ensure_ascii=False)
+        turn = f"{{'role': 'system', 'content': {system} }}"
+        preamble += _IF_FIRST % ("!=", f"[{turn}] + messages")
+    if not ChatFormat(tuned.tokenizer).takes_system:
+        joined = "messages[0]['content'] + '\\n\\n' + messages[1]['content']"
+        preamble += _IF_FIRST % ("==", f"[{{'role': messages[1]['role'], 'content': {joined} }}] + messages[2:]")
+    return preamble + str(tuned.tokenizer.get_chat_template())
 
 
 def _template(tuned: Tuned) -> str:

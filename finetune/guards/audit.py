@@ -1,7 +1,8 @@
-"""Compare the live model with the plan's dtypes, after the engine has wrapped it."""
+"""Compare the live model with the plan's dtypes and trainable weights, after the engine has wrapped it."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,11 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.config.schema import Config
 from finetune.findings import Finding
+from finetune.guards.weights import listed
+from finetune.model.adapters import path_in_block
 from finetune.model.network import Network
 from finetune.model.weights.dtypes import TORCH, parameter_dtype
+from finetune.model.weights.load import per_layer_embeddings, shape_of
 from finetune.model.weights.quantized import is_packed, is_quantized
 from finetune.plan.precision import Precision
+from finetune.plan.schema import Plan
+from finetune.plan.targets import lora_targets
 
 _FIX = "Something cast the model behind the plan's back. Install the tested versions: pip install -c constraints.txt ."
 
@@ -40,6 +47,35 @@ def audit_model(network: Network, precision: Precision, masters: Iterable[Tensor
         )
     for master in masters:
         yield from _compare("the optimizer's master weights", TORCH[precision.masters], master.dtype)
+
+
+def audit_trainable(network: Network, config: Config, plan: Plan) -> Iterator[Finding]:
+    """peft may adapt more or fewer layers than it is asked to, and says nothing."""
+    fix = "Name the layers yourself with lora.targets, and report this model to us."
+    targets, planned = lora_targets(config, plan.facts), Counter[str]()
+    for target in (*targets.linears, *targets.experts):
+        planned[target.name] += target.count
+    adapted = Counter(
+        (path_in_block(name.replace(".base_layer", ""), plan.facts) or name)
+        + (f".{layer.parameter_name}" if hasattr(layer, "parameter_name") else "")
+        for name, layer in network.base.named_modules()
+        if "default" in getattr(layer, "lora_A", ())
+    )
+    if differing := [name for name in adapted | planned if adapted[name] != planned[name]]:
+        evidence = listed([f"{name} in {adapted[name]} blocks, not {planned[name]}" for name in differing])
+        yield Finding("trainable", "The adapter is not on the layers that were planned.", evidence, fix)
+    values = sum(shape_of(parameter).numel() for parameter in network.trainable().values())
+    expected = plan.trainable_parameters + (_added_for_tokens(network) if config.method == "full" else 0)
+    if values != expected:
+        what = "The number of trainable values is not the plan's."
+        yield Finding("trainable", what, f"{values:,}, not {expected:,}", fix)
+
+
+def _added_for_tokens(network: Network) -> int:
+    embedding = network.base.get_input_embeddings()
+    tables = nn.ModuleList([embedding, network.head, *per_layer_embeddings(network.base)]).parameters()
+    rows = shape_of(embedding.weight)[0] - network.facts.vocabulary
+    return rows * sum(shape_of(table)[1:].numel() for table in tables)
 
 
 @contextmanager

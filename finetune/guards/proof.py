@@ -6,6 +6,7 @@ The reference is the model's own code, one example at a time, with eager attenti
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from finetune.errors import is_out_of_memory
 from finetune.findings import Finding
 from finetune.model.kernels import attention, registry
 from finetune.model.network import Network
-from finetune.model.probe import Outputs
+from finetune.model.probe import Outputs, input_gradients
 from finetune.plan.schema import Execution
 
 Observe = Callable[[Sequence[Pack], float], Outputs]
@@ -57,7 +58,7 @@ def prove_fast_paths(
     elif not proof.objection(wanted):
         proven = wanted
     else:  # find which, by adding them one at a time
-        for kernel in attention.fallbacks(wanted.attention):
+        for kernel in attention.fallbacks(wanted.attention, network.facts):
             if not (evidence := proof.objection(proven.replace(attention=kernel))):
                 proven = proven.replace(attention=kernel)
                 break
@@ -118,7 +119,19 @@ class _Proof:
         for packs in self._layouts(trial):
             if evidence := self._disagreement(trial, packs):
                 return evidence
-        return ""
+        return self._leak() if self._network.facts.mixers and trial.attention != "model" else ""
+
+    def _leak(self) -> str:
+        """A state that runs on into the next example may change its outputs less than 16-bit rounding does.
+
+        But the gradient of the last example's loss must be exactly zero at every token before it.
+        """
+        pack, last = make_pack(self._examples), self._examples[-1].supervised_tokens
+        pack = replace(pack, rows=[], predicting=pack.predicting[-last:], targets=pack.targets[-last:])
+        with input_gradients(self._network) as seen:
+            self._observe([pack], self._loss_scale)
+        leaks = any(bool(gradient[0, : pack.segments[-1].start].any()) for gradient in seen)
+        return "one example of a pack depends on another" if self._anywhere(leaks) else ""
 
     def _layouts(self, trial: Execution) -> Iterator[list[Pack]]:
         yield self._separate if trial.attention == "model" else [make_pack(self._examples)]

@@ -13,8 +13,11 @@ from finetune.config.schema import Dtype
 from finetune.findings import Finding
 from finetune.guards.proof import TOLERANCE
 from finetune.guards.weights import listed
-from finetune.model.adapters import saved_name
+from finetune.model.families import structure
 from finetune.model.probe import Outputs
+from finetune.model.weights.dense import DenseCheckpoint
+from finetune.model.weights.load import Keys
+from finetune.model.weights.names import destinations, lora_layers, saved_name
 from finetune.model.weights.shards import Checkpoint
 
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
@@ -26,14 +29,16 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Call
     sizes: dict[str, int] = {}
     changed = False
     try:
-        saved = Checkpoint(folder)
-        changed = not is_adapter and _differs_from(Checkpoint(base), saved)
+        saved, original = Checkpoint(folder), Checkpoint(base)
+        changed = not is_adapter and _differs_from(original, saved)
         for name in saved:
             beat()
             tensor = saved[name]
             sizes[name] = tensor.numel()
             changed |= ".lora_B." in name and bool(tensor.any())
-            if not tensor.numel() or not tensor.isfinite().all():
+            is_usable = tensor.numel() and tensor.isfinite().all()
+            # Some towers have infinite bounds to clip at.
+            if not (is_usable or (name in original and torch.equal(original[name].float(), tensor.float()))):
                 yield _bad("holds an empty or non-finite tensor", name)
             if name in expected and not torch.equal(tensor, expected[name]):
                 yield _bad("differs from the trained weights", name)
@@ -41,6 +46,8 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Call
         yield _bad("cannot be read", str(error))
     if is_adapter and (absent := sorted(expected.keys() - sizes.keys())):
         yield _bad("lacks tensors", listed(absent))
+    if is_adapter and (extra := sorted(name for name in sizes.keys() - expected.keys() if ".lora_" in name)):
+        yield _bad("holds tensors that were not trained", listed(extra))
     # transformers renames and splits some tensors as it saves, so a whole model is compared by size.
     values = sum({tensor.data_ptr(): tensor.numel() for tensor in trained.values()}.values())
     if sum(sizes.values()) < values:
@@ -50,9 +57,40 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Call
         yield Finding("saved_model", "The saved model is the same as its base.", "no weight has changed", fix)
 
 
-def check_outputs(reloaded: Outputs, in_memory: Outputs, missing: list[str], compute: Dtype) -> Iterator[Finding]:
-    if missing:
-        yield _bad("loads with weights missing", listed(missing))
+def check_keys(folder: Path, base: Path, trust_remote_code: bool) -> Iterator[Finding]:
+    """Against the class that the base's users load, unquantized and without values, so that any size can be checked."""
+    config = structure.load_config(base, trust_remote_code)
+    outline = structure.outline(config, trust_remote_code)
+    if (folder / "adapter_config.json").exists():
+        try:
+            wanted = set(lora_layers(outline, folder))
+        except ValueError as error:  # none of its targets exists
+            yield _bad(f"does not load on {type(outline).__name__}", str(error)[:300])
+            return
+        found = {name.partition(".lora_")[0] for name in Checkpoint(folder) if ".lora_" in name}
+        yield from _check_loaded(Keys(sorted(wanted - found), sorted(found - wanted)))
+        return
+    if structure.load_config(folder, trust_remote_code).model_type != config.model_type:
+        yield _bad("is not of its base's class", type(outline).__name__)
+    before, after = (
+        {each.parameter for each in destinations(outline, names).values()}
+        for names in (DenseCheckpoint(base, config), Checkpoint(folder))
+    )
+    own, tied = outline.state_dict().keys(), outline.all_tied_weights_keys
+    yield from _check_loaded(
+        Keys(sorted((before & own) - after - {*tied, *tied.values()}), sorted(after - before - own))
+    )
+
+
+def _check_loaded(keys: Keys) -> Iterator[Finding]:
+    if keys.missing:
+        yield _bad("loads with weights missing", listed(keys.missing))
+    if keys.unexpected:
+        yield _bad("holds weights that its base's class has no place for", listed(keys.unexpected))
+
+
+def check_outputs(reloaded: Outputs, in_memory: Outputs, keys: Keys, compute: Dtype) -> Iterator[Finding]:
+    yield from _check_loaded(keys)
     if not all(difference <= TOLERANCE[compute] / 4 for difference in reloaded.differences(in_memory)):
         yield _bad("does not compute what was trained", f"loss {reloaded.loss:.5f}, and {in_memory.loss:.5f} in memory")
 

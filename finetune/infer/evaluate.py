@@ -24,10 +24,11 @@ from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.hub import ModelFiles
 from finetune.infer.scores import Evaluation
 from finetune.infer.tuned import Tuned
+from finetune.model.families.structure import find_blocks
 from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import observe
-from finetune.plan.choose import attention_kernel
+from finetune.plan.attention import attention_kernel
 from finetune.plan.schema import PLAIN_KERNELS
 
 _EXAMPLES_PER_PASS = 64
@@ -89,9 +90,14 @@ def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example]
 def _score(
     tuned: Tuned, model: Any, examples: list[Example], pairs: list[tuple[list[int], list[int]]], label: str
 ) -> tuple[float, list[str]]:
-    facts = tuned.plan.facts
+    # A stored plan may be for the language model alone, whose blocks have another path.
+    facts = tuned.plan.facts.replace(
+        blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model)
+    )
     kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
-    execution = tuned.plan.execution.with_kernels(PLAIN_KERNELS).replace(recompute=0, attention=kernel)
+    execution = tuned.plan.execution.with_kernels((*PLAIN_KERNELS, "experts")).replace(recompute=0, attention=kernel)
+    if facts.rope_threshold and max(len(example.ids) for example in examples) > facts.rope_threshold:
+        execution = execution.replace(share_prefix=False)
     network = Network(model, facts, execution, tuned.device)
     network.calibrate(network)
     probe = probe_examples(examples[0], facts.context)

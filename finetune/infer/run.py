@@ -51,7 +51,7 @@ class Run(Displayable):
         from finetune.infer.tuned import Tuned
 
         tuned = Tuned(existing_folder(self))
-        return tuned.load(), tuned.tokenizer
+        return tuned.load(towers=True), tuned.tokenizer
 
     def generate(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256, base: bool = False) -> str:
         """The greedy answer to a prompt or a list of messages; with `base`, that of the model before training."""

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,8 +19,9 @@ from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import UsageError
 from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.model.build import load_saved, release
-from finetune.model.families.structure import silence_libraries
+from finetune.model.families.structure import load_config, outline, silence_libraries
 from finetune.model.generate import complete
+from finetune.model.weights import format1
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder
@@ -43,17 +47,29 @@ class Tuned:
         fetch_weights(files)
         return files
 
-    def load(self, tuned: bool = True) -> Any:
+    @cached_property
+    def adapter(self) -> Path:
+        """The saved one, or a mended copy that lasts as long as this object."""
+        trusted = self.config.model.trust_remote_code
+        config = load_config(self.base_files().folder, trusted)
+        if not format1.needs_mending(self.folder.model, config):
+            return self.folder.model
+        self._scratch = TemporaryDirectory(prefix="finetune-adapter-")
+        format1.write_mended(self.folder.model, outline(config, trusted), Path(self._scratch.name))
+        return Path(self._scratch.name)
+
+    def load(self, tuned: bool = True, towers: bool = False) -> Any:
         """As it was trained: a QLoRA adapter sits on 4-bit weights."""
         vocabulary, whole = self.saved.vocabulary, tuned and not self.is_adapter
         model, _ = load_saved(
             self.folder.model if whole else self.base_files().folder,
-            self.folder.model if tuned and self.is_adapter else None,
+            self.adapter if tuned and self.is_adapter else None,
             vocabulary.replace(new_ids=()) if whole else vocabulary,
             self.plan.facts,
             self.precision,
             self.device,
             self.config.model.trust_remote_code,
+            towers,
         )
         model.generation_config.eos_token_id = list(self.saved.stop_ids)
         return model

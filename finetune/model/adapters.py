@@ -13,36 +13,58 @@ from safetensors.torch import load_file
 
 from finetune.config.schema import Config
 from finetune.model.families import structure
+from finetune.model.weights.format1 import stored_name
 from finetune.model.weights.load import cast_parameters, gathered, shape_of
-from finetune.plan.facts import Facts, lora_targets
+from finetune.model.weights.names import ADAPTER_FILE, saved_name
+from finetune.model.weights.quantized import showing_dense_experts
+from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
+from finetune.plan.targets import AdapterShape, adapter_shape
 from finetune.upstream import peft_reading_gathered_tokens
 
 
-def make_trainable(model: Any, config: Config, facts: Facts, precision: Precision, trained_ids: list[int]) -> Any:
+def make_trainable(
+    model: Any,
+    config: Config,
+    facts: Facts,
+    precision: Precision,
+    trained_ids: list[int],
+    shape: AdapterShape | None = None,
+) -> Any:
+    """`shape` overrides the one that the config asks for."""
     if config.method == "full":
         model.requires_grad_(False)
-        for part in (model.get_decoder(), model.get_output_embeddings()):
+        for part in structure.language_parts(model):
             part.requires_grad_(True)
         return model
     from peft import LoraConfig, get_peft_model
 
+    lora, shape = config.lora, shape or adapter_shape(config, facts)
     names = {module: name for name, module in model.named_modules()}
     tables = [model.get_input_embeddings(), *([] if facts.tied else [model.get_output_embeddings()])]
+    alpha = int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha
+    with showing_dense_experts(model):
+        modules = _target_modules(model, shape, facts)
+        tensors = [name for name, _ in model.named_parameters() if path_in_block(name, facts) in shape.experts]
+    ranks = {rf".*\.{re.escape(name)}": rank for name, rank in shape.experts.items() if rank != lora.r}
     adapter = LoraConfig(
         task_type="CAUSAL_LM",
-        r=config.lora.r,
-        lora_alpha=int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
-        lora_dropout=config.lora.dropout,
-        use_rslora=config.lora.rslora,
-        use_dora=config.lora.dora,
-        target_modules=_target_modules(model, config, facts),
+        r=lora.r,
+        lora_alpha=alpha,
+        lora_dropout=lora.dropout,
+        use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        target_modules=modules,
+        target_parameters=tensors or None,
+        rank_pattern=ranks,
+        alpha_pattern={pattern: alpha * (rank // lora.r) for pattern, rank in ranks.items()},
         trainable_token_indices={names[table]: trained_ids for table in tables} if trained_ids else None,
     )
-    with ExitStack() as stack, peft_reading_gathered_tokens():
+    with ExitStack() as stack, peft_reading_gathered_tokens(), showing_dense_experts(model):
         for table in tables if trained_ids else []:
             stack.enter_context(gathered(table.weight))
         adapted = get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    adapted.peft_config["default"].target_modules = modules  # peft shortens a long list, by the model without towers
     cast_parameters(adapted, precision)
     _seed_adapter(adapted, config.train.seed)
     return adapted
@@ -51,28 +73,30 @@ def make_trainable(model: Any, config: Config, facts: Facts, precision: Precisio
 @torch.no_grad()
 def start_from(model: Any, adapter: Path) -> list[str]:
     """Copy an earlier adapter's values in, and return the names that it lacks."""
-    saved, missing = load_file(adapter / "adapter_model.safetensors"), []
+    saved, missing = load_file(adapter / ADAPTER_FILE), []
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and saved_name(name) not in saved:
-            missing.append(saved_name(name))
+        key = stored_name(saved_name(name), saved)
+        if parameter.requires_grad and key not in saved:
+            missing.append(key)
         elif parameter.requires_grad:
             with gathered(parameter, modify=True):
-                parameter.copy_(saved[saved_name(name)])
+                parameter.copy_(saved[key])
     return missing
 
 
-def saved_name(name: str) -> str:
-    """A parameter's key in `adapter_model.safetensors`."""
-    return name.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+def path_in_block(name: str, facts: Facts) -> str | None:
+    """`mlp.up_proj` for `model.layers.3.mlp.up_proj`; None for a name outside the blocks."""
+    found = re.fullmatch(rf"{re.escape(facts.blocks)}\.\d+\.(.+)", name)
+    return found[1] if found else None
 
 
-def _target_modules(model: Any, config: Config, facts: Facts) -> list[str] | str:
-    """Short names, which every server reads, unless they would match other modules too."""
-    paths = sorted({target.name for target in lora_targets(config, facts)})
-    exact = rf"{re.escape(facts.blocks)}\.\d+\.({'|'.join(map(re.escape, paths))})"
-    short = sorted({path.rpartition(".")[2] for path in paths})
-    matched = [(name, module) for name, module in model.named_modules() if name.rpartition(".")[2] in short]
-    return short if all(re.fullmatch(exact, name) and structure.linear_shape(m) for name, m in matched) else exact
+def _target_modules(model: Any, shape: AdapterShape, facts: Facts) -> list[str]:
+    """Short names, unless peft would find more by them: in other layers, in a tower, or among the routed experts."""
+    exact = [name for name, _ in model.named_modules() if path_in_block(name, facts) in shape.linears]
+    short = {name.rpartition(".")[2] for name in shape.linears}
+    matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in short]
+    like_experts = facts.expert_tensors and short & {"gate", "gate_proj", "up_proj", "down_proj"}
+    return sorted(short) if matched == exact and not (facts.tower_parameters or like_experts) else exact
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,30 @@ from finetune.config.schema import Config
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.model import adapters
+from finetune.model.kernels import experts
 from finetune.model.network import Network
-from finetune.model.weights.load import add_tokens, cast_parameters, load_base
-from finetune.model.weights.quantized import side_tensors
+from finetune.model.weights.load import Keys, add_tokens, cast_parameters, load_base
+from finetune.model.weights.names import saved_name
+from finetune.model.weights.quantized import showing_dense_experts, side_tensors
+from finetune.model.weights.shards import Checkpoint
+from finetune.plan.attention import scan_packages
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 from finetune.plan.schema import Plan
+from finetune.plan.targets import AdapterShape
+from finetune.upstream import hiding_modules
 
 
 def build_network(
-    config: Config, plan: Plan, files: ModelFiles, vocabulary: Vocabulary, device: torch.device
+    config: Config, plan: Plan, files: ModelFiles, vocabulary: Vocabulary, device: torch.device, shape: AdapterShape
 ) -> tuple[Network, list[str]]:
     """The network, and the names of any weights that its files lack."""
-    model, missing = load_base(files.folder, plan.facts, plan.precision, device, config.model.trust_remote_code)
+    # transformers would call these from the model's own code, which must stay the reference that they are held against.
+    with hiding_modules(scan_packages(plan.facts)):
+        model, keys = load_base(files.folder, plan.facts, plan.precision, device, config.model.trust_remote_code)
     add_tokens(model, vocabulary)
-    model = adapters.make_trainable(model, config, plan.facts, plan.precision, list(vocabulary.trained_ids))
-    if files.adapter:
-        missing += adapters.start_from(model, files.adapter)
+    model = adapters.make_trainable(model, config, plan.facts, plan.precision, list(vocabulary.trained_ids), shape)
+    missing = keys.missing + (adapters.start_from(model, files.adapter) if files.adapter else [])
     return Network(model, plan.facts, plan.execution, device, config.train.router_loss), missing
 
 
@@ -41,16 +49,26 @@ def load_saved(
     precision: Precision,
     device: torch.device,
     trust_remote_code: bool,
-) -> tuple[Any, list[str]]:
-    """A model as stock transformers and peft load it, with none of our fast paths."""
-    model, missing = load_base(folder, facts, precision, device, trust_remote_code)
+    towers: bool = False,
+) -> tuple[Any, Keys]:
+    """A model as stock transformers and peft load it. With an adapter, the keys are the adapter's."""
+    model, keys = load_base(folder, facts, precision, device, trust_remote_code, towers)
     add_tokens(model, vocabulary)
     if adapter:
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, str(adapter), autocast_adapter_dtype=False, torch_device=str(device))
+        with showing_dense_experts(model):
+            model = PeftModel.from_pretrained(
+                model, str(adapter), autocast_adapter_dtype=False, torch_device=str(device)
+            )
         cast_parameters(model, precision)
-    return model.eval(), missing
+        for wrapper in experts.sites(model):  # stock peft, unless the experts are quantized
+            wrapper.forward = partial(experts.plain, wrapper)
+        wanted = {saved_name(name) for name, _ in model.named_parameters() if ".default" in name}
+        stored = set(Checkpoint(adapter))
+        tied = {name for name in stored if name.endswith("trainable_tokens_delta")}  # one tensor has two keys
+        keys = Keys(sorted(wanted - stored), sorted(stored - wanted - tied))
+    return model.eval(), keys
 
 
 def release(model: nn.Module) -> None:

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
-from finetune.model.kernels import attention, head, registry
+from finetune.model.families.structure import for_text
+from finetune.model.kernels import attention, head, mixers, registry
 from finetune.model.kernels.layout import Layout
+from finetune.model.kernels.long_rope import rotating_by_length
 from finetune.model.log_probs import LogProbs, LossFunction, negative_log_likelihood
 from finetune.model.recompute import Recomputation
 from finetune.model.weights.load import shape_of
 from finetune.plan.facts import Facts
+from finetune.plan.installation import SCAN_PACKAGES
 from finetune.plan.schema import Execution
 
 
@@ -104,7 +107,10 @@ class Network(nn.Module):
         registry.install(self._sites, execution.kernels)
         self._recomputation.install(execution)
         packed = execution.attention != "model"
-        self.base.set_attn_implementation(attention.NAME if packed else own_attention or self.facts.own_attention)
+        forms = {name: registry.form(name, execution.kernels) for name in SCAN_PACKAGES}
+        mixers.install(self.blocks, forms if packed else None)
+        name = attention.NAME if packed else own_attention or self.facts.own_attention
+        self.base.set_attn_implementation(for_text(self.base.config, name))
 
     def train(self, mode: bool = True) -> Self:
         """The model itself stays in eval mode, which switches off its dropout, layer drop and router jitter."""
@@ -136,11 +142,12 @@ class Network(nn.Module):
         else:
             inputs["input_ids"] = ids[None]  # [1, tokens]
             inputs["position_ids"] = self._to_device(pack.positions)[None]
-            # transformers hands an unknown keyword on to the attention function, which is ours.
+            # transformers hands an unknown keyword on to the attention function and the scans, which are ours.
             inputs["pack_layout"] = Layout(pack.segments, self.execution.attention, self.device)
         if self.facts.experts:
             inputs["output_router_logits"] = bool(self._router_weight)
-        return self.base(**inputs)
+        with rotating_by_length(self.base.get_decoder(), pack, self.facts.rope_threshold):
+            return self.base(**inputs)
 
     def _run_on_known_logits(self, pack: Pack) -> Any:
         vocabulary = shape_of(self._head_layer().weight)[0]

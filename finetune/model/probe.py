@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,22 @@ def observe(network: Network, forward: Forward, packs: Sequence[Pack]) -> Output
     states = [hidden[pack.predicting] for hidden, pack in zip(inputs, packs, strict=False)]
     # A model that multiplies by its head's weight without calling the module shows only its loss.
     return Outputs(torch.cat(states) if states else torch.ones(1, 1), total / sum(len(pack.targets) for pack in packs))
+
+
+@contextmanager
+def input_gradients(network: Network) -> Iterator[list[Tensor]]:
+    """Those that reach the first block's input [1, tokens, width] in the passes made inside this."""
+    seen: list[Tensor] = []
+
+    def watch(_block: Any, args: tuple[Tensor, ...]) -> None:
+        if torch.is_grad_enabled():
+            args[0].requires_grad_().register_hook(seen.append)
+
+    hook = network.blocks[0].register_forward_pre_hook(watch)
+    try:
+        yield seen
+    finally:
+        hook.remove()
 
 
 @torch.no_grad()

@@ -10,87 +10,84 @@ import torch
 import transformers
 from torch import nn
 
-from finetune.errors import UsageError
-from finetune.model.families import structure
+from finetune.model.families import layers, structure
+from finetune.model.families.layers import first
 from finetune.model.families.packable import why_unpackable
+from finetune.model.families.towers import without_towers
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
-from finetune.plan.facts import Facts, Linear
+from finetune.model.weights.dense import stored_format
+from finetune.plan.facts import AttentionLayers, Facts, Linear
 from finetune.plan.schema import FUSED_KERNELS
+
+_NO_ATTENTION = AttentionLayers(count=0, heads=1, kv_heads=1, head_dim=8, window=None)
 
 
 def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Facts:
     structure.silence_libraries()
     config = structure.load_config(source, trust_remote_code)
-    bits = _quantized_bits(getattr(config, "quantization_config", None))
-    with torch.device("meta"):
-        model = structure.build(config, trust_remote_code)
-    text, path = config.get_text_config(), structure.find_blocks(model)
-    blocks = model.get_submodule(path)
-    block = max(blocks, key=structure.count_parameters)
+    stored = stored_format(config)
+    with without_towers(config):
+        model = structure.outline(config, trust_remote_code)
+    whole = model if config.get_text_config() is config else structure.outline(config, trust_remote_code)
+    text, path = model.config.get_text_config(), structure.find_blocks(model)
+    blocks, parameters = model.get_submodule(path), structure.count_parameters(model)
     vocabulary, embedding_width = model.get_input_embeddings().weight.shape
-    hidden = _first(text, "hidden_size") or embedding_width
-    heads = _first(text, "num_attention_heads") or 1
-    head_dim = _first(text, "head_dim") or hidden // heads
-    kv_heads = _first(text, "num_key_value_heads") or heads
-    linears = _linears(blocks)
-    experts = [p for m in blocks.modules() for p in m.parameters(recurse=False) if structure.is_expert_tensor(m, p)]
-    expert_count = _first(text, "num_local_experts", "num_experts", "n_routed_experts") or 0
-    width, gated = _mlp(linears, experts, hidden)
-    norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
-    per_head = {"q": heads * head_dim, "k": kv_heads * head_dim}
-    embeddings = [module for module in model.get_decoder().modules() if isinstance(module, nn.Embedding)]
-    window = _first(text, "sliding_window")
-    kinds = set(getattr(text, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
-    softcapped = _first(text, "attn_logit_softcapping")
+    hidden = first(text, "hidden_size") or embedding_width
+    attention = layers.attention_of(text, blocks, hidden)
+    narrowest = min(filter(None, attention), key=lambda each: each.head_dim, default=_NO_ATTENTION)
+    windows = {each.window if each else None for each in attention}
+    linears, experts = _linears(blocks), _expert_tensors(blocks)
+    expert_count = first(text, "num_local_experts", "num_experts", "n_routed_experts") or 0
+    width, gated, shared_width = _mlp(linears, experts, hidden)
+    tables = [module for module in model.get_decoder().modules() if isinstance(module, nn.Embedding)]
+    softcap, per_layer_inputs = first(text, "attn_logit_softcapping"), first(text, "hidden_size_per_layer_input") or 0
     head, sites = model.get_output_embeddings(), registry.find_sites(model, blocks)
     return Facts(
         model_type=config.model_type,
-        parameters=structure.count_parameters(model),
+        parameters=parameters,
+        tower_parameters=structure.count_parameters(whole) - parameters,
+        projector_parameters=parameters - structure.count_parameters(nn.ModuleList(structure.language_parts(model))),
         layers=len(blocks),
         hidden=hidden,
         vocabulary=vocabulary,
-        context=_first(text, "max_position_embeddings", "max_seq_len"),
-        learned_positions=len(embeddings) > 1,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        window=window if kinds == {"sliding_attention"} else None,
+        embedding_width=embedding_width,
+        context=first(text, "max_position_embeddings", "max_seq_len"),
+        learned_positions=len(tables) > 1 + bool(per_layer_inputs),
+        heads=narrowest.heads,
+        kv_heads=narrowest.kv_heads,
+        head_dim=narrowest.head_dim,
+        window=windows.pop() if len(windows) == 1 else None,
+        attention=layers.grouped(attention),
+        mixers=layers.mixers_of(blocks),
+        sinks=any("sink" in name for name, _ in blocks.named_parameters()),
+        softcap=bool(softcap),
+        rope_threshold=layers.rope_threshold(text),
+        per_layer_inputs=per_layer_inputs,
         tied=head is not None and head.weight is model.get_input_embeddings().weight,
         blocks=path,
-        block_parameters=structure.count_parameters(block),
+        block_parameters=max(map(structure.count_parameters, blocks)),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         linears=linears,
-        fused_experts=sum(parameter.numel() for parameter in experts),
+        expert_tensors=experts,
+        fused_experts=expert_count * sum(tensor.size for tensor in experts),
         experts=expert_count,
-        experts_per_token=(_first(text, "num_experts_per_tok") or 1) if expert_count else 0,
+        experts_per_token=(first(text, "num_experts_per_tok", "top_k_experts") or 1) if expert_count else 0,
         mlp_width=width,
+        shared_mlp_width=shared_width,
         gated=gated,
         has_mlp_module=all(hasattr(each, "mlp") for each in blocks),
         activation_tensors=_activation_tensors(text),
-        norm_widths=tuple(per_head.get(name.rpartition(".")[2][0], hidden) for name in norms),
-        lean_norms=all(type(norm) is nn.LayerNorm or is_plain_rms_norm(norm) for norm in norms.values()),
-        unpackable=why_unpackable(model, path, kinds),
-        own_attention="sdpa" if model._supports_sdpa and not softcapped else "eager",
+        norm_widths=_norm_widths(blocks, attention, hidden),
+        lean_norms=all(map(_is_lean, _norms(max(blocks, key=structure.count_parameters)).values())),
+        unpackable=why_unpackable(model, path),
+        own_attention="sdpa" if model._supports_sdpa and not softcap else "eager",
         fp32_under_fp16=tuple(sorted(model._keep_in_fp32_modules or ())),
         fp32_always=tuple(sorted(model._keep_in_fp32_modules_strict or ())),
-        quantized_bits=bits,
+        quantized_bits=stored if isinstance(stored, int) else None,
+        stored_as=stored if isinstance(stored, str) else None,
         fusable=tuple(name for name in FUSED_KERNELS if len(sites.get(name, ())) >= len(blocks)),
     )
-
-
-def _first(config: Any, *names: str) -> Any:
-    values = (getattr(config, name, None) for name in names)
-    return next((max(value) if isinstance(value, list) else value for value in values if value), None)
-
-
-def _quantized_bits(quantization: dict[str, Any] | None) -> int | None:
-    if not quantization:
-        return None
-    if quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
-        return 4 if quantization.get("load_in_4bit") else 8
-    what = f"This checkpoint is quantized with {quantization.get('quant_method')}, which cannot be trained here."
-    raise UsageError(what, "Name the unquantized model, or one quantized with bitsandbytes.")
 
 
 def _linears(blocks: nn.ModuleList) -> tuple[Linear, ...]:
@@ -102,18 +99,58 @@ def _linears(blocks: nn.ModuleList) -> tuple[Linear, ...]:
     )
 
 
-def _mlp(linears: tuple[Linear, ...], experts: list[nn.Parameter], hidden: int) -> tuple[int, bool]:
-    """Its width is what the last projection narrows from; it is gated if twice that is projected up."""
+def _expert_tensors(blocks: nn.ModuleList) -> tuple[Linear, ...]:
+    found = Counter(
+        (f"{path}.{name}", structure.expert_shape(module, parameter.shape))
+        for block in blocks
+        for path, module in block.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if structure.is_expert_tensor(module, parameter)
+    )
+    return tuple(
+        Linear(name=name, inputs=inputs, outputs=outputs, count=count, role="expert")
+        for (name, (inputs, outputs)), count in found.items()
+    )
+
+
+def _mlp(linears: tuple[Linear, ...], experts: tuple[Linear, ...], hidden: int) -> tuple[int, bool, int]:
+    """Its width, whether it is gated, and the width of a shared MLP beside experts.
+
+    The width is what the last projection narrows from, and it is gated if twice that is projected up.
+    """
     if experts:
-        return min(tensor[0].numel() for tensor in experts) // hidden, True
+        sizes = {tensor.inputs * tensor.outputs for tensor in experts}
+        shared = [each.inputs for each in linears if "shared" in each.name and each.outputs == hidden]
+        return min(sizes) // hidden, True, max(shared, default=0)
     width = max((linear.inputs for linear in linears), default=hidden)
     widened = sum(linear.outputs for linear in linears if linear.outputs in (width, 2 * width))
-    return width, widened >= 2 * width
+    return width, widened >= 2 * width, 0
+
+
+def _norms(block: nn.Module) -> dict[str, nn.Module]:
+    """Without a mixer's own, which is counted with it."""
+    in_mixers = {module for mixer in layers.mixers_in(block) for module in mixer.modules()}
+    modules = block.named_modules()
+    return {name: module for name, module in modules if "Norm" in type(module).__name__ and module not in in_mixers}
+
+
+def _is_lean(norm: nn.Module) -> bool:
+    return type(norm) is nn.LayerNorm or is_plain_rms_norm(norm) or not list(norm.parameters())
+
+
+def _norm_widths(blocks: nn.ModuleList, attention: list[AttentionLayers | None], hidden: int) -> tuple[int, ...]:
+    totals: Counter[str] = Counter()
+    for block, shape in zip(blocks, attention, strict=True):
+        heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads} if shape else {}
+        for name in _norms(block):
+            initial = name.rpartition(".")[2][0]
+            totals[name] += heads[initial] * shape.head_dim if shape and initial in heads else hidden
+    return tuple(total // len(blocks) for total in totals.values())
 
 
 def _activation_tensors(config: Any) -> int:
     """Counted by running it: a GELU written out in Python keeps several."""
-    name = _first(config, "hidden_activation", "hidden_act", "activation_function")
+    name = first(config, "hidden_activation", "hidden_act", "activation_function")
     if name not in transformers.activations.ACT2FN:
         return 1
     saved: list[torch.Tensor] = []

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from finetune.data.tokens.tokenizer import Vocabulary
+from finetune.config.schema import Dtype
+from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
 from finetune.hub import ModelFiles
+from finetune.model import side_files
+from finetune.model.families import structure
 from finetune.model.network import Network
-from finetune.model.weights.load import gathered
+from finetune.model.weights.dense import DenseCheckpoint
+from finetune.model.weights.load import gathered, shape_of
+from finetune.model.weights.names import destinations
+from finetune.model.weights.shards import Checkpoint, extend_checkpoint
 
 
 def collect(network: Network, masters: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
@@ -35,7 +41,14 @@ def collect(network: Network, masters: Iterable[tuple[str, Tensor]], keep: bool)
 
 
 def write_model(
-    folder: Path, model: Any, state: dict[str, Tensor], base: ModelFiles, vocabulary: Vocabulary, is_chat: bool
+    folder: Path,
+    model: Any,
+    state: dict[str, Tensor],
+    base: ModelFiles,
+    vocabulary: Vocabulary,
+    is_chat: bool,
+    compute: Dtype,
+    trust_remote_code: bool,
 ) -> list[int]:
     """Returns the ids on which generation stops."""
     generation = model.generation_config
@@ -47,10 +60,31 @@ def write_model(
         generation.to_json_file(folder / "generation_config.json")
     else:
         model.save_pretrained(folder, state_dict=dict(state), max_shard_size="5GB")
-    unused_template = not is_chat and not vocabulary.was_chat_model and vocabulary.template == "plain"
-    ignored = shutil.ignore_patterns("chat_template.jinja") if unused_template else None
-    shutil.copytree(vocabulary.folder, folder, ignore=ignored, dirs_exist_ok=True)
+        extend_checkpoint(_never_loaded(base.folder, folder, state, trust_remote_code), folder)
+        rows = shape_of(model.get_input_embeddings().weight)[0]
+        side_files.write_config(base.folder, folder, compute, rows, trust_remote_code)
+    tokenizer = load_tokenizer(vocabulary.folder, trust_remote_code)
+    if not is_chat and not vocabulary.was_chat_model and vocabulary.template == "plain":  # it was never used
+        tokenizer.chat_template = None
+    side_files.write_processors(base.folder, folder, tokenizer, trust_remote_code)
     return stop_ids
+
+
+def _never_loaded(
+    base: Path, folder: Path, state: dict[str, Tensor], trust_remote_code: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """The base's towers, and what transformers knowingly skips and others read, such as multi-token prediction."""
+    config = structure.load_config(base, trust_remote_code)
+    outline, stored, saved = (
+        structure.outline(config, trust_remote_code),
+        DenseCheckpoint(base, config),
+        Checkpoint(folder),
+    )
+    whole, skipped = outline.state_dict().keys(), outline._keys_to_ignore_on_load_unexpected or ()
+    for name, (parameter, *_) in destinations(outline, stored).items():
+        is_known = parameter in whole or any(re.search(pattern, parameter) for pattern in skipped)
+        if is_known and parameter not in state and name not in saved:
+            yield name, stored[name]
 
 
 def _stop_ids(own: int | list[int] | None, vocabulary: Vocabulary) -> list[int]:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from finetune.data.packs import Segment
-from finetune.model.kernels.layout import Layout
-from finetune.model.kernels.tiled import TiledAttention
+from finetune.model.kernels.layout import Layout, Scoring
+from finetune.model.kernels.tiled import tiled_attention
 from finetune.model.weights.dtypes import TORCH
 from finetune.plan.hardware import Rates
 from finetune.upstream import import_bitsandbytes
@@ -37,7 +37,7 @@ def _with_cpu_kernels(rates: Rates, weight: torch.Tensor, length: int) -> Rates:
     device, bnb = weight.device, import_bitsandbytes().functional
     q, k = (torch.randn(length, heads, 64, dtype=weight.dtype, requires_grad=True) for heads in (8, 4))
     layout = Layout((Segment(0, length),), "tiled", device)
-    attention = _seconds(lambda: TiledAttention.apply(q, k, k, layout, 0.1, None).sum().backward(), device)  # type: ignore[no-untyped-call]
+    attention = _seconds(lambda: tiled_attention(q, k, k, layout, Scoring(0.1)).sum().backward(), device)
     packed = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
     return rates.replace(
         attention_share=7 * length * q.numel() / attention / (rates.tflops * 1e12),

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from finetune.config.schema import Strategy
 from finetune.display import duration
-from finetune.plan.facts import Facts, trainable_parameters
-from finetune.plan.hardware import Hardware
+from finetune.plan.attention import attention_kernel, scan_kernels, scan_packages
 from finetune.plan.limits import refuse_impossible
 from finetune.plan.memory import MemoryModel
 from finetune.plan.precision import Precision, is_zero, plan_precision, shards_weights
 from finetune.plan.problem import Problem
-from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, Attention, Execution, Memory, Plan, Speed
+from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, Execution, Memory, Plan, Speed, in_order
 from finetune.plan.speed import SpeedModel, rates_for
+from finetune.plan.targets import lora_targets, trainable_parameters
 
 _PACKS = {"cpu": (2048, 1024, 512), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 _LOGITS = {"cpu": 2**23, "cuda": 2**26}
@@ -185,17 +185,11 @@ def _applicable(problem: Problem, precision: Precision, kernels: tuple[str, ...]
         # fp32 gradients are made in the buffer, and ZeRO keeps its own.
         "accumulate": precision.compute != "fp32" and not is_zero(precision.strategy),
     }
-    return tuple(name for name in kernels if applies.get(name, True))
-
-
-def attention_kernel(facts: Facts, hardware: Hardware, precision: Precision) -> Attention:
-    if facts.unpackable:
-        return "model"
-    if hardware.kind == "cpu":
-        return "tiled"
-    if hardware.capability >= 8 and precision.compute != "fp32" and facts.head_dim % 8 == 0 and facts.head_dim <= 256:
-        return "flash_attn" if hardware.flash_attn else "varlen"
-    return "sdpa"
+    chosen = [name for name in kernels if applies.get(name, True)]
+    if problem.kernels is None:  # these need no compiler of ours, so `train.kernels` does not decide them
+        chosen += ["experts"] * bool(lora_targets(config, problem.facts).experts)
+        chosen += scan_kernels(problem.facts, problem.hardware, precision)
+    return in_order(chosen)
 
 
 def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
@@ -217,7 +211,7 @@ def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
         world_size=problem.world_size,
         nodes=problem.nodes,
         precision=chosen.precision,
-        parameters=facts.parameters,
+        parameters=facts.parameters + facts.tower_parameters,
         trainable_parameters=trainable,
         steps=steps,
         steps_per_epoch=steps_per_epoch,
@@ -268,6 +262,18 @@ def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str
         "kernels": f"fused ({', '.join(fused)}): {why_kernels}" if fused else f"plain: {why_kernels}",
         "share_prefix": f"off: {unshared}" if unshared else "on, wherever a pack's examples start alike",
     }
+    if facts.mixers and not facts.unpackable:
+        libraries = ", ".join(name for name in execution.kernels if name in scan_packages(facts))
+        reasons["recurrence"] = f"starts afresh at each example, through {libraries or 'plain PyTorch'}"
+        if not libraries and problem.hardware.kind == "cuda":
+            reasons["recurrence"] += f"; the run takes {' and '.join(scan_packages(facts).values())} if installed"
+    if facts.expert_tensors and config.method != "full":
+        adapted = ", ".join(tensor.name for tensor in lora_targets(config, facts).experts)
+        reasons["experts"] = f"adapted: {adapted}" if adapted else "frozen; lora.targets=all-linear,experts adapts them"
+    if facts.tower_parameters:
+        reasons["towers"] = "the vision and audio encoders are not loaded, and are saved as they were"
+    if facts.stored_as:
+        reasons["checkpoint"] = f"{facts.stored_as.upper()}, dequantized a tensor at a time as it is read"
     if execution.offload_activations:
         reasons["offload"] = (
             f"layer inputs wait in host memory: {why(config.train.offload_activations, 'they do not fit')}"

@@ -6,13 +6,14 @@ import math
 from typing import Literal
 
 from finetune.config.schema import Config, Frozen
-from finetune.errors import ConfigError, suggest
 
-# Their scan reads these layers' weights without calling them, so peft refuses an adapter there, or it does nothing.
-_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-_READ_BY_THE_SCAN = (".dt_proj", ".out_proj")
 # Layers of one module that read the same input.
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 
 class Linear(Frozen):
@@ -29,9 +30,38 @@ class Linear(Frozen):
         return self.inputs * self.outputs * self.count
 
 
+class AttentionLayers(Frozen):
+    """Those of one shape."""
+
+    count: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    shares_kv: bool = False
+    """Whether they take an earlier layer's keys and values."""
+
+
+class Mixers(Frozen):
+    """The layers that mix tokens without attention: a short causal convolution, and perhaps a scan after it."""
+
+    count: int
+    scan: Literal["delta", "mamba2"] | None
+    channels: int
+    """Of the convolution."""
+    heads: int = 0
+    key_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    """A head's state is `key_dim` by `value_dim`."""
+
+
 class Facts(Frozen):
+    """A field with a default may be absent from the plan of a stored run."""
+
     model_type: str
     parameters: int
+    """Those that training loads, which the towers' are not."""
     layers: int
     hidden: int
     vocabulary: int
@@ -40,7 +70,9 @@ class Facts(Frozen):
     heads: int
     kv_heads: int
     head_dim: int
+    """The smallest, where layers differ."""
     window: int | None
+    """If every layer has it."""
     tied: bool
     blocks: str
     """The path of the list of blocks."""
@@ -59,7 +91,7 @@ class Facts(Frozen):
     activation_tensors: int
     """How many tensors as wide as the MLP its activation function keeps for the backward pass."""
     norm_widths: tuple[int, ...]
-    """Values per token that pass through each norm of a block."""
+    """Values per token that pass through each norm of a block, on average over the blocks."""
     lean_norms: bool
     """Whether a norm keeps only its input for the backward pass."""
     unpackable: str | None
@@ -70,6 +102,25 @@ class Facts(Frozen):
     quantized_bits: int | None
     fusable: tuple[str, ...] = ()
     """The fused kernels for whole modules that suit every block."""
+    embedding_width: int | None = None
+    tower_parameters: int = 0
+    """Of the vision and audio encoders."""
+    projector_parameters: int = 0
+    """Of what joins them to the language model. It is loaded, but never trained."""
+    stored_as: Literal["fp8", "mxfp4"] | None = None
+    """A format that is dequantized as it is read."""
+    attention: tuple[AttentionLayers, ...] = ()
+    mixers: Mixers | None = None
+    sinks: bool = False
+    softcap: bool = False
+    rope_threshold: int | None = None
+    """The length above which an example's rotary frequencies change."""
+    per_layer_inputs: int = 0
+    """Values for each token and layer, from an embedding of their own."""
+    expert_tensors: tuple[Linear, ...] = ()
+    """Each with the shape of one expert."""
+    shared_mlp_width: int = 0
+    """Of the MLP that every token passes beside its experts."""
 
     @property
     def embedding(self) -> int:
@@ -85,8 +136,8 @@ class Facts(Frozen):
 
     @property
     def largest_in_block(self) -> int:
-        experts = self.fused_experts * 2 // (3 * self.layers)  # gate and up are one tensor
-        return max(experts, self.largest_linear)
+        experts = (self.experts * tensor.inputs * tensor.outputs for tensor in self.expert_tensors)
+        return max(self.largest_linear, *experts, 0)
 
     @property
     def active_in_blocks(self) -> int:
@@ -94,40 +145,6 @@ class Facts(Frozen):
         experts = self.fused_experts + sum(linear.size for linear in self.linears if linear.role == "expert")
         dense = sum(linear.size for linear in self.linears if linear.role != "expert")
         return dense + experts * self.experts_per_token // max(self.experts, 1)
-
-
-def lora_targets(config: Config, facts: Facts) -> tuple[Linear, ...]:
-    """Every name the user gave must match: peft ignores one that does not."""
-    if config.method == "full":
-        return ()
-    if config.lora.targets in ((), ("all-linear",), ("all",)):
-        return tuple(linear for linear in facts.linears if linear.role == "dense" and not _is_scanned(linear, facts))
-
-    def matching(name: str) -> list[Linear]:
-        return [linear for linear in facts.linears if f".{linear.name}".endswith(f".{name}")]
-
-    for name in config.lora.targets:
-        if not matching(name):
-            names = dict.fromkeys(linear.name.rpartition(".")[2] for linear in facts.linears)
-            raise ConfigError(f"lora.targets: this model's blocks have no linear layer {name}.", suggest(name, names))
-        if any(_is_scanned(linear, facts) and linear.name.endswith("out_proj") for linear in matching(name)):
-            raise ConfigError(f"lora.targets: peft cannot adapt {name} in a Mamba layer.", "Leave it out.")
-    return tuple(dict.fromkeys(linear for name in config.lora.targets for linear in matching(name)))
-
-
-def _is_scanned(linear: Linear, facts: Facts) -> bool:
-    return facts.model_type in _MAMBAS and linear.name.endswith(_READ_BY_THE_SCAN)
-
-
-def trainable_parameters(config: Config, facts: Facts, trained_tokens: int = 0) -> int:
-    if config.method == "full":
-        return facts.parameters
-    rank, magnitudes = config.lora.r, config.lora.dora
-    adapters = (
-        target.count * (rank * (target.inputs + target.outputs) + magnitudes * target.outputs)
-        for target in lora_targets(config, facts)
-    )
-    return sum(adapters) + trained_tokens * facts.hidden * (1 if facts.tied else 2)
 
 
 class Workload(Frozen):

@@ -85,6 +85,8 @@ class Hardware(Frozen):
     rates: Rates | None = None
     """Assumed ones, for a known card."""
     flash_attn: bool = False
+    scan_kernels: tuple[str, ...] = ()
+    """The installed modules of CUDA kernels for recurrent layers."""
     mig: bool = False
     """Whether the devices are MIG slices."""
     lacks_to_compile: str = ""
@@ -158,6 +160,7 @@ def from_reports(
         tflops=tflops,
         rates=rates,
         flash_attn=installation.has_flash_attn(),
+        scan_kernels=installation.scan_kernels(),
         mig=any(map(_MIG.search, names)),
         lacks_to_compile=installation.lacks_to_compile("cuda"),
         host_gib=host_memory_gib(),

@@ -16,6 +16,9 @@ from finetune.errors import UsageError
 # The oldest driver for each major version of CUDA.
 _DRIVERS = {12: 525, 13: 580}
 
+# CUDA kernels for recurrent layers: each module, and the package that installs it.
+SCAN_PACKAGES = {"causal_conv1d": "causal-conv1d", "fla": "fla-core", "mamba_ssm": "mamba-ssm"}
+
 
 def lacks_to_compile(kind: str) -> str:
     """What `torch.compile` would miss: it builds C++ for a CPU, and Triton builds a launcher in C for a GPU."""
@@ -34,6 +37,10 @@ def has_flash_attn() -> bool:
         return metadata.version("flash-attn").startswith("2.")
     except metadata.PackageNotFoundError:
         return False
+
+
+def scan_kernels() -> tuple[str, ...]:
+    return tuple(filter(find_spec, SCAN_PACKAGES))
 
 
 def refuse_without_code(card: str, capability: float, architectures: list[str]) -> None:

@@ -53,6 +53,7 @@ class Problem:
         reasons = {
             "as requested": not config.train.share_prefix,
             "examples are not packed": self.facts.unpackable,
+            "rotary frequencies depend on the length": self.workload.longest > (self.facts.rope_threshold or math.inf),
             "each example needs its own dropout": config.lora.dropout and config.method != "full",
             "the router loss counts every token": config.train.router_loss,
         }

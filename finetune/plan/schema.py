@@ -13,6 +13,7 @@ from finetune.data.packs import Packing
 from finetune.display import Displayable, count, duration, fields
 from finetune.plan.facts import Facts, Workload
 from finetune.plan.hardware import Hardware
+from finetune.plan.installation import SCAN_PACKAGES
 from finetune.plan.precision import Precision
 
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
@@ -22,6 +23,11 @@ FUSED_KERNELS = ("shared_lora", "gated_mlp", "residual_norm", "rotary", "logits"
 
 _BAR = 40
 _PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine", "overhead")
+
+
+def in_order(kernels: Iterable[str]) -> tuple[str, ...]:
+    chosen = set(kernels)
+    return tuple(name for name in (*PLAIN_KERNELS, "experts", *SCAN_PACKAGES, *FUSED_KERNELS) if name in chosen)
 
 
 class Execution(Frozen):
@@ -44,13 +50,12 @@ class Execution(Frozen):
     """Whether `kernels` has the chunked loss. Format 1 has this field."""
 
     def with_kernels(self, names: Iterable[str]) -> Execution:
-        chosen = set(names)
-        kernels = tuple(name for name in (*PLAIN_KERNELS, *FUSED_KERNELS) if name in chosen)
+        kernels = in_order(names)
         return self.replace(kernels=kernels, fused="head" in kernels)
 
     def uncompiled(self) -> Execution:
         """For work too short to repay a compilation, and for generation."""
-        return self.with_kernels(name for name in self.kernels if name in PLAIN_KERNELS)
+        return self.with_kernels(name for name in self.kernels if name not in FUSED_KERNELS)
 
     def recomputed_layers(self, tokens: int) -> int:
         fewest = (layers for layers, most in enumerate(self.fits_recomputing) if tokens <= most)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finetune.config.schema import Config
-from finetune.plan.facts import Facts, Linear, Workload, lora_targets, trainable_parameters
+from finetune.plan.facts import Facts, Linear, Workload
 from finetune.plan.hardware import Hardware
 from finetune.plan.precision import BYTES, Precision, is_zero
+from finetune.plan.targets import lora_targets, trainable_parameters
 
 # Four bits, an 8-bit scale per 64 weights, and an fp32 scale per 256 of those.
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
@@ -66,7 +67,7 @@ class Sizes:
 
     @cached_property
     def lora_targets(self) -> tuple[Linear, ...]:
-        return lora_targets(self.config, self.facts)
+        return lora_targets(self.config, self.facts).linears
 
     @cached_property
     def trainable_values(self) -> int:

@@ -12,18 +12,19 @@ from functools import cached_property
 from typing import NamedTuple
 
 from finetune.data.packs import Pack, deal
-from finetune.plan.facts import SIBLINGS, Linear, lora_targets, trainable_parameters
+from finetune.plan.facts import SIBLINGS, Linear
 from finetune.plan.flops import attended_pairs, pack_pairs
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import BYTES, Precision, shards_weights
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Execution, Speed
 from finetune.plan.sizes import NF4_BYTES, whole_weights_bytes
+from finetune.plan.targets import active_adapter_values, lora_targets, trainable_parameters
 
 # Assumed: bytes a second between machines, between a card and its host, and between CPU ranks.
 _NETWORK, _HOST_LINK, _CPU_LINK = 12e9, 12e9, 1e9
 # Assumed: how much faster a card multiplies in 16 bits than in fp32.
-_FP32_PENALTY = 8
+FP32_PENALTY = 8
 # For a CPU that has not been measured.
 _CORE = Rates(tflops=0.05, memory_gbps=10, attention_share=0.5, launch_microseconds=12)
 
@@ -62,7 +63,7 @@ def rates_for(problem: Problem, precision: Precision) -> Rates | None:
     if hardware.kind == "cpu":
         return (rates.scaled(1 / problem.local_ranks) if rates else None) or _CORE
     if rates is None and hardware.rates and precision.compute == "fp32":
-        return hardware.rates.replace(tflops=hardware.rates.tflops / _FP32_PENALTY)
+        return hardware.rates.replace(tflops=hardware.rates.tflops / FP32_PENALTY)
     link = hardware.rates.link_gbps if hardware.rates else Rates.model_fields["link_gbps"].default
     return rates.replace(link_gbps=link) if rates else hardware.rates
 
@@ -261,7 +262,7 @@ class SpeedModel:
 
     @cached_property
     def _targets(self) -> tuple[Linear, ...]:
-        return lora_targets(self.problem.config, self.problem.facts)
+        return lora_targets(self.problem.config, self.problem.facts).linears
 
     @cached_property
     def _trainable(self) -> int:
@@ -269,7 +270,7 @@ class SpeedModel:
 
     @cached_property
     def _adapters(self) -> float:
-        return 0 if self._full else self._trainable / self.problem.facts.layers
+        return (active_adapter_values(self.problem.config, self.problem.facts) or 0) / self.problem.facts.layers
 
     @cached_property
     def _active(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -72,8 +73,11 @@ def continuing(config: Config, files: ModelFiles) -> Config:
         raise ConfigError(f"method=full cannot start from the adapter {files.adapter}.", fix)
     saved = read_json(files.adapter / "adapter_config.json")
     targets = saved["target_modules"]
-    if isinstance(targets, str):  # the pattern that `model/adapters.py` writes
+    if isinstance(targets, str):  # a pattern, as format 1's first release wrote them
         targets = targets.rpartition("(")[2].rstrip(")").replace("\\", "").split("|")
+    # A bare name among the tensors is one that peft added by itself; `model/weights/format1.py` deals with those.
+    tensors = [name for name in saved.get("target_parameters") or () if "." in name]
+    targets = {re.sub(r"^.*?\.\d+\.", "", name) for name in (*(targets or ()), *tensors)}
     shape = {"r": saved["r"], "alpha": saved["lora_alpha"], "rslora": saved["use_rslora"], "dora": saved["use_dora"]}
     for key, value in shape.items():
         if getattr(config.lora, key) not in (value, getattr(Lora(), key)):

@@ -28,6 +28,11 @@ class SavedModel(Frozen):
         saved = cls.model_validate_json((folder / "finetune.json").read_bytes())
         return saved.replace(vocabulary=saved.vocabulary.replace(folder=folder))
 
+    def published(self) -> SavedModel:
+        """Without the paths of the machine that trained it."""
+        vocabulary = self.vocabulary.replace(folder=Path(), template=Path(self.vocabulary.template).name)
+        return self.replace(base=self.base if self.revision else Path(self.base).name, vocabulary=vocabulary)
+
 
 def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
     saved = SavedModel(
@@ -44,6 +49,21 @@ def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
     return saved
 
 
+def usage(has_towers: bool, base: str | None) -> str:
+    """The card's section on loading: of an adapter on `base`, or else of a whole model."""
+    auto = "AutoModelForMultimodalLM" if has_towers else "AutoModelForCausalLM"
+    lines = [f"from transformers import {auto}", f"model = {auto}.from_pretrained(FOLDER)"]
+    if base and has_towers:  # peft's own auto class may load the language model alone
+        loaded = f"{auto}.from_pretrained({base!r})"
+        lines = ["from peft import PeftModel", lines[0], f"model = PeftModel.from_pretrained({loaded}, FOLDER)"]
+    elif base:
+        lines = [
+            "from peft import AutoPeftModelForCausalLM",
+            "model = AutoPeftModelForCausalLM.from_pretrained(FOLDER)",
+        ]
+    return "## Use\n\n" + "".join(f"    {line}\n" for line in lines)
+
+
 def _card(job: Job) -> str:
     config, is_adapter = job.config, job.config.method != "full"
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
@@ -52,14 +72,13 @@ def _card(job: Job) -> str:
     for source in (data := recipe.get("data", {}), *data.get("mix", [])):  # a card gets published; its paths need not
         source |= {key: Path(source[key]).name for key in ("path", "eval_path") if source.get(key, "").startswith("/")}
     settings = yaml.safe_dump({"method": config.method} | recipe, sort_keys=False, allow_unicode=True)
-    loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
     base = job.files.name if job.files.commit else Path(job.files.name).name
     return "\n".join([
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {base}, fine-tuned\n",
         f"Trained with `finetune` ({config.method}, {job.plan.precision.compute}) on {job.plan.workload.examples:,} "
         f"examples. Base revision: {job.files.commit or 'a local folder'}.\n",
-        f"## Use\n\n    from {loader[0]} import {loader[1]}\n    model = {loader[1]}.from_pretrained(FOLDER)\n",
+        usage(job.plan.facts.tower_parameters > 0, base if is_adapter else None),
         "## Recipe\n",
         *(f"    {line}" for line in settings.splitlines()),
         "\n## Versions\n",

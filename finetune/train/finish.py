@@ -15,15 +15,17 @@ from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import GuardError
 from finetune.files import atomic, redact, remove
 from finetune.findings import Finding
-from finetune.guards.proof import probe_examples
-from finetune.guards.saved import check_files, check_outputs
+from finetune.guards.proof import own_code, probe_examples
+from finetune.guards.saved import check_files, check_keys, check_outputs
 from finetune.model.build import load_saved, release
 from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import Outputs, observe
 from finetune.model.save import write_model
+from finetune.model.weights.load import Keys
 from finetune.plan.hardware import GIB
-from finetune.plan.schema import Execution
+from finetune.plan.precision import BYTES
+from finetune.plan.schema import PLAIN_KERNELS, Execution
 from finetune.plan.sizes import whole_weights_bytes
 from finetune.run import events
 from finetune.run.model_card import describe_model
@@ -37,7 +39,10 @@ _TEXT_PROMPT_TOKENS = 24
 def finish(context: Context, engine: Engine) -> None:
     job, plan, network = context.job, context.plan, engine.network
     probe = [make_pack([example]) for example in probe_examples(context.examples[0], plan.facts.context)]
+    execution, trusted = network.execution, job.config.model.trust_remote_code
+    network.configure(own_code(execution))  # as the saved model will be run, so that no kernel's rounding is in the way
     in_memory = observe(network, engine.forward, probe)
+    network.configure(execution)
     state = engine.collect()
     context.report_peak_memory()
     context.end_collectives()
@@ -45,15 +50,18 @@ def finish(context: Context, engine: Engine) -> None:
         return
     remove(context.folder.model)  # from an attempt that was killed between this save and its summary
     with atomic(context.folder.model) as folder, context.beating_while_growing(folder):
-        stop_ids = write_model(folder, network.model, state, job.files, job.vocabulary, job.is_chat)
+        stop_ids = write_model(
+            folder, network.model, state, job.files, job.vocabulary, job.is_chat, plan.precision.compute, trusted
+        )
         describe_model(folder, job, stop_ids)
     try:
         with _keeping_the_model(context, "its files could not be checked"):
             context.enforce(check_files(context.folder.model, state, job.files.folder, context.heartbeat))
+            context.enforce(check_keys(context.folder.model, job.files.folder, trusted))
         del state
         with _keeping_the_model(context, "it could not be run"):
             engine.release()
-            _run_saved(context, network.execution, probe, in_memory, stop_ids)
+            _run_saved(context, execution, probe, in_memory, stop_ids)
     except GuardError:
         remove(context.folder.model)
         raise
@@ -77,26 +85,26 @@ def _run_saved(
     context: Context, execution: Execution, probe: list[Pack], in_memory: Outputs, stop_ids: list[int]
 ) -> None:
     plan = context.plan
-    if whole_weights_bytes(plan.facts, plan.precision) / GIB > 0.9 * plan.memory.usable_gib:
+    towers = plan.facts.tower_parameters * BYTES[plan.precision.compute]
+    if (whole_weights_bytes(plan.facts, plan.precision) + towers) / GIB > 0.9 * plan.memory.usable_gib:
         context.tell(events.Noted("The model does not fit one device, so its files were checked but not run."))
     elif context.guard_is_on("saved_model") or context.config.eval.samples:
-        reloaded, missing = _reload(context, context.folder.model)
+        reloaded, keys = _reload(context, context.folder.model)
         context.heartbeat()
-        execution = execution.uncompiled().replace(recompute=0)
+        execution = own_code(execution).replace(recompute=0)
         tuned = Network(reloaded, plan.facts, execution, context.group.device)
-        tuned.calibrate(tuned)
-        context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, missing, plan.precision.compute))
-        tuned.configure(execution.replace(attention="model"))
+        context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, keys, plan.precision.compute))
+        tuned.configure(execution.with_kernels((*PLAIN_KERNELS, "experts")))
         with _keeping_the_model(context, "it gave no sample answers"):
             _sample(context, tuned.eval().model, stop_ids)
 
 
-def _reload(context: Context, saved: Path | None) -> tuple[Any, list[str]]:
+def _reload(context: Context, saved: Path | None) -> tuple[Any, Keys]:
     job, plan = context.job, context.plan
     base, adapter = (saved, None) if saved and plan.method == "full" else (job.files.folder, saved)
     vocabulary = job.vocabulary.replace(new_ids=()) if base == saved else job.vocabulary
     trusted = job.config.model.trust_remote_code
-    return load_saved(base, adapter, vocabulary, plan.facts, plan.precision, context.group.device, trusted)
+    return load_saved(base, adapter, vocabulary, plan.facts, plan.precision, context.group.device, trusted, towers=True)
 
 
 def _sample(context: Context, model: Any, stop_ids: list[int]) -> None:

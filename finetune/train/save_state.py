@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from finetune.files import atomic
+from finetune.model.weights.format1 import stored_name
 from finetune.model.weights.shards import write_shards
 from finetune.run.checkpoints import Progress, checksum, read_progress
 from finetune.train.engines.base import Engine
@@ -51,7 +52,8 @@ def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = Fa
 
         def fetch(name: str) -> Tensor:
             engine.heartbeat()
-            return group.broadcast(holders[name].get_tensor(name) if group.leads else None)
+            key = stored_name(name, holders)
+            return group.broadcast(holders[key].get_tensor(key) if group.leads else None)
 
         engine.restore(fetch, engine.progress if weights_only else progress, weights_only)
     return True

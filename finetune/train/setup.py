@@ -9,12 +9,15 @@ from collections.abc import Iterator
 import torch
 
 from finetune.findings import Finding
-from finetune.guards.audit import audit_model, auditing_activations
+from finetune.guards.audit import audit_model, audit_trainable, auditing_activations
 from finetune.guards.preflight import versions
-from finetune.guards.weights import check_complete, check_tokens
+from finetune.guards.weights import check_complete, check_tokens, listed
 from finetune.model.build import build_network
 from finetune.model.network import Network
+from finetune.model.weights.format1 import as_trained
+from finetune.model.weights.shards import Checkpoint, tensor_names
 from finetune.plan.precision import is_zero
+from finetune.plan.targets import adapter_shape
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
 from finetune.train.engines.ddp import ReplicatedEngine
@@ -47,19 +50,28 @@ def check_group(context: Context) -> None:
 def start_engine(context: Context) -> Engine:
     job, config, plan, group = context.job, context.config, context.plan, context.group
     torch.manual_seed(config.train.seed)
+    planned = adapter_shape(config, plan.facts)
+    expert_tensors = [tensor.name for tensor in plan.facts.expert_tensors]
+    shape = as_trained(planned, expert_tensors, _earlier_keys(context), config.lora.r)
     engine: Engine
     if is_zero(plan.strategy):
         from finetune.train.engines import zero
 
         with zero.loading(plan, config.train):
-            network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)
+            network, missing = build_network(config, plan, job.files, job.vocabulary, group.device, shape)
         engine = zero.ZeroEngine(network, group, plan, config.train)
     else:
-        network, missing = build_network(config, plan, job.files, job.vocabulary, group.device)
+        network, missing = build_network(config, plan, job.files, job.vocabulary, group.device, shape)
         engine = ReplicatedEngine(network, group, plan.precision, config.train)
     engine.heartbeat = context.heartbeat
     context.enforce(check_complete(missing))
     context.enforce(audit_model(network, plan.precision))
+    if shape == planned:
+        context.enforce(audit_trainable(network, config, plan))
+    else:
+        what = "An earlier release put this adapter on other layers than it planned, and it goes on with those."
+        evidence = listed([*shape.linears, *shape.experts])
+        context.enforce([Finding("trainable", what, evidence, "For the planned ones, start a new run.", fatal=False)])
     context.enforce(_check_vocabulary(context, network))
     with auditing_activations(network, plan.precision, context.enforce):
         if not network.calibrate(engine.forward):
@@ -71,10 +83,20 @@ def start_engine(context: Context) -> Engine:
     return engine
 
 
+def _earlier_keys(context: Context) -> list[str]:
+    """Of the checkpoint or adapter that this run goes on from. Only rank 0 may see a checkpoint."""
+    job, group = context.job, context.group
+    if job.resume and group.leads:
+        keys = [name for path in job.resume.glob("weights-*") for name in tensor_names(path)]
+    else:
+        keys = list(Checkpoint(job.files.adapter)) if job.files.adapter else []
+    return group.all_gather_object(keys)[0]
+
+
 def _check_vocabulary(context: Context, network: Network) -> Iterator[Finding]:
     vocabulary = context.job.vocabulary
     # A padding token's embedding is zero by design, and it often doubles as the last token of an example.
-    exempt = {*vocabulary.trained_ids, getattr(network.base.config, "pad_token_id", None)}
+    exempt = {*vocabulary.trained_ids, getattr(network.base.config.get_text_config(), "pad_token_id", None)}
     used = context.examples.uses(tuple(token for token in vocabulary.added if token not in exempt))
     return check_tokens(network, {token: vocabulary.added[token] for token in used}, context.config.method == "full")
 

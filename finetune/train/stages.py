@@ -9,6 +9,7 @@ import torch
 from finetune.data.packs import pack_all
 from finetune.guards.audit import audit_model, auditing_activations
 from finetune.plan.flops import pack_flops
+from finetune.plan.targets import active_adapter_values
 from finetune.run import events
 from finetune.train import rehearsal
 from finetune.train.context import Context
@@ -70,7 +71,7 @@ def _train(context: Context, engine: Engine) -> int:
 def _time_steps(context: Context, engine: Engine) -> None:
     """The run's own steps, guards included, with no evaluation and no checkpoint."""
     loop, plan = Loop(context, engine, lambda _: None), context.plan
-    adapters = None if plan.method == "full" else plan.trainable_parameters
+    adapters = active_adapter_values(context.config, plan.facts)
     context.enter("training")
     for step in range(1, loop.steps + 1):
         started = time.perf_counter()

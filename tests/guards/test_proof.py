@@ -20,7 +20,7 @@ from finetune.model.kernels import (
     softmax,
 )
 from finetune.model.kernels.products import LoraProducts
-from finetune.model.kernels.tiled import TiledAttention
+from finetune.model.kernels.tiled import _TiledAttention
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS
 from finetune.train.stages import ready_engine
 from tests.support import assert_same_curve, context_for, curve, engine_for, job_for, settings, warnings_of
@@ -91,7 +91,7 @@ def test_a_kernel_that_ignores_the_adapter_is_found_although_the_adapter_starts_
 
 
 def test_a_broken_backward_pass_of_attention_falls_back_to_the_models_own(monkeypatch):
-    halve_gradient(monkeypatch, TiledAttention, 2)
+    halve_gradient(monkeypatch, _TiledAttention, 2)
     _, engine, (finding,) = rehearsed(settings())
     assert engine.network.execution.attention == "model" and "v_proj" in finding.evidence
 

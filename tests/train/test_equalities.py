@@ -11,7 +11,7 @@ from finetune.model.weights.load import load_base
 from tests.reference import assert_same_gradients, gradients, plain_sft, plain_twin
 from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of, tiny
 
-UNPACKABLE = {"gemma2": "soft-capping", "bloom": "ALiBi", "mamba": "recurrent"}
+UNPACKABLE = {"bloom": "ALiBi", "mamba": "recurrent"}
 # Gemma's norms add 1 to their weight, and Granite scales what it adds to the residual stream.
 FUSABLE = {
     **{kind: {"gated_mlp", "residual_norm", "rotary"} for kind in ("llama", "mistral", "qwen2", "qwen3")},

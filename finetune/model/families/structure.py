@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import transformers
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
+from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from finetune.errors import UsageError
+
+_CHOOSE_ANOTHER = "Choose a decoder-only language model, or a vision or audio model that is built on one."
 
 
 def silence_libraries() -> None:
@@ -24,17 +29,57 @@ def silence_libraries() -> None:
 def load_config(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Any:
     try:
         if isinstance(source, dict):
-            return CONFIG_MAPPING[source["model_type"]].from_dict(dict(source))
+            return CONFIG_MAPPING[source["model_type"]].from_dict(copy.deepcopy(source))
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # config classes validate with their own exception types
         raise _unusable(error) from None
 
 
+def auto_class(config: Any) -> Any:
+    """The one that gives the checkpoint's own class, which is what its users load.
+
+    For a vision or audio model, `AutoModelForCausalLM` may give the language model alone, under other names.
+    """
+    named = next(iter(config.architectures or ()), "")
+    masked = named in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and not named.endswith("LMHeadModel")
+    if config.is_encoder_decoder or masked:
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "a masked language"
+        raise UsageError(f"This is {kind} model ({config.model_type}), which cannot be trained here.", _CHOOSE_ANOTHER)
+    is_wrapper = config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    names_causal = named == modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    return AutoModelForMultimodalLM if is_wrapper and not (names_causal or own_code) else AutoModelForCausalLM
+
+
 def build(config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
     try:
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code, **options)
+        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code, **options)
     except (ValueError, ImportError) as error:
         raise _unusable(error) from None
+
+
+def outline(config: Any, trust_remote_code: bool = False) -> Any:
+    """The whole model, unquantized and without values."""
+    with torch.device("meta"):
+        return build(unquantized(config), trust_remote_code)
+
+
+def unquantized(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def text_section(config: Any) -> str | None:
+    """The name of a wrapper's config for its language model."""
+    return next((name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config()), None)
+
+
+def for_text(config: Any, attention: str) -> str | dict[str, str]:
+    """An attention implementation as transformers takes it, leaving the towers their own."""
+    section = text_section(config)
+    return {"": attention, section: attention} if section else attention
 
 
 def find_blocks(model: Any) -> str:
@@ -42,12 +87,17 @@ def find_blocks(model: Any) -> str:
     decoder = set(model.get_decoder().modules())
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     if not lists:
-        raise UsageError("This model has no list of decoder blocks.", "Choose a decoder-only language model.")
+        raise UsageError("This model has no list of decoder blocks.", _CHOOSE_ANOTHER)
     return str(max(lists, key=lambda name: (lists[name] in decoder, count_parameters(lists[name]))))
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def language_parts(model: Any) -> list[nn.Module]:
+    """What `method=full` trains."""
+    return [part for part in (model.get_decoder(), model.get_output_embeddings()) if part is not None]
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -66,6 +116,11 @@ def linear_role(name: str) -> Literal["dense", "router", "expert"]:
 
 def is_expert_tensor(module: nn.Module, parameter: nn.Parameter) -> bool:
     return parameter.ndim == 3 and "Expert" in type(module).__name__
+
+
+def expert_shape(module: nn.Module, shape: torch.Size) -> tuple[int, int]:
+    """The inputs and outputs of one expert, from the shape of a tensor that holds them all."""
+    return (shape[1], shape[2]) if getattr(module, "is_transposed", False) else (shape[2], shape[1])
 
 
 def _unusable(error: Exception) -> UsageError:

@@ -14,9 +14,11 @@ from transformers import AttentionInterface
 
 from finetune.config.schema import Dtype
 from finetune.data.packs import Segment
-from finetune.model.kernels.layout import Call, Layout, visible
-from finetune.model.kernels.tiled import TiledAttention
+from finetune.model.kernels.layout import Call, Layout, Scoring, visible
+from finetune.model.kernels.sinks import varlen_with_sinks
+from finetune.model.kernels.tiled import tiled_attention
 from finetune.model.weights.dtypes import TORCH
+from finetune.plan.attention import fits_flash, kernels_for
 from finetune.plan.facts import Facts
 from finetune.plan.schema import Attention
 
@@ -33,19 +35,26 @@ def packed_attention(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     pack_layout: Layout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
-    if pack_layout is None or attention_mask is not None or extras:
-        raise NotImplementedError(f"packed attention lacks {', '.join(extras) or 'a way into this model'}")
+    if pack_layout is None or attention_mask is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("packed attention cannot take this model's own mask or bias")
     window = sliding_window if sliding_window and sliding_window < pack_layout.longest else None
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
-    output = KERNELS[pack_layout.kernel](q, k, v, pack_layout, scaling or q.shape[-1] ** -0.5, window)
-    return output.unsqueeze(0), None
+    scoring, kernel = Scoring(scaling or q.shape[-1] ** -0.5, window, softcap, s_aux), pack_layout.kernel
+    if kernel not in kernels_for(bool(softcap), s_aux is not None):
+        raise NotImplementedError(f"{kernel} attention lacks this model's soft cap or sinks")
+    if kernel in ("flash_attn", "varlen") and not fits_flash(q.shape[-1]):  # as Gemma 4's global layers do not
+        kernel = "tiled" if softcap or s_aux is not None else "sdpa"
+    return KERNELS[kernel](q, k, v, pack_layout, scoring).unsqueeze(0), None
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    scale, window = scoring.scale, scoring.window
+
     def by_segment(tensor: Tensor) -> dict[Segment, Tensor]:  # each [1, heads, tokens, width]
         parts = tensor.transpose(0, 1).unsqueeze(0).split([segment.length for segment in layout.segments], 2)
         return dict(zip(layout.segments, parts, strict=True))
@@ -95,14 +104,14 @@ def _sdpa_on_one(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, 
 
 
 def _variable_length(
-    kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None
+    kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring
 ) -> Tensor:
     """Both flash kernels align a causal mask at the bottom right, which is what a prefix needs."""
 
     def attend(own_q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
         _, *bounds, order = call
         seen = (k, v) if order is None else (k[order], v[order])
-        return kernel(own_q, *seen, *bounds, scale=scale, window=window)
+        return kernel(own_q, *seen, *bounds, scoring=scoring)
 
     if len(layout.calls) == 1:
         return _rebuilding(attend, layout)(q, k, v, layout.calls[0])
@@ -117,38 +126,40 @@ def _rebuilding(attend: Callable[..., Tensor], layout: Layout) -> Callable[..., 
     return partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
 
 
-def _varlen(*arguments: Any, scale: float, window: int | None) -> Tensor:
+def _varlen(*arguments: Any, scoring: Scoring) -> Tensor:
     from torch.nn.attention import varlen
 
-    reach = (window - 1 if window else -1, 0)
+    reach = (scoring.window - 1 if scoring.window else -1, 0)
     # PyTorch 2.11 takes grouped heads without being asked, and has no such option.
     grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or ()) else {}
-    output = varlen.varlen_attn(*arguments, scale=scale, window_size=reach, **grouped)
+    options = {"scale": scoring.scale, "window_size": reach, **grouped}
+    if scoring.sinks is not None:
+        return varlen_with_sinks(scoring.sinks, options, *arguments)
+    output = varlen.varlen_attn(*arguments, **options)
     assert isinstance(output, Tensor)
     return output
 
 
-def _flash_attn(*arguments: Any, scale: float, window: int | None) -> Tensor:
+def _flash_attn(*arguments: Any, scoring: Scoring) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    reach = (window - 1, 0) if window else (-1, -1)
-    return flash_attn_varlen_func(*arguments, softmax_scale=scale, causal=True, window_size=reach)  # type: ignore[no-any-return]
+    reach = (scoring.window - 1, 0) if scoring.window else (-1, -1)
+    options = {"softmax_scale": scoring.scale, "window_size": reach, "softcap": scoring.softcap or 0.0}
+    return flash_attn_varlen_func(*arguments, causal=True, **options)  # type: ignore[no-any-return]
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
     "flash_attn": partial(_variable_length, _flash_attn),
     "varlen": partial(_variable_length, _varlen),
     "sdpa": _sdpa,
-    "tiled": TiledAttention.apply,
+    "tiled": tiled_attention,
 }
-_ON_A_GPU: tuple[Attention, ...] = ("flash_attn", "varlen", "sdpa")
 
 
-def fallbacks(kernel: Attention) -> tuple[Attention, ...]:
+def fallbacks(kernel: Attention, facts: Facts) -> tuple[Attention, ...]:
     """The kernel, and then those to try in its place, fastest first."""
-    if kernel in _ON_A_GPU:
-        return _ON_A_GPU[_ON_A_GPU.index(kernel) :]
-    return () if kernel == "model" else (kernel,)
+    able = kernels_for(facts.softcap, facts.sinks)
+    return able[able.index(kernel) :] if kernel in able else ()
 
 
 def launch_error(kernel: str, facts: Facts, compute: Dtype, device: torch.device) -> str:
@@ -160,7 +171,7 @@ def launch_error(kernel: str, facts: Facts, compute: Dtype, device: torch.device
     layout = Layout((Segment(0, 5), Segment(5, 8)), kernel, device)
     try:
         with torch.enable_grad():
-            torch.autograd.grad(KERNELS[kernel](q, k, v, layout, 1.0, None).sum(), q)
+            torch.autograd.grad(KERNELS[kernel](q, k, v, layout, Scoring(1.0)).sum(), q)
     except Exception as error:  # a broken installation can raise anything
         return f"{type(error).__name__}: {error}"
     return ""

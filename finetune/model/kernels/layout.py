@@ -1,4 +1,4 @@
-"""A pack's tree of segments, in the forms that attention kernels want."""
+"""A pack's tree of segments, in the forms that kernels want."""
 
 from __future__ import annotations
 
@@ -16,16 +16,30 @@ from finetune.data.packs import Segment
 from finetune.plan.activations import KEPT_PREFIX_SHARE, KEYS_PER_CALL
 
 
+class Scoring(NamedTuple):
+    """How one layer turns its queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """[heads]: one more score in each softmax, which has no value."""
+
+
 class Call(NamedTuple):
     """The arguments of a variable-length kernel, for some neighbouring segments."""
 
-    queries: int
+    segments: list[Segment]
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
     key_order: Tensor | None
     """Indices into the pack that put a copy of its ancestors before each segment. None if no segment has any."""
+
+    @property
+    def queries(self) -> int:
+        return sum(segment.length for segment in self.segments)
 
 
 @dataclass
@@ -35,6 +49,8 @@ class Layout:
     device: torch.device
     masks: dict[Any, Tensor] = field(default_factory=dict)
     """Made by the first layer that needs one, and used by the rest."""
+    indices: dict[Any, Any] = field(default_factory=dict)
+    """The same, for the recurrent layers."""
 
     @cached_property
     def longest(self) -> int:
@@ -71,11 +87,11 @@ class Layout:
         key_order = None
         if self.copied_keys:
             seen = [np.arange(part.start, part.end) for segment in segments for part in segment.path]
-            key_order = self._send(np.concatenate(seen))
-        cu_seqlens_q, cu_seqlens_k = (self._send(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (queries, keys))
-        return Call(sum(queries), cu_seqlens_q, cu_seqlens_k, max(queries), max(keys), key_order)
+            key_order = self.send(np.concatenate(seen))
+        cu_seqlens_q, cu_seqlens_k = (self.send(np.cumsum([0, *sizes], dtype=np.int32)) for sizes in (queries, keys))
+        return Call(segments, cu_seqlens_q, cu_seqlens_k, max(queries), max(keys), key_order)
 
-    def _send(self, values: NDArray[Any]) -> Tensor:
+    def send(self, values: NDArray[Any]) -> Tensor:
         """A blocking copy would make the host wait for every kernel that it has queued."""
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 

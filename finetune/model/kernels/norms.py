@@ -22,9 +22,10 @@ def is_plain_rms_norm(module: nn.Module) -> bool:
 
 
 def sites(model: nn.Module) -> list[nn.Module]:
-    one_of_each = {type(module): module for module in model.modules()}
+    weighted = [module for module in model.modules() if "weight" in module._parameters]  # Gemma 4 has some without
+    one_of_each = {type(module): module for module in weighted}
     plain = {kind for kind, module in one_of_each.items() if is_plain_rms_norm(module)}
-    return [module for module in model.modules() if type(module) in plain]
+    return [module for module in weighted if type(module) in plain]
 
 
 def forward(norm: Any, x: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from torch.nn import functional
 
 from finetune.model.kernels import (
     accumulate,
+    cuda_scans,
+    experts,
     gated_mlp,
     head,
     linear,
@@ -22,6 +24,7 @@ from finetune.model.kernels import (
     norms,
     residual_norm,
     rotary,
+    scans,
     shared_lora,
     softmax,
 )
@@ -56,6 +59,11 @@ KERNELS = {
     "linear": Kernel("The node for frozen and LoRA layers", _anywhere(linear.sites), linear.forward, linear.plain),
     "norm": Kernel("The lean RMS norm", _anywhere(norms.sites), norms.forward, _own_forward),
     "head": Kernel("The chunked loss", None, head.ChunkedHead, head.plain),
+    # These apply to some models only. The last three are other people's, and are used where they are installed.
+    "experts": Kernel("The product for adapted experts", _in_blocks(experts.sites), experts.forward, experts.plain),
+    "causal_conv1d": Kernel("causal-conv1d's kernel", None, cuda_scans.convolution, scans.convolution),
+    "fla": Kernel("fla's delta rule", None, cuda_scans.delta_rule, scans.delta_rule),
+    "mamba_ssm": Kernel("mamba-ssm's scan", None, cuda_scans.mamba2, scans.mamba2),
     # `train.kernels=fused` adds these.
     "shared_lora": Kernel("The shared LoRA product", _in_blocks(shared_lora.sites), shared_lora.forward, _own_forward),
     "gated_mlp": Kernel(

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from finetune.model.families.stand_ins import gives, sample
+from finetune.model.families.stand_ins import calling, functions_called, gives, sample
 from finetune.model.kernels.compiled import Region, as_rows
 
 # Attention layers in transformers call a function of this name in their own file.
@@ -31,22 +29,13 @@ def forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _rebound(kind: Any) -> Callable[..., Any] | None:
-    """A copy of the class's forward that calls our function, if its own rotates halves as ours does.
-
-    The class and its file stay as they are, for any other model in this process.
-    """
-    own = inspect.unwrap(kind.forward)
-    if not isinstance(own, FunctionType) or _NAME not in own.__code__.co_names:
+    """The class's forward with our function, if its own rotates halves as ours does."""
+    if not (plain := functions_called(kind).get(_NAME)):
         return None
-    plain = own.__globals__.get(_NAME)
     q, k, cos, sin = sample(3, 4, 8), sample(3, 2, 8), sample(3, 8), sample(3, 8).flip(0)
     expected = tuple(map(_by_head, _rotate(q, k, cos, sin, False)))
-    if not (plain and gives(expected, plain, _by_head(q), _by_head(k), cos[None], sin[None])):
-        return None
-    names = own.__globals__ | {_NAME: partial(_apply, plain)}
-    copy = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-    copy.__kwdefaults__ = own.__kwdefaults__
-    return copy
+    agrees = gives(expected, plain, _by_head(q), _by_head(k), cos[None], sin[None])
+    return calling(kind, {_NAME: partial(_apply, plain)}) if agrees else None
 
 
 def _apply(plain: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.model.families import structure
+from finetune.model.families.towers import without_towers
 from finetune.model.weights import quantized
+from finetune.model.weights.dense import DenseCheckpoint, stored_format
 from finetune.model.weights.dtypes import TORCH, parameter_dtype
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 
 
+class Keys(NamedTuple):
+    """What did not line up when weights were loaded."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
 def load_base(
-    folder: Path, facts: Facts, precision: Precision, device: torch.device, trust_remote_code: bool = False
-) -> tuple[Any, list[str]]:
-    """The model, and the names of any weights that the checkpoint lacks."""
+    folder: Path,
+    facts: Facts,
+    precision: Precision,
+    device: torch.device,
+    trust_remote_code: bool = False,
+    towers: bool = False,
+) -> tuple[Any, Keys]:
+    """The model in the checkpoint's own class. Without `towers`, it reads only text."""
     config = structure.load_config(folder, trust_remote_code)
-    quantize = precision.method in ("qlora", "lora8bit")
-    options: dict[str, Any] = {}
-    if quantize and not facts.quantized_bits:
+    quantize, stored = precision.method in ("qlora", "lora8bit"), stored_format(config)
+    options: dict[str, Any] = {
+        "dtype": TORCH[precision.compute],
+        "attn_implementation": structure.for_text(config, facts.own_attention),
+        "trust_remote_code": trust_remote_code,
+        "output_loading_info": True,
+        "use_kernels": False,  # on a GPU, the default downloads code from the Hub and picks it for inference
+    }
+    if quantize and stored not in (4, 8):
         options["quantization_config"] = quantized.quantization_config(
-            precision, _left_dense(config, facts, trust_remote_code)
+            precision, _left_dense(config, trust_remote_code)
         )
     if not is_deepspeed_zero3_enabled():  # under it, each weight goes straight into its shards
         options["device_map"] = {"": device}
-    with quantized.quantizing_experts(precision) if quantize else nullcontext():
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=TORCH[precision.compute],
-            attn_implementation=facts.own_attention,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            use_kernels=False,  # on a GPU, the default downloads code from the Hub and picks it for inference
-            **options,
-        )
+    with ExitStack() as stack:
+        stack.enter_context(nullcontext() if towers else without_towers(config))
+        stack.enter_context(quantized.quantizing_experts(precision) if quantize else nullcontext())
+        load = _dequantizing if stored in ("fp8", "mxfp4") else structure.auto_class(config).from_pretrained
+        model, report = load(folder, config=config, **options)
     quantized.conform(model, precision)
     cast_parameters(model, precision)
-    return model, sorted(report["missing_keys"])
+    return model, Keys(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+
+
+def _dequantizing(folder: Path, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """transformers can dequantize these formats itself, but not into NF4 or into ZeRO-3's shards."""
+    tensors, config = DenseCheckpoint(folder, config).lazily(), structure.unquantized(config)
+    own_class = structure.auto_class(config)._model_mapping[type(config)]
+    has_own = (folder / "generation_config.json").exists()
+    generation = GenerationConfig.from_pretrained(folder) if has_own else GenerationConfig.from_model_config(config)
+    return own_class.from_pretrained(None, config=config, state_dict=tensors, generation_config=generation, **options)  # type: ignore[no-any-return]
 
 
 def cast_parameters(model: nn.Module, precision: Precision) -> None:
@@ -63,11 +86,21 @@ def add_tokens(model: Any, vocabulary: Vocabulary) -> None:
     if max(vocabulary.trained_ids, default=0) >= rows:
         model.resize_token_embeddings(vocabulary.size, mean_resizing=False)
         unseen = list(range(known, vocabulary.size))
-    if unseen:
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            for table in layer.parameters():
-                with gathered(table, modify=True):
-                    table[unseen] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
+        for layer in per_layer_embeddings(model):  # no adapter holds these, so only rows that stock peft adds change
+            _start_as_mean(layer, list(range(rows, vocabulary.size)), known)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if unseen else ():
+        _start_as_mean(layer, unseen, known)
+
+
+def per_layer_embeddings(model: Any) -> list[nn.Module]:
+    """Gemma's second table of tokens, which grows with the first."""
+    return [module for name, module in model.named_modules() if name.endswith(".embed_tokens_per_layer")]
+
+
+def _start_as_mean(layer: nn.Module, rows: list[int], known: int) -> None:
+    for table in layer.parameters():
+        with gathered(table, modify=True):
+            table[rows] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
 
 
 def shape_of(parameter: Tensor) -> torch.Size:
@@ -84,14 +117,14 @@ def gathered(parameter: Tensor, modify: bool = False) -> AbstractContextManager[
     return deepspeed.zero.GatheredParameters(parameter, modifier_rank=0 if modify else None)  # type: ignore[no-any-return]
 
 
-def _left_dense(config: Any, facts: Facts, trust_remote_code: bool) -> list[str]:
+def _left_dense(config: Any, trust_remote_code: bool) -> list[str]:
     """The head, routers, anything else outside the blocks, and a weight that Mamba multiplies by directly."""
-    with torch.device("meta"):
-        outline = structure.build(type(config).from_dict(config.to_dict()), trust_remote_code)
+    outline = structure.outline(config, trust_remote_code)
+    blocks = structure.find_blocks(outline)
     linears = [name for name, module in outline.named_modules() if structure.linear_shape(module)]
-    direct = (".dt_proj",) if facts.model_type in ("mamba", "jamba") else ()
+    direct = (".dt_proj",) if config.model_type in ("mamba", "jamba") else ()
     return [
         name
         for name in linears
-        if not name.startswith(facts.blocks) or structure.linear_role(name) == "router" or name.endswith(direct)
+        if not name.startswith(blocks) or structure.linear_role(name) == "router" or name.endswith(direct)
     ]

@@ -1,12 +1,13 @@
-"""Fold an adapter into its base's checkpoint, a tensor at a time, never into quantized weights."""
+"""Fold an adapter into its base's checkpoint, a tensor at a time, never into quantized weights.
+
+The result has the base's own names and layout, so whatever reads the base reads it too.
+"""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -14,106 +15,131 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.errors import FinetuneError
-from finetune.files import read_json
+from finetune.errors import UsageError
 from finetune.model.families import structure
-from finetune.model.weights.quantized import bnb
-from finetune.model.weights.shards import Checkpoint
+from finetune.model.weights.dense import DenseCheckpoint
+from finetune.model.weights.load import per_layer_embeddings
+from finetune.model.weights.names import ADAPTER_FILE, PEFT_PREFIX, destinations, lora_layers
 
-_QUANTIZATION_STATE = re.compile(r"\.weight\.(absmax|quant_map|nested_\w+|quant_state\..*)$|\.(SCB|weight_format)$")
-_PEFT_PREFIX = "base_model.model."
+
+class _Update(NamedTuple):
+    """What an adapter does to one matrix, taken as outputs by inputs."""
+
+    lora_A: Tensor
+    lora_B: Tensor
+    """With the scale in it."""
+    magnitude: Tensor | None = None
+
+    def merged(self, base: Tensor) -> Tensor:
+        weight = torch.addmm(base.float(), self.lora_B, self.lora_A)
+        return weight if self.magnitude is None else weight.mul_((self.magnitude / weight.norm(dim=1))[:, None])
+
+    def applied_apart(self, base: Tensor, x: Tensor) -> Tensor:
+        output = base.float() @ x + self.lora_B @ (self.lora_A @ x)
+        if self.magnitude is None:
+            return output
+        norms: Tensor = torch.addmm(base.float(), self.lora_B, self.lora_A).norm(dim=1)
+        return output * (self.magnitude / norms)[:, None]
 
 
 class Merger:
     def __init__(self, base: Path, adapter: Path | None, vocabulary: Vocabulary, trust_remote_code: bool) -> None:
-        self._base, self._vocabulary = Checkpoint(base), vocabulary
-        self.config = structure.load_config(base, trust_remote_code)
-        if hasattr(self.config, "quantization_config"):
-            del self.config.quantization_config
-        with torch.device("meta"):
-            outline = structure.build(type(self.config).from_dict(self.config.to_dict()), trust_remote_code)
-        self._names = [name for name in self._base if not _QUANTIZATION_STATE.search(name)]
-        self._transposed = any(isinstance(module, Conv1D) for module in outline.modules())
+        config = structure.load_config(base, trust_remote_code)
+        outline = structure.outline(config, trust_remote_code)
+        self._base, self._vocabulary = DenseCheckpoint(base, config), vocabulary
+        self._destinations = destinations(outline, self._base)
         self._in_fp32 = outline._keep_in_fp32_modules_strict or ()
-        self._rows = outline.get_input_embeddings().weight.shape[0]
-        self._settings: dict[str, Any] = read_json(adapter / "adapter_config.json") if adapter else {}
-        saved = load_file(adapter / "adapter_model.safetensors") if adapter else {}
-        self._adapter = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in saved.items()}
-        modules = [name.removesuffix(".lora_A.weight") for name in self._adapter if name.endswith(".lora_A.weight")]
-        self.adapted = {self._on_disk(module): module for module in modules}
-        embedding = next(name for name, module in outline.named_modules() if module is outline.get_input_embeddings())
-        self._tokens = {
-            name.partition(".token_adapter")[0]: rows for name, rows in self._adapter.items() if "_tokens_" in name
-        }
-        self._embedding = (self._on_disk(embedding), embedding) if self._tokens else ("", "")
-        if self._tokens and max(vocabulary.trained_ids) >= self._rows:
-            self.config.get_text_config().vocab_size = vocabulary.size
+        self._transposed = {f"{name}.weight" for name, module in outline.named_modules() if isinstance(module, Conv1D)}
+        self._adapter: dict[str, Tensor] = load_file(adapter / ADAPTER_FILE) if adapter else {}
+
+        paths = {module: name for name, module in outline.named_modules()}
+        self._embedding, self._head = paths[outline.get_input_embeddings()], paths[outline.get_output_embeddings()]
+        self._per_layer = [paths[module] for module in per_layer_embeddings(outline)]
+        self.rows: int = outline.get_input_embeddings().weight.shape[0]
+        """Of the merged model's embedding."""
+        if adapter and max(vocabulary.trained_ids, default=0) >= self.rows:
+            self.rows = vocabulary.size
+
+        layers = lora_layers(outline, adapter) if adapter else {}
+        self._layers = {_adapted_parameter(key, layer): (key, layer) for key, layer in layers.items()}
+        self.adapted = [name for name, found in self._destinations.items() if found.parameter in self._layers]
+        self._refuse_unmergeable()
 
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        for name in self._names:
-            tensor = self._merged(name) if name in self.adapted else self._dense(name)
-            if self._tokens and tensor.shape[:1] == (self._rows,) and not re.search(r"\.\d+\.|pos|wpe", name):
-                tensor = self._with_tokens(name, tensor)
-            kept = not tensor.is_floating_point() or any(part in name for part in self._in_fp32)
+        adapted = set(self.adapted)
+        for name, (parameter, *_) in self._destinations.items():
+            tensor = self._merged(name, dtype) if name in adapted else self._with_tokens(parameter, self._dense(name))
+            kept = not tensor.is_floating_point() or any(part in parameter for part in self._in_fp32)
             yield name, tensor if kept else tensor.to(dtype)
 
     def difference(self, name: str, written: Tensor) -> float:
         """Relative, between a written layer and its base plus adapter, applied apart, on random inputs."""
-        down, up, magnitude = self._factors(name)
-        x = torch.randn(down.shape[1], 8, generator=torch.Generator().manual_seed(0))
-        base = self._as_linear(self._dense(name))
-        expected = base @ x + up @ (down @ x)
-        if magnitude is not None:
-            expected *= (magnitude / torch.addmm(base, up, down).norm(dim=1))[:, None]
-        return float((self._as_linear(written) @ x - expected).norm() / expected.norm())
+        pairs = zip(self._matrices(name, self._dense(name)), self._matrices(name, written), strict=True)
+        errors = []
+        for (base, update), (found, _) in pairs:
+            x = torch.randn(base.shape[1], 8, generator=torch.Generator().manual_seed(0))
+            expected = update.applied_apart(base, x)
+            errors.append(float((found.float() @ x - expected).norm() / expected.norm()))
+        return max(errors)
 
-    def _merged(self, name: str) -> Tensor:
-        down, up, magnitude = self._factors(name)
-        weight = torch.addmm(self._as_linear(self._dense(name)), up, down)
-        if magnitude is not None:
-            weight *= (magnitude / weight.norm(dim=1))[:, None]
-        return weight.T if self._transposed else weight
+    def _merged(self, name: str, dtype: torch.dtype) -> Tensor:
+        base = self._dense(name)
+        merged = torch.empty_like(base, dtype=dtype)
+        for (matrix, update), (target, _) in zip(self._matrices(name, base), self._matrices(name, merged), strict=True):
+            target.copy_(update.merged(matrix))
+        return merged
 
-    def _factors(self, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
-        module, rank = self.adapted[name], self._settings["r"]
-        scale = self._settings["lora_alpha"] / (math.sqrt(rank) if self._settings["use_rslora"] else rank)
-        down, up = (self._adapter[f"{module}.lora_{side}.weight"].float() for side in "AB")
-        return down, up * scale, self._adapter.get(f"{module}.lora_magnitude_vector")
-
-    def _as_linear(self, weight: Tensor) -> Tensor:
-        return (weight.T if self._transposed else weight).float()
+    def _matrices(self, name: str, tensor: Tensor) -> Iterator[tuple[Tensor, _Update]]:
+        """Views of a stored tensor as outputs by inputs, one for each expert that it holds, each with its update."""
+        parameter, expert, part, parts, is_converted = self._destinations[name]
+        key, layer = self._layers[parameter]
+        lora_A, lora_B = (self._adapter[f"{key}.lora_{side}.weight"].float() for side in "AB")
+        scale, experts = layer.scaling["default"], getattr(layer, "num_experts", 1)
+        lora_A, lora_B = lora_A.unflatten(0, (experts, -1)), lora_B.unflatten(1, (-1, experts))  # peft's layout
+        if tensor.ndim == 3:
+            # The one conversion of a tensor of all experts is to transpose it.
+            transposed = getattr(layer.get_base_layer(), "is_transposed", False) != is_converted
+            for index, matrix in enumerate(tensor.mT if transposed else tensor):
+                yield matrix, _Update(lora_A[index], lora_B[..., index] * scale)
+        else:
+            magnitude = self._adapter.get(f"{key}.lora_magnitude_vector")
+            update = _Update(lora_A[expert or 0], lora_B[..., expert or 0].chunk(parts)[part] * scale, magnitude)
+            yield tensor.T if parameter in self._transposed else tensor, update
 
     def _dense(self, name: str) -> Tensor:
-        tensor, scales = self._base[name], f"{name.removesuffix('.weight')}.SCB"
-        if f"{name}.absmax" in self._base:
-            stored = {key: self._base[key] for key in self._base if key.startswith(f"{name}.")}
-            tensor = bnb.functional.dequantize_4bit(tensor, bnb.functional.QuantState.from_dict(stored, "cpu"))
-        elif name.endswith(".weight") and scales in self._base:
-            tensor = tensor * (self._base[scales].float() / 127)[:, None]
-        else:
-            return tensor
-        return tensor.T if self._transposed else tensor
+        turned = self._destinations[name].parameter in self._transposed and self._base.is_bitsandbytes(name)
+        return self._base[name].T if turned else self._base[name]
 
-    def _with_tokens(self, name: str, table: Tensor) -> Tensor:
-        """The embedding, the head (the embedding's rows again, if they are tied) or the head's bias."""
-        vocabulary, added = self._vocabulary, self.config.get_text_config().vocab_size - self._rows
-        mean = table[: vocabulary.size - len(vocabulary.new_ids)].mean(0, dtype=torch.float32).to(table.dtype)
-        table = torch.cat([table, mean.expand(added, *mean.shape)])
-        if table.ndim == 1:
-            table[list(vocabulary.new_ids)] = mean
+    def _with_tokens(self, parameter: str, table: Tensor) -> Tensor:
+        """A table with a row for each token gets the new and the trained ones; any other tensor stays as it is."""
+        owner, vocabulary = parameter.rpartition(".")[0], self._vocabulary
+        if not (self._adapter and vocabulary.trained_ids and owner in (self._embedding, self._head, *self._per_layer)):
             return table
-        on_disk, embedding = self._embedding
-        owner = embedding if name == on_disk else next((each for each in self._tokens if each != embedding), embedding)
-        table[list(vocabulary.trained_ids)] = self._tokens[owner].to(table.dtype)
+        mean = table[: vocabulary.size - len(vocabulary.new_ids)].mean(0, dtype=torch.float32).to(table.dtype)
+        table = torch.cat([table, mean.expand(max(self.rows - len(table), 0), *mean.shape)])
+        if table.ndim == 1:  # the head's bias
+            table[list(vocabulary.new_ids)] = mean
+        elif owner not in self._per_layer:
+            own, tied = (
+                f"{PEFT_PREFIX}{each}.token_adapter.trainable_tokens_delta" for each in (owner, self._embedding)
+            )
+            table[list(vocabulary.trained_ids)] = self._adapter.get(own, self._adapter[tied]).to(table.dtype)
         return table
 
-    def _on_disk(self, module: str) -> str:
-        """Checkpoints differ from the loaded model in their prefixes, so the longest common ending decides."""
-        parts = f"{module}.weight".split(".")
-        shortest = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts) - 2)
-        for start in range(shortest + 1):
-            ending = "." + ".".join(parts[start:])
-            if matches := [name for name in self._names if f".{name}".endswith(ending)]:
-                return max(matches, key=lambda name: len(set(name.split(".")) & set(parts)))
-        fix = "Merge it in memory with peft's merge_and_unload()."
-        raise FinetuneError(f"The adapter's layer {module} has no counterpart in the base's files.", fix)
+    def _refuse_unmergeable(self) -> None:
+        """Each of the adapter's layers must be stored whole, or an expert at a time."""
+        found = (self._destinations[name] for name in self.adapted)
+        plain = {
+            each.parameter
+            for each in found
+            if not each.is_converted or hasattr(self._layers[each.parameter][1], "parameter_name")
+        }
+        keys = {key.partition(".lora_")[0] for key in self._adapter if ".lora_" in key}
+        if lost := sorted(keys ^ {self._layers[parameter][0] for parameter in plain}):
+            what = f"The adapter's layer {lost[0].removeprefix(PEFT_PREFIX)} has no counterpart in the base's files."
+            raise UsageError(what, "Merge it in memory with peft's merge_and_unload().")
+
+
+def _adapted_parameter(key: str, layer: Any) -> str:
+    module = key.removeprefix(PEFT_PREFIX).replace(".base_layer", "")
+    return f"{module}.{getattr(layer, 'parameter_name', 'weight')}"

@@ -68,8 +68,31 @@ def quantizing_experts(precision: Precision) -> Iterator[None]:
         yield
     finally:
         handle.remove()
-    for module, name, unpack in packed:
+    places = {(module, name): place for module, *_ in packed for place, name in enumerate(module._parameters)}
+    for module, name, unpack in sorted(packed, key=lambda each: places[each[:2]]):  # in the class's own order
         parametrize.register_parametrization(module, name, unpack, unsafe=True)
+
+
+@contextmanager
+def showing_dense_experts(model: nn.Module) -> Iterator[None]:
+    """Inside this, quantized experts look like ordinary parameters, without values.
+
+    peft would otherwise wrap a module's tensors in another order, and swap their keys in the adapter's file.
+    """
+    modules: list[Any] = [module for module in model.modules() if parametrize.is_parametrized(module)]
+    hidden = [(module, type(module), module._modules.pop("parametrizations")) for module in modules]
+    for module, kind, tensors in hidden:
+        module.__class__ = kind.__bases__[0]
+        for name, packed in tensors.items():
+            nothing = torch.zeros((), dtype=packed[0].dtype, device=packed.original.device)
+            module._parameters[name] = nn.Parameter(nothing.expand(packed[0].shape), requires_grad=False)
+    try:
+        yield
+    finally:
+        for module, kind, tensors in hidden:
+            for name in tensors:
+                del module._parameters[name]
+            module.__class__, module._modules["parametrizations"] = kind, tensors
 
 
 def pack_experts(weight: Tensor, precision: Precision) -> tuple[Tensor, nn.Module]:
@@ -85,7 +108,7 @@ def pack_experts(weight: Tensor, precision: Precision) -> tuple[Tensor, nn.Modul
 class _Dense4bit(nn.Module):
     def __init__(self, state: Any) -> None:
         super().__init__()
-        self.state = state
+        self.state, self.shape, self.dtype = state, state.shape, state.dtype
 
     def forward(self, packed: Tensor) -> Tensor:
         return bnb.functional.dequantize_4bit(packed.data, self.state)  # type: ignore[no-any-return]

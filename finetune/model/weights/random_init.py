@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from finetune.data.sources import SAMPLE
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.model.families import structure
+from finetune.model.weights.dense import stored_format
 from finetune.model.weights.shards import write_checkpoint
 
 LAYERS, HIDDEN, CONTEXT = 2, 64, 512
@@ -25,44 +26,96 @@ _SIZES = {
     "num_attention_heads": 4,
     "head_dim": 16,
     **dict.fromkeys(("intermediate_size", "ffn_dim", "moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+    **dict.fromkeys(("shared_intermediate_size", "moe_shared_expert_intermediate_size"), 128),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input"), 16),
+    **dict.fromkeys(("mamba_d_head", "mamba_head_dim", "mamba_d_state", "ssm_state_size"), 16),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "mamba_n_heads": 8,
+    "mamba_num_heads": 8,
+}
+# These shrink only if they are larger.
+_AT_MOST = {
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), 8),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), 2),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+}
+_TOWER_SIZES = {
+    **dict.fromkeys(("num_hidden_layers", "depth"), 1),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size", "output_proj_dims"), HIDDEN),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 4),
+    **dict.fromkeys(("head_dim", "num_position_embeddings", "position_embedding_size"), 16),
 }
 
 
 def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
     structure.silence_libraries()
-    real = structure.load_config(source, trust_remote_code).get_text_config()
-    tokenizer = stand_in_tokenizer()
-    settings = real.to_dict()
-    sizes = _SIZES | {"max_position_embeddings": CONTEXT, "vocab_size": len(tokenizer)}
-    if settings.get("num_key_value_heads"):
-        sizes["num_key_value_heads"] = 2 if real.num_key_value_heads < real.num_attention_heads else 4
-    for name, size in sizes.items():
-        if settings.get(name := real.attribute_map.get(name, name)):
-            settings[name] = size
-    if kinds := settings.get("layer_types"):
-        settings["layer_types"] = (list(dict.fromkeys(kinds)) * LAYERS)[:LAYERS]
-    settings |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    quantization = settings.pop("quantization_config", None)
+    real, tokenizer = structure.load_config(source, trust_remote_code), stand_in_tokenizer()
+    text, stored = real.get_text_config(), stored_format(real)
+    quantization = real.quantization_config if stored in (4, 8) else None
+    settings = _shrunk(text, tokenizer)
+    if text is not real:
+        parts = {name: part for name in real.sub_configs if (part := getattr(real, name))}
+        shrunk = {name: settings if part is text else _resized(part, _TOWER_SIZES) for name, part in parts.items()}
+        settings = _resized(real, {}) | shrunk
     write_random(type(real).from_dict(settings), folder, tokenizer, quantization, trust_remote_code)
+
+
+def _shrunk(real: Any, tokenizer: Any) -> dict[str, Any]:
+    """The language model's settings, with a layer of each type."""
+    own = real.to_dict()
+    sizes = _SIZES | dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tokenizer))
+    sizes |= {"max_position_embeddings": CONTEXT} | {
+        key: min(own.get(key) or 0, most) for key, most in _AT_MOST.items()
+    }
+    if own.get("num_key_value_heads"):
+        sizes["num_key_value_heads"] = 2 if own["num_key_value_heads"] < own["num_attention_heads"] else 4
+    settings = _resized(real, sizes)
+    if kinds := settings.get(key := real.attribute_map.get("layer_types", "layer_types")):
+        distinct, shares_kv = list(dict.fromkeys(kinds)), bool(own.get("num_kv_shared_layers"))
+        small = settings[key] = (distinct * LAYERS)[: max(LAYERS, len(distinct) * (1 + shares_kv))]
+        settings |= {"num_hidden_layers": len(small)} | ({"num_kv_shared_layers": len(distinct)} if shares_kv else {})
+        if overrides := own.get("per_layer_config"):
+            wider = {kinds[int(index)] for index in overrides}
+            settings["per_layer_config"] = {
+                index: {"head_dim": 32} for index, kind in enumerate(small) if kind in wider
+            }
+    rope = settings.get("rope_parameters") or {}
+    for factors in rope.keys() & {"short_factor", "long_factor"}:  # one for each pair of a head's rotated values
+        rope[factors] = rope[factors][: int(_SIZES["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2]
+    padding = tokenizer.bos_token_id if own.get("hidden_size_per_layer_input") else None  # Gemma 4 needs one
+    return settings | {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": padding,
+    }
+
+
+def _resized(config: Any, sizes: dict[str, int]) -> dict[str, Any]:
+    """Its settings, with those of the sizes that it has."""
+    settings: dict[str, Any] = config.to_dict()
+    settings.pop("quantization_config", None)
+    named = {config.attribute_map.get(name, name): size for name, size in sizes.items() if size}
+    return settings | {name: size for name, size in named.items() if settings.get(name)}
 
 
 def write_full_size(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
     """For benchmarks. Written a tensor at a time from one block of noise, so a 70B needs little RAM or time."""
     structure.silence_libraries()
-    config = structure.load_config(source, trust_remote_code)
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
-    with torch.device("meta"):
-        outline = structure.build(config, trust_remote_code)
+    config = structure.unquantized(structure.load_config(source, trust_remote_code))
+    outline = structure.outline(config, trust_remote_code)
     generator = torch.Generator().manual_seed(0)
     largest = max(parameter.numel() for parameter in outline.parameters())
     noise = (torch.randn(_NOISE, generator=generator) * 0.02).bfloat16().repeat(largest // _NOISE + 2)
 
+    stored = outline.state_dict().keys()
+    stored_buffers = {name: buffer for name, buffer in outline.named_buffers() if name in stored}
+
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, parameter in outline.named_parameters():
+        for name, parameter in (*outline.named_parameters(), *stored_buffers.items()):
             start = int(torch.randint(_NOISE, (), generator=generator))
             values = noise[start : start + parameter.numel()].view(parameter.shape)
-            yield name, values + 1 if parameter.ndim == 1 and name.endswith("weight") else values
+            yield name, values + 1 if parameter.ndim == 1 and name.endswith(("weight", "layer_scalar")) else values
 
     config.save_pretrained(folder)
     write_checkpoint(tensors(), folder)
@@ -82,10 +135,8 @@ def write_random(
         torch.manual_seed(0)
         structure.build(config, trust_remote_code).save_pretrained(folder)
     if quantization:
-        from finetune.model.weights import quantized  # noqa: F401 (imports bitsandbytes without its network call)
-
         options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization), "device_map": "cpu"}
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, disable_mmap=True, **options)
+        model = structure.auto_class(config).from_pretrained(folder, disable_mmap=True, **options)
         model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -41,7 +41,17 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, prefix: st
 
 def write_checkpoint(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Under the names, and with the index, that transformers reads."""
-    files = write_shards(tensors, folder, "model")
+    _index(write_shards(tensors, folder, "model"), folder)
+
+
+def extend_checkpoint(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Add tensors to the one that is there."""
+    present = weight_files(folder)
+    if added := write_shards(tensors, folder, "more"):
+        _index(present + added, folder)
+
+
+def _index(files: list[Path], folder: Path) -> None:
     if len(files) == 1:
         files[0].rename(folder / "model.safetensors")
         return
@@ -57,7 +67,7 @@ class Checkpoint:
     """A model folder's tensors by name. Each is mapped on its own, so its pages go when it does."""
 
     def __init__(self, folder: Path) -> None:
-        self._homes = {name: path for path in weight_files(folder) for name in _names(path)}
+        self._homes = {name: path for path in weight_files(folder) for name in tensor_names(path)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
@@ -73,7 +83,7 @@ class Checkpoint:
         return tensor
 
 
-def _names(path: Path) -> list[str]:
+def tensor_names(path: Path) -> list[str]:
     return list(safe_open(path, "pt").keys() if path.suffix == ".safetensors" else _pickled(path))
 
 

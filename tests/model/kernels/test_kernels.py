@@ -10,7 +10,7 @@ from finetune.bench.trace import LiveBytes
 from finetune.data.packs import Segment
 from finetune.model.build import release
 from finetune.model.kernels import attention, head, logits, softmax
-from finetune.model.kernels.layout import Layout
+from finetune.model.kernels.layout import Layout, Scoring
 from finetune.model.weights.load import load_base
 from finetune.plan.installation import has_flash_attn
 from tests import support
@@ -34,7 +34,8 @@ def tree(prefix, rows):
     return segments
 
 
-def dense_attention(q, k, v, segments, window):
+def scores_of(q, k, segments, window):
+    """[heads, queries, keys], with -inf where a query may not look."""
     related = torch.zeros(len(q), len(q), dtype=torch.bool)
     for segment in segments:
         for part in segment.path:
@@ -42,22 +43,33 @@ def dense_attention(q, k, v, segments, window):
     position = torch.cat([segment.context + torch.arange(segment.length) for segment in segments])
     distance = position[:, None] - position
     mask = (related & (distance >= 0) & (distance < (window or 10**6))).to(q.device)
-    q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(0, 1)
+    return (0.3 * torch.einsum("qhd,khd->hqk", q, for_each_head(k, q))).masked_fill(~mask, -torch.inf)
 
 
-def assert_kernel_matches(kernel, prefix, lengths, window, groups, device="cpu", dtype=torch.float32, atol=1e-4):
+def for_each_head(grouped, q):
+    return grouped.repeat_interleave(q.shape[1] // grouped.shape[1], 1)
+
+
+def dense_attention(q, k, v, segments, window, softcap=None, sinks=None):
+    scores = scores_of(q, k, segments, window)
+    if softcap:
+        scores = torch.where(scores.isinf(), scores, softcap * (scores.nan_to_num(neginf=0) / softcap).tanh())
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], for_each_head(v, q))
+
+
+def assert_kernel_matches(
+    kernel, prefix, lengths, window, groups, device="cpu", dtype=torch.float32, atol=1e-4, softcap=None, sinks=False
+):
     torch.manual_seed(0)
     segments = tree(prefix, lengths)
-    tokens = segments[-1].end
-    inputs = [
-        torch.randn(tokens, heads, 16, device=device, dtype=dtype, requires_grad=True) for heads in (2 * groups, 2, 2)
-    ]
-    found = attention.KERNELS[kernel](*inputs, Layout(segments, kernel, torch.device(device)), 0.3, window)
-    expected, weights = (
-        dense_attention(*(each.float() for each in inputs), segments, window).to(dtype),
-        torch.randn_like(found),
-    )
+    shapes = [(segments[-1].end, heads, 16) for heads in (2 * groups, 2, 2)] + [(2 * groups,)] * sinks
+    inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+    layout, wide = Layout(segments, kernel, torch.device(device)), [each.float() for each in inputs]
+    found = attention.KERNELS[kernel](*inputs[:3], layout, Scoring(0.3, window, softcap, *inputs[3:]))
+    expected = dense_attention(*wide[:3], segments, window, softcap, *wide[3:]).to(dtype)
+    weights = torch.randn_like(found)
     torch.testing.assert_close(found, expected, atol=atol, rtol=atol)
     torch.testing.assert_close(
         *(torch.autograd.grad(each, inputs, weights) for each in (found, expected)), atol=atol, rtol=atol
@@ -81,26 +93,44 @@ def test_attention_stays_within_each_example(kernel, monkeypatch, prefix, length
 
 
 @settings(max_examples=15)
-@given(*layouts)
-def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, lengths, window, groups):
-    """The kernel needs a GPU, so this stands in for its documented behaviour: causal from the bottom right."""
+@given(*layouts, st.sampled_from([None, 1.5]), st.booleans())
+def test_tiles_cap_scores_and_have_sinks(prefix, lengths, window, groups, softcap, sinks):
+    assert_kernel_matches("tiled", prefix, lengths, window, groups, softcap=softcap, sinks=sinks)
 
-    def documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
+
+@settings(max_examples=15)
+@given(*layouts, st.booleans())
+def test_the_arguments_for_flash_kernels_describe_the_pack(monkeypatch, prefix, lengths, window, groups, sinks):
+    """The kernel needs a GPU, so these stand in for its documented behaviour: causal from the bottom right, and with a
+    backward pass that takes the output and the log of the softmax's denominator as given."""
+
+    def scores(q, k, cu_q, cu_k, window_size):
+        blocks = []
+        for own_q, own_k in zip(q.split(cu_q.diff().tolist()), k.split(cu_k.diff().tolist()), strict=True):
+            padded = torch.cat([own_q.new_zeros(len(own_k) - len(own_q), *own_q.shape[1:]), own_q])
+            own = scores_of(padded, own_k, [Segment(0, len(own_k))], window_size[0] + 1)[:, -len(own_q) :]
+            start = int(cu_k[len(blocks)])
+            blocks.append(functional.pad(own, (start, len(k) - start - len(own_k)), value=-torch.inf))
+        return torch.cat(blocks, 1)
+
+    def forward(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, return_aux=None, enable_gqa=False):
         assert enable_gqa
         assert (max_q, max_k, cu_q.dtype) == (cu_q.diff().max(), cu_k.diff().max(), torch.int32)
-        outputs = []
-        for own_q, own_k, own_v in zip(
-            q.split(cu_q.diff().tolist()), *(t.split(cu_k.diff().tolist()) for t in (k, v)), strict=True
-        ):
-            padded = torch.cat([own_q.new_zeros(len(own_k) - len(own_q), *own_q.shape[1:]), own_q])
-            outputs.append(
-                dense_attention(padded, own_k, own_v, [Segment(0, len(own_k))], window_size[0] + 1)[-len(own_q) :]
-            )
-        return torch.cat(outputs)
+        found = scores(q, k, cu_q, cu_k, window_size)
+        output = torch.einsum("hqk,khd->qhd", found.softmax(-1), for_each_head(v, q))
+        return (output, found.logsumexp(-1)) if return_aux else output
 
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented)
+    @torch.enable_grad()
+    def backward(grad, q, k, v, output, lse, cu_q, cu_k, _max_q, _max_k, _causal, _rng, _scale, window_size):
+        inputs = [each.detach().requires_grad_() for each in (q, k, v)]
+        shares = (scores(*inputs[:2], cu_q, cu_k, window_size) - lse[..., None]).exp()
+        weighted = torch.einsum("hqk,khd->qhd", shares, for_each_head(inputs[2], q))
+        return torch.autograd.grad(weighted - shares.sum(-1).T[..., None] * output.detach(), inputs, grad)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", forward)
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn_backward", backward)
     monkeypatch.setattr("finetune.model.kernels.layout.KEYS_PER_CALL", 300)
-    assert_kernel_matches("varlen", prefix, lengths, window, groups)
+    assert_kernel_matches("varlen", prefix, lengths, window, groups, sinks=sinks)
 
 
 @pytest.mark.cuda
@@ -112,7 +142,10 @@ def test_attention_on_a_gpu(monkeypatch, kernel, prefix, window):
     ):
         pytest.skip(f"{kernel} cannot run here")
     monkeypatch.setattr("finetune.model.kernels.layout.KEYS_PER_CALL", 400)
-    assert_kernel_matches(kernel, prefix, [[7], [270], [1], [20, 5, 9]], window, 3, "cuda", torch.float16, atol=0.03)
+    arguments = kernel, prefix, [[7], [270], [1], [20, 5, 9]], window, 3, "cuda", torch.float16
+    assert_kernel_matches(*arguments, atol=0.03)
+    if kernel != "sdpa":
+        assert_kernel_matches(*arguments, atol=0.1, **{"sinks": True} if kernel == "varlen" else {"softcap": 1.5})
 
 
 @pytest.mark.parametrize("form", [PLAIN_HEAD, head.HeadKernels(logits.blocked, softmax.fused)])

@@ -1,0 +1,152 @@
+"""The short convolution, the gated delta rule and Mamba-2's scan over a whole pack, in plain PyTorch.
+
+Each starts afresh at an example, and goes on from a shared prefix. Tensors have a row for each token. The scans work in
+fp32, as transformers' own do, and are run again in the backward pass, since they would keep more than the rest of
+their layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+
+from finetune.model.kernels.chunks import Chunks, chunks_of
+from finetune.model.kernels.layout import Layout
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, layout: Layout) -> Tensor:
+    """Causal, on each channel alone: `x` is [tokens, channels], and `weight` is [channels, width]."""
+    tokens, own = _with_history(layout, weight.shape[1] - 1)
+    spaced = functional.pad(x, (0, 0, 0, 1)).index_select(0, tokens)
+    # As a channels-last image of one row, which a convolution takes without a transposed copy.
+    image = spaced[None, None].permute(0, 3, 1, 2)
+    mixed = functional.conv2d(image, weight[:, None, None], bias, groups=len(weight))
+    output = mixed[0, :, 0].T.index_select(0, own)
+    return ACT2FN[activation](output) if activation else output
+
+
+def _with_history(layout: Layout, reach: int) -> tuple[Tensor, Tensor]:
+    """Each segment's tokens after the `reach` that precede them; and where its own outputs then lie.
+
+    The index after the pack's last token stands for a zero.
+    """
+    if reach not in layout.indices:
+        nothing, pieces, own = np.full(reach, layout.segments[-1].end), [], []
+        for number, segment in enumerate(layout.segments):
+            ancestors = [np.arange(max(part.start, part.end - reach), part.end) for part in segment.path[:-1]]
+            history = np.concatenate([nothing, *ancestors])
+            pieces += [history[len(history) - reach :], np.arange(segment.start, segment.end)]
+            own.append(pieces[-1] + number * reach)
+        layout.indices[reach] = layout.send(np.concatenate(pieces)), layout.send(np.concatenate(own))
+    return layout.indices[reach]  # type: ignore[no-any-return]
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, layout: Layout) -> Tensor:
+    """`state = exp(g) * state`, then `state += beta * k (v - k @ state)`, and the output is `q @ state`.
+
+    `q`, `k` and `v` are [tokens, heads, width], and `g` and `beta` are [tokens, heads]. `q` and `k` are normalized.
+    """
+    return _recomputed(_delta_rule, q, k, v, g, beta, chunks_of(layout))
+
+
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Chunks) -> Tensor:
+    dtype, groups = v.dtype, v.shape[1] // k.shape[1]
+    q, k, v = (_wide(chunks.gather(each)) for each in (q, k, v))  # [chunks, heads, size, width]
+    q, k = _unit(q) * q.shape[-1] ** -0.5, _unit(k)
+    g, beta = (chunks.gather(each).float() * chunks.is_real for each in (g, beta))  # padding changes no state
+    decays = _Decays(g)
+    scores, overlaps = (_by_value_head(each @ k.mT, groups) * decays.between for each in (q, k))
+    # What each token writes depends on what those before it in the chunk wrote: a triangular system.
+    solved = torch.linalg.solve_triangular(
+        overlaps * beta[..., None], torch.diag_embed(beta), upper=False, unitriangular=True
+    )
+    written = solved @ v
+    if len(chunks.levels) == 1:
+        return chunks.scatter((scores @ written).to(dtype))
+    q, k = _by_value_head(q, groups), _by_value_head(k, groups)
+    erased = (solved * decays.from_start.mT) @ k
+    return chunks.scatter(_carry(chunks, decays, scores, q, k, written, erased).to(dtype))
+
+
+def mamba2(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, layout: Layout) -> Tensor:
+    """`state = exp(dt * A) * state + dt * B x`, and the output is `C @ state + D * x`.
+
+    `x` is [tokens, heads, width], `dt` is [tokens, heads], and `B` and `C` are [tokens, groups, state size].
+    """
+    return _recomputed(_mamba2, x, dt, A, B, C, D, chunks_of(layout))
+
+
+def _mamba2(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, chunks: Chunks) -> Tensor:
+    groups, dt = x.shape[1] // B.shape[1], chunks.gather(dt).float() * chunks.is_real  # padding changes no state
+    written = _wide(chunks.gather(x)) * dt[..., None]
+    B, C, decays = _wide(chunks.gather(B)), _wide(chunks.gather(C)), _Decays(dt * A[:, None])
+    scores = _by_value_head(C @ B.mT, groups) * decays.between
+    if len(chunks.levels) == 1:
+        output = scores @ written
+    else:
+        output = _carry(chunks, decays, scores, _by_value_head(C, groups), _by_value_head(B, groups), written)
+    return chunks.scatter(output) + D[:, None] * x.float()
+
+
+class _Decays:
+    """How much of the state is left, from each token's log of that [chunks, heads, size]."""
+
+    def __init__(self, logs: Tensor) -> None:
+        self._total = logs.cumsum(-1)[..., None]
+        later = torch.ones(logs.shape[-1], logs.shape[-1], dtype=torch.bool, device=logs.device).triu(1)
+        self.between = (self._total - self._total.mT).masked_fill(later, -torch.inf).exp()
+        """[chunks, heads, size, size]: from an earlier token to a later one, and 0 the other way."""
+        self.from_start = self._total.exp()
+
+    def to_end(self) -> Tensor:
+        return (self._total[:, :, -1:] - self._total).exp()
+
+
+def _carry(
+    chunks: Chunks, decays: _Decays, scores: Tensor, q: Tensor, k: Tensor, written: Tensor, erased: Tensor | None = None
+) -> Tensor:
+    """The outputs, with the state [chunks, heads, key width, value width] handed down the tree a level at a time."""
+    sizes = [level.chunks for level in chunks.levels]
+    parts = (q * decays.from_start, k * decays.to_end(), decays.from_start[:, :, -1:], written)
+    erasures = erased.split(sizes) if erased is not None else [None] * len(sizes)
+    levels = zip(chunks.levels, erasures, *(each.split(sizes) for each in parts), strict=True)
+    state, reads, writes = written.new_zeros(()), [], []
+    for level, erasure, queries, keys, left, values in levels:
+        own = slice(level.carried)
+        if level.parents is None:
+            reads.append(torch.zeros_like(values))
+            state = keys[own].mT @ values[own]
+        else:
+            state = state.index_select(0, level.parents)
+            values = values if erasure is None else values - erasure @ state
+            reads.append(queries @ state)
+            if level.carried:
+                state = torch.addcmul(keys[own].mT @ values[own], state[own], left[own])
+        writes.append(values)
+    return torch.cat(reads) + scores @ (written if erased is None else torch.cat(writes))
+
+
+def _recomputed(scan: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    if not torch.is_grad_enabled():
+        return scan(*arguments)
+    return checkpoint(scan, *arguments, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+
+
+def _wide(values: Tensor) -> Tensor:
+    return values.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _by_value_head(values: Tensor, groups: int) -> Tensor:
+    """Several value heads share a key head."""
+    return values if groups == 1 else values[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2)

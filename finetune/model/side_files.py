@@ -1,0 +1,92 @@
+"""The files beside a model's weights, as its base has them, changed only where training changed them.
+
+transformers would write them anew in its own newest form. Other readers (llama.cpp's converter, Ollama, transformers 4)
+then miss `tokenizer.model`, or ignore a renamed setting and use a default.
+"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from finetune.config.schema import Dtype
+from finetune.data.tokens.tokenizer import load_tokenizer
+from finetune.errors import UsageError
+from finetune.files import read_json, write_json, write_text
+from finetune.model.families import structure
+from finetune.model.weights.dtypes import TORCH
+
+TOKENIZER_FILES = (
+    *("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.*"),
+)
+_PROCESSOR_FILES = ("*processor*.json",)
+_SAMPLE = "It's 12,345 °C,  naïve\n\n 🙂"
+
+
+def write_config(base: Path, folder: Path, dtype: Dtype, rows: int, trust_remote_code: bool) -> None:
+    """For unquantized weights in `dtype`, with an embedding of `rows` tokens."""
+    config, settings = structure.load_config(base, trust_remote_code), read_json(base / "config.json")
+    text, inner = config.get_text_config(), structure.text_section(config)
+    language = settings.setdefault(inner, {}) if inner else settings
+    for section in (settings, *(settings.get(name) or {} for name in config.sub_configs)):
+        section.pop("quantization_config", None)
+        section |= dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, str(TORCH[dtype]).removeprefix("torch."))
+    if rows != text.vocab_size:
+        language["vocab_size"] = rows
+        settings |= dict.fromkeys(settings.keys() & {"vocab_size"}, rows)
+        if getattr(text, "hidden_size_per_layer_input", None):
+            language["vocab_size_per_layer_input"] = rows
+    if not trust_remote_code:
+        settings["architectures"] = [structure.auto_class(config)._model_mapping[type(config)].__name__]
+    write_json(folder / "config.json", settings)
+
+
+def write_processors(base: Path, folder: Path, trained: Any, trust_remote_code: bool) -> None:
+    """The base's processor and tokenizer files, with the template, stop token and tokens of the `trained` tokenizer."""
+    _copy(base, folder, (*_PROCESSOR_FILES, *["*.py"] * trust_remote_code))
+    try:
+        own = load_tokenizer(base, trust_remote_code)
+    except UsageError:  # an adapter may bring the tokenizer that its base lacks
+        trained.save_pretrained(folder)
+        return
+    _copy(base, folder, TOKENIZER_FILES)
+    if _behaviour(own) == _behaviour(trained):
+        return
+    (folder / "tekken.json").unlink(missing_ok=True)  # Mistral's own tokenizer would be preferred, and knows no change
+    if trained.chat_template != own.chat_template:
+        set_chat_template(folder, trained.get_chat_template())
+    if trained.eos_token != own.eos_token:
+        _update(folder / "tokenizer_config.json", {"eos_token": trained.eos_token}, create=True)
+        _update(folder / "special_tokens_map.json", {"eos_token": trained.eos_token})
+    if added := dict(trained.get_added_vocab().items() - own.get_vocab().items()):
+        trained.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        described = {str(index): token.__getstate__() for index, token in trained.added_tokens_decoder.items()}
+        _update(folder / "tokenizer_config.json", {"added_tokens_decoder": described}, create=True)
+        _update(folder / "added_tokens.json", added, create=(folder / "tokenizer.model").exists())
+    if _behaviour(load_tokenizer(folder, trust_remote_code)) != _behaviour(trained):
+        trained.save_pretrained(folder)  # what was trained matters more than what older readers can load
+
+
+def set_chat_template(folder: Path, template: str) -> None:
+    """In every place where one reader or another looks for it."""
+    write_text(folder / "chat_template.jinja", template)
+    for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+        if (folder / name).exists() and "chat_template" in read_json(folder / name):
+            _update(folder / name, {"chat_template": template})
+
+
+def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+    sample = tokenizer.encode(_SAMPLE + "a".join(sorted(tokenizer.get_added_vocab())[:64]))
+    return tokenizer.chat_template, tokenizer.eos_token, tokenizer.get_added_vocab(), sample
+
+
+def _copy(source: Path, folder: Path, patterns: tuple[str, ...]) -> None:
+    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _update(path: Path, changes: dict[str, Any], create: bool = False) -> None:
+    if create or path.exists():
+        write_json(path, (read_json(path) if path.exists() else {}) | changes)
