@@ -48,7 +48,9 @@ def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
     network = Network(empty_model(config, plan), plan.facts, plan.execution, CARD, config.train.router_loss)
     cap = getattr(network.base.config.get_text_config(), "final_logit_softcapping", None)
     network._transform = LogitTransform(cap=cap)  # finding it takes values
-    card = VirtualCard(plan.precision, None if config.method == "full" else config.lora.r, has_scans=bool(plan.facts.mixers))
+    card = VirtualCard(
+        plan.precision, None if config.method == "full" else config.lora.r, has_scans=bool(plan.facts.mixers)
+    )
     live, passes = _CardBytes(card), list[Trace]()
 
     def begin_pass(*_: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -
         mixers=layers.mixers_of(blocks),
         sinks=any("sink" in name for name, _ in blocks.named_parameters()),
         softcap=bool(softcap),
+        caps_logits=bool(first(text, "final_logit_softcapping")),
         rope_threshold=layers.rope_threshold(text),
         per_layer_inputs=per_layer_inputs,
         tied=head is not None and head.weight is model.get_input_embeddings().weight,
@@ -77,7 +79,7 @@ def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -
         shared_mlp_width=shared_width,
         gated=gated,
         has_mlp_module=all(hasattr(each, "mlp") for each in blocks),
-        activation_tensors=_activation_tensors(text),
+        activation_tensors=_activation_tensors(text, blocks),
         norm_widths=_norm_widths(blocks, attention, hidden),
         lean_norms=all(map(_is_lean, _norms(max(blocks, key=structure.count_parameters)).values())),
         unpackable=why_unpackable(model, path),
@@ -148,12 +150,18 @@ def _norm_widths(blocks: nn.ModuleList, attention: list[AttentionLayers | None],
     return tuple(total // len(blocks) for total in totals.values())
 
 
-def _activation_tensors(config: Any) -> int:
-    """Counted by running it: a GELU written out in Python keeps several."""
+def _activation_tensors(config: Any, blocks: nn.ModuleList) -> int:
+    """Counted by running it: a GELU written out in Python keeps several, and so do gpt-oss's clamps."""
     name = first(config, "hidden_activation", "hidden_act", "activation_function")
-    if name not in transformers.activations.ACT2FN:
-        return 1
+    own_gate = next((each._apply_gate for each in blocks.modules() if getattr(each, "has_gate", False)), None)
+    if own_gate:
+        return max(_kept_values(own_gate, 16) // 8 - 2, 0)  # gate and up are counted apart
+    return _kept_values(transformers.activations.ACT2FN[name], 8) // 8 if name in transformers.activations.ACT2FN else 1
+
+
+def _kept_values(function: Callable[[torch.Tensor], torch.Tensor], width: int) -> int:
     saved: list[torch.Tensor] = []
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
-        output = transformers.activations.ACT2FN[name](torch.ones(8, requires_grad=True))
-    return len({tensor.data_ptr() for tensor in saved if tensor.numel() == 8} - {output.data_ptr()})
+        output = function(torch.ones(1, width, requires_grad=True))
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() // 4 for each in saved if each.ndim}
+    return sum(storages.values()) - storages.get(output.data_ptr(), 0)

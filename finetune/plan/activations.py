@@ -8,8 +8,12 @@ from __future__ import annotations
 from functools import cached_property
 from typing import NamedTuple
 
+from finetune.plan.attention import fits_flash
+from finetune.plan.facts import AttentionLayers
+from finetune.plan.recurrence import scan_cost
 from finetune.plan.schema import Execution
 from finetune.plan.sizes import FP32_BYTES, Sizes
+from finetune.plan.targets import lora_targets
 
 # Attention copies a shared prefix's keys and values for each example. The copies are kept up to this share of a pack,
 # and otherwise made again, for about this many keys at a time.
@@ -27,14 +31,15 @@ class Moment(NamedTuple):
 
 class ActivationModel(Sizes):
     def peak(self, execution: Execution, tokens: int) -> Moment:
-        """The highest of the four points at which a pass can peak."""
-        moments = (self._at_head, self._in_mlp_backward, self._in_attention_backward, self._at_embedding)
+        """The highest of the points at which a pass can peak."""
+        in_layers = (self._in_mlp_backward, self._in_attention_backward, self._in_scan_backward)
+        moments = (self._at_head, *in_layers, self._at_embedding)
         return max((moment(execution, tokens) for moment in moments), key=sum)
 
     def _at_head(self, execution: Execution, tokens: int) -> Moment:
         states = tokens * self.hidden_bytes
         scored_at_once = min(execution.head_rows, tokens) if "head" in execution.kernels else tokens
-        fp32_copy = 0 if "softmax" in execution.kernels else FP32_BYTES
+        fp32_copy = 0 if "softmax" in execution.kernels else FP32_BYTES * (1 + 2 * self.facts.caps_logits)
         logits = scored_at_once * self.facts.vocabulary * (self.compute_bytes + fp32_copy)
         head_gradient = self._head_trains * self.facts.embedding * (FP32_BYTES + self.compute_bytes)
         around_last_norm = 2 * states
@@ -60,18 +65,27 @@ class ActivationModel(Sizes):
         return Moment(self._kept(execution, tokens) + rebuilt + in_flight + weights, self._tied_gradient)
 
     def _in_attention_backward(self, execution: Execution, tokens: int) -> Moment:
-        queries, keys = self._query_width, self._key_width
+        if not (widest := max(self.facts.attention, key=lambda each: each.queries, default=None)):
+            return Moment(0, 0)
+        queries, keys = widest.queries, widest.keys
         # A flash kernel holds the output's gradient, an fp32 one for the queries, and three for each head.
         gradients = self.compute_bytes * (6 * queries + 2 * keys)
-        last_layer = tokens * (self._attention_kept(execution) + gradients) - tokens * self.hidden_bytes
+        kept = self._norms_and_lora_kept + self._attention_kept(execution, widest)
+        last_layer = tokens * (kept + gradients) - tokens * self.hidden_bytes
         if self._copies_prefix(execution):  # one call's keys and values, and their gradients
             longest, is_sdpa = self.workload.longest, execution.attention == "sdpa"
             per_call = longest if is_sdpa else max(KEYS_PER_CALL, longest)
             copied_tokens = min(per_call, self.examples_per_rank * longest)
             last_layer += copied_tokens * self.compute_bytes * (4 * keys + (4 if is_sdpa else 2) * queries)
-        last_is_stored = execution.recompute < self.facts.layers
-        other_layers = self._kept(execution, tokens) - last_is_stored * self._layer(execution, tokens)
-        return Moment(other_layers + last_layer, self._tied_gradient)
+        return Moment(self._kept_by_others(execution, tokens) + last_layer, self._tied_gradient)
+
+    def _in_scan_backward(self, execution: Execution, tokens: int) -> Moment:
+        """The scan is run again there, in fp32. The CUDA kernels need less."""
+        if not (mixers := self.facts.mixers):
+            return Moment(0, 0)
+        scan = scan_cost(mixers, tokens, self.workload.mean).peak_bytes
+        layer = tokens * (self._norms_and_lora_kept + 3 * mixers.channels * self.compute_bytes)
+        return Moment(self._kept_by_others(execution, tokens) + layer + scan, self._tied_gradient)
 
     def _at_embedding(self, _execution: Execution, tokens: int) -> Moment:
         tables = self._head_trains * (1 + self.facts.tied)  # its gradient, and the sum with the head's
@@ -84,23 +98,46 @@ class ActivationModel(Sizes):
         """By all layers. A recomputed one keeps only its input, and not even that if it is offloaded."""
         inputs = 0 if execution.offload_activations else execution.recompute * tokens * self.hidden_bytes
         stored_layers = self.facts.layers - execution.recompute
-        return inputs + stored_layers * (self._layer(execution, tokens) + self._dequantized_experts)
+        layers = stored_layers * (self._layer(execution, tokens) + self._dequantized_experts)
+        return inputs + layers + tokens * self._kept_outside_layers
+
+    def _kept_by_others(self, execution: Execution, tokens: int) -> float:
+        """By all but the last."""
+        last_is_stored = execution.recompute < self.facts.layers
+        return self._kept(execution, tokens) - last_is_stored * self._layer(execution, tokens)
+
+    @cached_property
+    def _kept_outside_layers(self) -> float:
+        """For each token: every layer's own input, and under `full` what made it and its gradient."""
+        return self.facts.layers * self.facts.per_layer_inputs * self.compute_bytes * (2 + 2 * self.is_full)
 
     def _layer(self, execution: Execution, tokens: int) -> float:
-        """By one layer that is not recomputed."""
-        size = tokens * (self._attention_kept(execution) + self._mlp_kept(execution))
+        """By one layer that is not recomputed, on average."""
+        attention = sum(each.count * self._attention_kept(execution, each) for each in self.facts.attention)
+        mixing = (attention + self._mixers_kept) / self.facts.layers
+        size = tokens * (self._norms_and_lora_kept + mixing + self._mlp_kept(execution))
         if execution.attention == "model" and self.facts.own_attention == "eager":
             size += self.facts.heads * tokens**2 * (FP32_BYTES + 2 * self.compute_bytes)  # the scores
         return size
 
-    def _attention_kept(self, execution: Execution) -> float:
-        """For each token, by one layer outside its MLP."""
-        queries = self._query_width
-        is_sdpa = execution.attention == "sdpa"
-        keys = queries if is_sdpa else self._key_width  # SDPA is given keys and values for every head
+    def _attention_kept(self, execution: Execution, layer: AttentionLayers) -> float:
+        """For each token."""
+        queries, is_flash = layer.queries, execution.attention in ("flash_attn", "varlen")
+        is_sdpa = execution.attention == "sdpa" or (is_flash and not fits_flash(layer.head_dim))
+        keys = queries if is_sdpa else layer.keys * (not layer.shares_kv)  # SDPA is given them for every head
         outputs = 2 * queries if is_sdpa else queries  # and keeps its outputs apart as well as joined
+        outputs += 2 * queries * self.facts.gates_attention
         prefix_copies = self._copies_prefix(execution) * KEPT_PREFIX_SHARE * 2 * keys
-        return self._norms_and_lora_kept + self.compute_bytes * (queries + 2 * keys + outputs + prefix_copies)
+        return self.compute_bytes * (queries + 2 * keys + outputs + prefix_copies)
+
+    @cached_property
+    def _mixers_kept(self) -> float:
+        """For each token, by all: around the convolution, and in the gated norm, which keeps three tensors in fp32."""
+        if not (mixers := self.facts.mixers):
+            return 0
+        around = 3 * mixers.channels if mixers.scan else 6 * mixers.channels
+        norm = mixers.values * (3 * FP32_BYTES + (2 + self.is_full) * self.compute_bytes)
+        return mixers.count * (around * self.compute_bytes + norm)
 
     @cached_property
     def _norms_and_lora_kept(self) -> float:
@@ -126,16 +163,18 @@ class ActivationModel(Sizes):
     def _plain_mlp_kept(self) -> float:
         facts = self.facts
         adapts_down = not facts.experts and any(target.inputs == facts.mlp_width for target in self.lora_targets)
-        keeps_product = self.is_full or adapts_down
+        adapts_experts = bool(lora_targets(self.config, facts).experts)
+        keeps_product = self.is_full or adapts_down or adapts_experts
         tensors = facts.activation_tensors + 2 * facts.gated + keeps_product
-        routed = facts.experts_per_token * facts.hidden * (1 + self.is_full)
-        return self.compute_bytes * (tensors * self._active_mlp_width + routed)
+        routed = facts.experts_per_token * facts.hidden * (1 + (self.is_full or adapts_experts))
+        return self.compute_bytes * (tensors * self.facts.active_mlp_width + routed)
 
     def _mlp_in_flight(self, execution: Execution) -> float:
         """For each token: the gradients of its backward pass, less the kept product, which is freed first."""
         if "gated_mlp" in execution.kernels:
             return self.facts.mlp_width * self.compute_bytes
-        return self.compute_bytes * self._active_mlp_width * (2 if self.facts.gated else 1)
+        routed = self.facts.experts_per_token * self.facts.hidden
+        return self.compute_bytes * (self.facts.active_mlp_width * (2 if self.facts.gated else 1) + routed)
 
     @property
     def _dequantized_experts(self) -> float:
@@ -155,16 +194,3 @@ class ActivationModel(Sizes):
     @property
     def _head_trains(self) -> bool:
         return self.is_full or self.workload.trained_tokens > 0
-
-    @property
-    def _query_width(self) -> int:
-        return self.facts.heads * self.facts.head_dim
-
-    @property
-    def _key_width(self) -> int:
-        return self.facts.kv_heads * self.facts.head_dim
-
-    @property
-    def _active_mlp_width(self) -> int:
-        """Over the experts that one token goes to."""
-        return self.facts.mlp_width * max(self.facts.experts_per_token, 1)

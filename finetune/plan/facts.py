@@ -41,6 +41,14 @@ class AttentionLayers(Frozen):
     shares_kv: bool = False
     """Whether they take an earlier layer's keys and values."""
 
+    @property
+    def queries(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def keys(self) -> int:
+        return self.kv_heads * self.head_dim
+
 
 class Mixers(Frozen):
     """The layers that mix tokens without attention: a short causal convolution, and perhaps a scan after it."""
@@ -54,6 +62,11 @@ class Mixers(Frozen):
     key_dim: int = 0
     value_dim: int = 0
     """A head's state is `key_dim` by `value_dim`."""
+
+    @property
+    def values(self) -> int:
+        """For each token, out of the scan and through the gated norm after it."""
+        return self.heads * self.value_dim
 
 
 class Facts(Frozen):
@@ -113,6 +126,8 @@ class Facts(Frozen):
     mixers: Mixers | None = None
     sinks: bool = False
     softcap: bool = False
+    """Of attention's scores."""
+    caps_logits: bool = False
     rope_threshold: int | None = None
     """The length above which an example's rotary frequencies change."""
     per_layer_inputs: int = 0
@@ -129,6 +144,17 @@ class Facts(Frozen):
     @property
     def quantizable(self) -> int:
         return self.fused_experts + sum(linear.size for linear in self.linears if linear.role != "router")
+
+    @property
+    def gates_attention(self) -> bool:
+        """Whether the query's projection also makes a gate for attention's output."""
+        doubled = {2 * each.queries for each in self.attention} - {each.queries for each in self.attention}
+        return any(linear.name.endswith("q_proj") and linear.outputs in doubled for linear in self.linears)
+
+    @property
+    def active_mlp_width(self) -> int:
+        """Over the experts that one token goes to."""
+        return self.mlp_width * max(self.experts_per_token, 1) + self.shared_mlp_width
 
     @property
     def largest_linear(self) -> int:

@@ -15,12 +15,14 @@ from finetune.plan.hardware import CONTEXT_GIB, GIB
 from finetune.plan.precision import BYTES, is_zero, shards_weights
 from finetune.plan.schema import Execution, Memory
 from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
+from finetune.plan.targets import lora_targets
 
 # Values that DeepSpeed reduces or prefetches at a time, and that it updates at a time.
 BUCKET = 50_000_000
 SUB_GROUP = 100_000_000
 # The lengths in `fits_recomputing` are multiples of this.
 _LENGTH_STEP = 32
+_MXFP4_BYTES = 0.5 + 1 / 32
 # Assumed, not measured: allocator slack, NCCL's buffers, and a Python process with torch loaded.
 _SLACK = 0.08
 _NCCL_GIB = 0.4
@@ -194,7 +196,10 @@ class MemoryModel(ActivationModel):
 
     @property
     def _download(self) -> float:
-        return self.whole_weights if self.facts.quantized_bits else 2 * self.facts.parameters
+        facts = self.facts
+        smaller = {"fp8": facts.quantizable, "mxfp4": (2 - _MXFP4_BYTES) * facts.fused_experts, None: 0}
+        language = self.whole_weights if facts.quantized_bits else 2 * facts.parameters - smaller[facts.stored_as]
+        return language + 2 * facts.tower_parameters
 
     @property
     def _checkpoint(self) -> float:
@@ -203,14 +208,17 @@ class MemoryModel(ActivationModel):
     @property
     def _run_folder(self) -> float:
         """A new checkpoint is complete before an old one is deleted."""
-        saved_model = self.trainable_values * (self.compute_bytes if self.is_full else FP32_BYTES)
+        whole = (self.facts.parameters + self.facts.tower_parameters) * self.compute_bytes
+        saved_model = whole if self.is_full else self.trainable_values * FP32_BYTES
         return (self.config.train.keep_checkpoints + 1) * self._checkpoint + saved_model
 
     # Counts.
 
     @property
     def _largest_trainable(self) -> int:
-        return self.facts.largest_tensor if self.is_full else self.config.lora.r * self.facts.mlp_width
+        facts, experts = self.facts, lora_targets(self.config, self.facts).experts
+        widest = max([facts.mlp_width, *(facts.experts * max(each.inputs, each.outputs) for each in experts)])
+        return facts.largest_tensor if self.is_full else self.config.lora.r * widest
 
     @property
     def _sub_group(self) -> float:

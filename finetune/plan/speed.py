@@ -6,17 +6,19 @@ The counts follow the kernels in `model/kernels/`, and tests/bench/test_virtual_
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from finetune.data.packs import Pack, deal
-from finetune.plan.facts import SIBLINGS, Linear
-from finetune.plan.flops import attended_pairs, pack_pairs
+from finetune.plan.facts import SIBLINGS, Facts, Linear
+from finetune.plan.flops import attended_in, attended_values
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import BYTES, Precision, shards_weights
 from finetune.plan.problem import Problem
+from finetune.plan.recurrence import ScanCost, scan_cost
 from finetune.plan.schema import Execution, Speed
 from finetune.plan.sizes import NF4_BYTES, whole_weights_bytes
 from finetune.plan.targets import active_adapter_values, lora_targets, trainable_parameters
@@ -32,13 +34,13 @@ _CORE = Rates(tflops=0.05, memory_gbps=10, attention_share=0.5, launch_microseco
 class Pass(NamedTuple):
     tokens: float
     supervised: float
-    pairs: float
-    """Of a query and a key that it sees."""
+    attended: float
+    """As `attended_values` counts them."""
     examples: int
 
     @classmethod
-    def of(cls, pack: Pack, window: int | None) -> Pass:
-        return cls(len(pack.ids), len(pack.targets), pack_pairs(pack, window), len(pack.segments))
+    def of(cls, pack: Pack, facts: Facts) -> Pass:
+        return cls(len(pack.ids), len(pack.targets), attended_in(pack, facts), len(pack.segments))
 
 
 class Work(NamedTuple):
@@ -54,6 +56,7 @@ class Work(NamedTuple):
     traffic: float = 0
     """Elements that all other kernels read and write."""
     launches: float = 0
+    in_block: bool = True
 
 
 def rates_for(problem: Problem, precision: Precision) -> Rates | None:
@@ -98,6 +101,7 @@ class SpeedModel:
             (recomputed * (2 if self._is_sliced(one) else 1), self._recomputation(one)),
             (layers, self._backward(one)),
             (1, self._head(one)),
+            *self._mixers(one, recomputed / layers),
         ]
         device = sum(count * self._seconds(work) for count, work in parts)
         launches = sum(count * work.launches for count, work in parts)
@@ -105,17 +109,17 @@ class SpeedModel:
 
     def _steps(self) -> Iterator[tuple[float, list[list[Pass]]]]:
         """The examples' own tokens, and each rank's passes."""
-        problem, window = self.problem, self.problem.facts.window
+        problem, facts = self.problem, self.problem.facts
         for examples in problem.first_steps:
             shares = deal(examples, problem.world_size, self.execution.packing)
-            yield sum(len(each.ids) for each in examples), [[Pass.of(pack, window) for pack in own] for own in shares]
+            yield sum(len(each.ids) for each in examples), [[Pass.of(pack, facts) for pack in own] for own in shares]
         if not problem.first_steps:
             length, batch = max(problem.workload.mean, 1), problem.config.train.batch_size
             packing, share = self.execution.packing, math.ceil(batch / problem.world_size)
             each = max(int(packing.tokens // length), 1) if packing.together else 1
             counts = [min(each, share - start) for start in range(0, share, each)]
-            supervised, pairs = length * problem.workload.supervised_share, attended_pairs(length, window)
-            yield batch * length, [[Pass(n * length, n * supervised, n * pairs, n) for n in counts]]
+            supervised, attended = length * problem.workload.supervised_share, attended_values(facts, length)
+            yield batch * length, [[Pass(n * length, n * supervised, n * attended, n) for n in counts]]
 
     def _step_seconds(self, shares: list[list[Pass]]) -> float:
         slowest = max(sum(map(self.pass_seconds, own)) for own in shares)
@@ -124,7 +128,12 @@ class SpeedModel:
     def _seconds(self, work: Work) -> float:
         rates, bytes_per_second = self.rates, self.rates.memory_gbps * 1e9
         flops_per_second = rates.tflops * 1e12
-        products = max(work.flops / flops_per_second, work.weights * self._bytes / bytes_per_second)
+        # Each expert sees few tokens, so its products may wait for memory while the others do not.
+        of_flops, of_weights = self._expert_shares if work.in_block else (0, 0)
+        products = sum(
+            max(flops * work.flops / flops_per_second, weights * work.weights * self._bytes / bytes_per_second)
+            for flops, weights in ((of_flops, of_weights), (1 - of_flops, 1 - of_weights))
+        )
         attention = work.attention / (rates.attention_share * flops_per_second)
         thin = 0 if self._on_gpu else work.thin_flops / flops_per_second
         return products + attention + thin + work.traffic * self._bytes / bytes_per_second
@@ -132,9 +141,10 @@ class SpeedModel:
     # The work of a layer. Each term of a traffic is the tensors that its kernels read and write, by their width.
 
     def _forward(self, one: Pass) -> Work:
-        norms = self._by("residual_norm", 9, 10 if self._on_gpu else 20) * self._hidden
+        norms = self._by("residual_norm", 9, 10 if self._on_gpu else 20) * self._hidden + self._other_norms(2, 18)
         rotary = self._by("rotary", 2, 10) * self._rotated
-        mlp = self._by("gated_mlp", 3, 2 + 3 * self.problem.facts.gated) * self._mlp_width + 5 * self._routed
+        mlp = self._by("gated_mlp", 3, 2 + 3 * self.problem.facts.gated) * self._mlp_width + 7 * self._routed
+        mlp += 4 * self._further_activations + self._expert_lora(1, 3)
         lora = self._lora_inputs + self._by("shared_lora", 1, 2) * self._lora_outputs
         launches = (
             self._by("residual_norm", 3, 4) + self._by("rotary", 2, 10) + self._by("gated_mlp", 1, 2)
@@ -143,15 +153,16 @@ class SpeedModel:
         return Work(
             flops=2 * one.tokens * self._active,
             weights=self._weights,
-            attention=4 * one.pairs * self._queries,
+            attention=4 * one.attended / self.problem.facts.layers,
             thin_flops=2 * one.tokens * self._adapters,
             traffic=one.tokens * (norms + rotary + mlp + lora) + self._dequantizing,
             launches=launches,
         )
 
     def _recomputation(self, one: Pass) -> Work:
-        """The fused MLP does not repeat its down projection."""
-        whole, skipped = self._forward(one), self._by("gated_mlp", self._hidden * self._mlp_width, 0)
+        """The fused MLP does not repeat its down projection, unless a norm follows it."""
+        ends_block = self.problem.facts.norm_widths.count(self._hidden) <= 2
+        whole, skipped = self._forward(one), self._by("gated_mlp", self._hidden * self._mlp_width, 0) * ends_block
         return whole._replace(
             flops=whole.flops - 2 * one.tokens * skipped,
             weights=whole.weights - skipped,
@@ -160,9 +171,10 @@ class SpeedModel:
 
     def _backward(self, one: Pass) -> Work:
         products = 2 if self._full else 1
-        norms = self._by("residual_norm", 8, 12 if self._on_gpu else 20) * self._hidden
+        norms = self._by("residual_norm", 8, 12 if self._on_gpu else 20) * self._hidden + self._other_norms(3, 40)
         rotary = self._by("rotary", 2, 15) * self._rotated
-        mlp = self._by("gated_mlp", 6, 3 + 6 * self.problem.facts.gated) * self._mlp_width + 10 * self._routed
+        mlp = self._by("gated_mlp", 6, 3 + 6 * self.problem.facts.gated) * self._mlp_width + 13 * self._routed
+        mlp += 10 * self._further_activations + self._expert_lora(4, 1)
         lora = 2 * self._lora_outputs + self._by("shared_lora", 2, 3) * self._lora_inputs
         joined = self._by("shared_lora", 0, 9) * self._hidden  # the gradients of layers with one input
         accumulated = self._trainable / self.problem.facts.layers * (self._bytes + 8) / self._bytes
@@ -175,23 +187,34 @@ class SpeedModel:
         return Work(
             flops=2 * products * one.tokens * self._active,
             weights=products * self._weights,
-            attention=10 * one.pairs * self._queries,
+            attention=10 * one.attended / self.problem.facts.layers,
             thin_flops=4 * one.tokens * self._adapters,
             traffic=one.tokens * (norms + rotary + mlp + lora + joined) + self._dequantizing + accumulated,
             launches=launches,
         )
+
+    def _mixers(self, one: Pass, recomputed: float) -> Iterator[tuple[float, Work]]:
+        """The convolution, the scan and its gated norm, as plain PyTorch runs them. `recomputed` is a share."""
+        if mixers := self.problem.facts.mixers:
+            scan: ScanCost = scan_cost(mixers, one.tokens, one.tokens / one.examples)
+            forward = one.tokens * (10 * mixers.channels + 34 * mixers.values) + scan.forward_bytes / self._bytes
+            backward = one.tokens * (22 * mixers.channels + 60 * mixers.values) + scan.backward_bytes / self._bytes
+            yield mixers.count * (1 + recomputed), Work(traffic=forward, launches=25 + scan.launches)
+            yield mixers.count, Work(traffic=backward, launches=40 + 3 * scan.launches)
 
     def _head(self, one: Pass) -> Work:
         facts, chunks = self.problem.facts, math.ceil(one.supervised / self.execution.head_rows)
         trains = self._full or self.problem.workload.trained_tokens > 0
         # The plain softmax passes over an fp32 copy of the logits.
         softmax = self._by("softmax", 2, (2 * self._bytes + 24) / self._bytes if self._bytes == 2 else 4)
+        softmax += self._by("softmax", 0, 64 / self._bytes) * facts.caps_logits
         accumulated = trains * (chunks + 4) * facts.embedding * (self._bytes + 8) / self._bytes
         return Work(
             flops=2 * (2 + trains) * one.supervised * facts.embedding,
             weights=(2 + trains) * chunks * facts.embedding,
             traffic=softmax * one.supervised * facts.vocabulary + accumulated + 20 * one.tokens * self._hidden,
             launches=40 + chunks * self._by("softmax", 5, 12),
+            in_block=False,
         )
 
     def _attention_launches(self, one: Pass) -> float:
@@ -224,8 +247,26 @@ class SpeedModel:
     def _by(self, kernel: str, fused: float, plain: float) -> float:
         return fused if kernel in self.execution.kernels else plain
 
+    def _other_norms(self, lean: float, written_out: float) -> float:
+        """The traffic of norms beyond a block's usual two, and of any that runs as its own Python code."""
+        facts, widths = self.problem.facts, sum(self.problem.facts.norm_widths)
+        return lean * max(widths - 2 * self._hidden, 0) + (0 if facts.lean_norms else written_out * widths)
+
+    def _expert_lora(self, reads: float, writes: float) -> float:
+        """The traffic of adapted experts' thin products, by their inputs and their outputs."""
+        facts, experts = self.problem.facts, lora_targets(self.problem.config, self.problem.facts).experts
+        widths = sum(each.count * (reads * each.inputs + writes * each.outputs) for each in experts)
+        return facts.experts_per_token * widths / facts.layers
+
     def _is_sliced(self, one: Pass) -> bool:
         return one.tokens > (self.execution.mlp_slice or math.inf)
+
+    @cached_property
+    def _expert_shares(self) -> tuple[float, float]:
+        """Of a block's arithmetic, and of its weights."""
+        facts = self.problem.facts
+        active = facts.fused_experts * facts.experts_per_token / max(facts.experts, 1)
+        return active / max(facts.active_in_blocks, 1), facts.fused_experts / max(facts.quantizable, 1)
 
     @cached_property
     def _dequantizing(self) -> float:
@@ -246,11 +287,13 @@ class SpeedModel:
     def _lora_inputs(self) -> float:
         """Layers that share their A product read their input once."""
         shared = "shared_lora" in self.execution.kernels
-        names = {target.name.rpartition(".")[2] for target in self._targets}
-        repeats = sum(max(len(names & set(group)) - 1, 0) for group in SIBLINGS) if shared else 0
-        return (
-            sum(each.count * each.inputs for each in self._targets) / self.problem.facts.layers - repeats * self._hidden
-        )
+        counts = Counter[str]()
+        for target in self._targets:
+            counts[target.name.rpartition(".")[2]] += target.count
+        groups = ([counts[name] for name in group] for group in SIBLINGS)
+        repeats = sum(sum(group) - max(group) for group in groups) if shared else 0
+        inputs = sum(each.count * each.inputs for each in self._targets)
+        return (inputs - repeats * self._hidden) / self.problem.facts.layers
 
     @cached_property
     def _lora_outputs(self) -> float:
@@ -284,18 +327,21 @@ class SpeedModel:
     def _hidden(self) -> int:
         return self.problem.facts.hidden
 
-    @property
-    def _queries(self) -> int:
-        return self.problem.facts.heads * self.problem.facts.head_dim
-
-    @property
-    def _rotated(self) -> int:
+    @cached_property
+    def _rotated(self) -> float:
         facts = self.problem.facts
-        return 0 if facts.learned_positions else (facts.heads + facts.kv_heads) * facts.head_dim
+        widths = (each.count * (each.queries + (0 if each.shares_kv else each.keys)) for each in facts.attention)
+        return 0 if facts.learned_positions else sum(widths) / facts.layers
 
     @property
     def _mlp_width(self) -> int:
-        return self.problem.facts.mlp_width * max(self.problem.facts.experts_per_token, 1)
+        return self.problem.facts.active_mlp_width
+
+    @property
+    def _further_activations(self) -> int:
+        """Values of the steps that an expert's activation takes beyond one."""
+        facts = self.problem.facts
+        return (facts.activation_tensors - 1) * self._mlp_width if facts.experts else 0
 
     @property
     def _routed(self) -> int:

@@ -25,7 +25,7 @@ def test_counted_flops_are_those_that_the_step_does(method):
         engine.forward(pack)[0].backward()
     done = sum(flops for operation, flops in counter.get_flop_counts()["Global"].items() if "bmm" not in str(operation))
     adapters = context.plan.trainable_parameters if method == "lora" else None
-    assert pack_flops(pack, context.plan.facts.replace(heads=0), adapters) == pytest.approx(done, rel=0.06)
+    assert pack_flops(pack, context.plan.facts.replace(attention=()), adapters) == pytest.approx(done, rel=0.06)
     assert pack.segments[-1].context > 0
 
 

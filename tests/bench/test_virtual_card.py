@@ -1,5 +1,7 @@
 """The CUDA branches of a step, with no GPU: they run, they never wait for the card, and the plan foresees them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -31,11 +33,23 @@ def shallow(recipe=None, length=2048, layers=LAYERS, **overrides):
     length = length if config.data.max_length == "auto" else config.data.max_length
     workload, hardware = Workload(max_length=length, longest=length, mean=length), described(config.hardware)
     real = make_plan(Problem(config, facts_of(config.model.shape, config.model), workload, hardware))
-    config = config.updated({"model.shape": config.model.shape | {"num_hidden_layers": layers}})
+    config = config.updated({"model.shape": with_layers(config.model.shape, layers)})
+    if real.facts.mixers:  # a scan's many small kernels take long to trace
+        workload = Workload(max_length=1024, longest=1024, mean=1024)
     problem = Problem(config, facts_of(config.model.shape, config.model), workload, hardware)
-    recompute = -(-real.execution.recompute * layers // real.facts.layers)
+    recompute = -(-real.execution.recompute * problem.facts.layers // real.facts.layers)
     execution = real.execution.replace(recompute=recompute, fits_recomputing=())
     return problem, make_plan(problem).replace(execution=execution, precision=real.precision)
+
+
+def with_layers(shape, layers):
+    """A wrapper's language model keeps a layer of each type, and in Gemma 4 one of each that shares keys."""
+    if "text_config" not in shape:
+        return shape | {"num_hidden_layers": layers}
+    text = {"layer_types": ["full_attention", "linear_attention"]}
+    if shape["model_type"] == "gemma4":
+        text = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    return shape | {"text_config": shape["text_config"] | text | {"num_hidden_layers": len(text["layer_types"])}}
 
 
 def with_prefix(prefix, *lengths):
@@ -52,10 +66,23 @@ def test_every_recipe_takes_a_step_at_the_speed_that_its_plan_models(recipe, ker
     trace, _ = trace_step(problem.config, plan, [pack, with_prefix(200, 30, 50)]).passes
     for card in cards():
         rates = described(card).rates.replace(launch_microseconds=0)
-        modelled = SpeedModel(problem, plan.precision, plan.execution, rates).pass_seconds(
-            Pass.of(pack, plan.facts.window)
-        )
+        modelled = SpeedModel(problem, plan.precision, plan.execution, rates).pass_seconds(Pass.of(pack, plan.facts))
         assert modelled == pytest.approx(trace.seconds(rates), rel=0.1), card
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "recompute"), [("qlora", "all"), ("lora", "none")])
+@pytest.mark.parametrize("model", ["qwen35_9b", "gemma4_e4b"])
+def test_the_plan_foresees_the_activations_of_a_hybrid_and_of_gemma_4(model, method, recompute):
+    """Apart from what is resident, which would hide an error in them."""
+    keys = {"train__recompute": recompute, "train__batch_size": 32, "train__pack_tokens": 8192}
+    problem, _ = shallow(None, 256, model=model, method=method, hardware="1xh100", **keys)
+    problem = replace(problem, workload=Workload(max_length=256, longest=256, mean=256))
+    plan = make_plan(problem)
+    memory = plan.memory
+    resident = memory.weights_gib + memory.adapters_gib + memory.gradients_gib + memory.optimizer_gib
+    traced = trace_step(problem.config, plan, [full_pack(*[256] * 32)]).peak_bytes / GIB
+    assert memory.step_gib - resident == pytest.approx(traced - resident, rel=0.12)
 
 
 @pytest.mark.slow

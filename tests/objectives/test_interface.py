@@ -26,7 +26,9 @@ def ready(overrides):
         ("mistral", {"method": "full", "train.pack_tokens": 150}, 3),  # a sliding window
         ("phi", {"method": "full", "train.share_prefix": False}, 1),  # a head with a bias
         ("granite", {"method": "full", "train.kernels": "fused"}, 3),  # scaled logits
-        ("bloom", {"method": "full"}, 1),  # capped logits, and attention that cannot be packed
+        ("bloom", {"method": "full"}, 1),  # attention that cannot be packed
+        ("gemma2", {"method": "full"}, 3),  # capped logits
+        ("qwen3_5", {"method": "lora"}, 3),  # a state that branches
     ],
 )
 def test_its_loss_metrics_and_gradients_are_those_of_plain_transformers(kind, overrides, depth):

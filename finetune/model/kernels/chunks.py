@@ -25,7 +25,7 @@ class Level(NamedTuple):
     carried: int
     """How many of them, from the first, have children and so need their final state."""
     parents: Tensor | None
-    """Each one's place in the level above. None for the first level, which starts from a state of zeros."""
+    """Each one's place in the level above. None where that is its own place, as it is along a segment."""
 
 
 class Chunks(NamedTuple):
@@ -69,7 +69,8 @@ def _index(layout: Layout) -> Chunks:
     levels, above = [], dict[int | None, int]()
     for depth, group in itertools.groupby(chunks, lambda chunk: chunk.depth):
         level = list(group)
-        parents = layout.send(np.array([above[chunk.parent] for chunk in level])) if depth else None
+        places = [above[chunk.parent] for chunk in level] if depth else []
+        parents = layout.send(np.array(places)) if depth and places != list(range(levels[-1].carried)) else None
         levels.append(Level(len(level), sum(chunk.start in carried for chunk in level), parents))
         above = {chunk.start: place for place, chunk in enumerate(level)}
     tokens = np.array([chunk.start for chunk in chunks])[:, None] + np.arange(size)  # [chunks, size]

@@ -117,20 +117,23 @@ def _carry(
     parts = (q * decays.from_start, k * decays.to_end(), decays.from_start[:, :, -1:], written)
     erasures = erased.split(sizes) if erased is not None else [None] * len(sizes)
     levels = zip(chunks.levels, erasures, *(each.split(sizes) for each in parts), strict=True)
-    state, reads, writes = written.new_zeros(()), [], []
+    state: Tensor | None = None
+    reads, writes = [], []
     for level, erasure, queries, keys, left, values in levels:
-        own = slice(level.carried)
-        if level.parents is None:
-            reads.append(torch.zeros_like(values))
-            state = keys[own].mT @ values[own]
-        else:
-            state = state.index_select(0, level.parents)
+        if state is not None:
+            state = state if level.parents is None else state.index_select(0, level.parents)
             values = values if erasure is None else values - erasure @ state
-            reads.append(queries @ state)
-            if level.carried:
-                state = torch.addcmul(keys[own].mT @ values[own], state[own], left[own])
+        reads.append(torch.zeros_like(values) if state is None else queries @ state)
         writes.append(values)
+        if level.carried:
+            added = _first(keys, level.carried).mT @ _first(values, level.carried)
+            state = added if state is None else added.addcmul(_first(state, level.carried), _first(left, level.carried))
     return torch.cat(reads) + scores @ (written if erased is None else torch.cat(writes))
+
+
+def _first(values: Tensor, count: int) -> Tensor:
+    """Even a slice of everything costs two kernels in the backward pass."""
+    return values if count == len(values) else values[:count]
 
 
 def _recomputed(scan: Callable[..., Tensor], *arguments: Any) -> Tensor:
