@@ -1,8 +1,11 @@
 """What plain transformers and peft compute, one sequence at a time, to hold our results against."""
 
 import torch
+import transformers
+from safetensors.torch import load_file
 from torch.nn.utils import parametrize
 
+from finetune.files import read_json
 from finetune.model.adapters import make_trainable
 from finetune.model.weights.load import add_tokens, load_base
 from finetune.train.steps import train_on
@@ -27,6 +30,26 @@ def plain_twin(context, engine):
     for name, master in engine.masters():
         parameters[name].data.copy_(master)
     return model, parameters
+
+
+def stock(base, folder):
+    """`folder` in the class that the base's `architectures` names, with every key in its place."""
+    from peft import PeftModel, get_peft_model_state_dict
+
+    own_class = getattr(transformers, read_json(base / "config.json")["architectures"][0])
+    is_adapter = (folder / "adapter_config.json").exists()
+    options = {"dtype": torch.float32, "output_loading_info": True}
+    model, report = own_class.from_pretrained(base if is_adapter else folder, **options)
+    assert not (report["missing_keys"] or report["unexpected_keys"])
+    if not is_adapter:
+        assert read_json(folder / "config.json")["architectures"] == [own_class.__name__]
+        return model
+    if (tokens := read_json(folder / "finetune.json")["vocabulary"]["size"]) > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(tokens)
+    model, saved = PeftModel.from_pretrained(model, folder), load_file(folder / "adapter_model.safetensors")
+    loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
+    assert loaded.keys() == saved.keys() and all(torch.equal(loaded[name], saved[name]) for name in saved)
+    return model
 
 
 def own_loss(model, example):

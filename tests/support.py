@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from finetune.config.compose import compose
 from finetune.errors import FinetuneError
-from finetune.files import atomic, cache_folder, digest
+from finetune.files import atomic, cache_folder, digest, read_json, write_json
 from finetune.launch.processes.ranks import Ending
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
@@ -90,6 +90,62 @@ def _write_family(shape, changes, quantization, folder):
     write_miniature(shape | _WIDE | inner | ({"quantization_config": quantization} if quantization else {}), folder)
     if "text_config" in shape:
         (folder / PROCESSOR).write_text('{"do_resize": true}')
+
+
+def in_fp8(folder, block=None):
+    """A copy with one scale for each of the blocks' matrices, as Mistral's have, or for each square of one."""
+    import torch
+
+    def stored(name, weight):
+        if not (name.endswith("proj.weight") and "vision" not in name):
+            return {name: weight}
+        height, width = (block, block) if block else weight.shape
+        squares = weight.view(-1, height, weight.shape[1] // width, width)
+        scales = squares.abs().amax((1, 3), keepdim=True) / 448
+        tensors = {name: (squares / scales).view(weight.shape).to(torch.float8_e4m3fn)}
+        if block:
+            return tensors | {f"{name}_scale_inv": scales[:, 0, :, 0]}
+        return tensors | {
+            f"{name}_scale_inv": scales.view(()),
+            name.replace("weight", "activation_scale"): torch.ones(()),
+        }
+
+    settings = {"quant_method": "fp8", "weight_block_size": block and [block, block]}
+    return _quantized_copy(folder, stored, settings | {"activation_scheme": "dynamic" if block else "static"})
+
+
+def in_mxfp4(folder):
+    """A copy whose experts are random MXFP4 values, in gpt-oss's layout."""
+    import torch
+
+    def stored(name, weight):
+        if weight.ndim < 3:
+            return {name: weight}
+        groups, random = (len(weight), weight.shape[2], weight.shape[1] // 32), torch.Generator().manual_seed(0)
+        blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8, generator=random)
+        return {
+            f"{name}_blocks": blocks,
+            f"{name}_scales": torch.randint(120, 124, groups, dtype=torch.uint8, generator=random),
+        }
+
+    return _quantized_copy(folder, stored, {"quant_method": "mxfp4"})
+
+
+def _quantized_copy(folder, stored, settings):
+    from safetensors.torch import load_file, save_file
+
+    copy = folder.with_name(f"{folder.name}-{digest(settings)[:8]}")
+    with FileLock(f"{copy}.lock"):
+        if not copy.exists():
+            with atomic(copy) as partial:
+                shutil.copytree(folder, partial)
+                parts = (stored(*item) for item in load_file(folder / "model.safetensors").items())
+                tensors = {name: tensor.contiguous() for part in parts for name, tensor in part.items()}
+                save_file(tensors, partial / "model.safetensors", {"format": "pt"})
+                write_json(
+                    partial / "config.json", read_json(folder / "config.json") | {"quantization_config": settings}
+                )
+    return copy
 
 
 def pairs(count=11, seed=0):

@@ -18,6 +18,7 @@ import finetune
 from finetune.data.packs import Segment
 from finetune.findings import GUARDS
 from finetune.guards import preflight
+from finetune.guards.saved import check_keys
 from finetune.model.kernels import attention, head
 from finetune.model.kernels.layout import Layout
 from finetune.model.network import Network
@@ -360,6 +361,42 @@ def test_an_adapter_that_loads_with_another_scale(monkeypatch):
     fires("saved_model", match="does not compute what was trained")
 
 
+@pytest.mark.fires("trainable")
+def test_an_adapter_on_other_layers_than_were_planned(monkeypatch):
+    """By these short names, peft adapts the routed experts too."""
+    from finetune.model import adapters
+
+    short = lambda _model, shape, _facts: [name.rpartition(".")[2] for name in shape.linears]  # noqa: E731
+    with monkeypatch.context() as patch:
+        patch.setattr(adapters, "_target_modules", short)
+        fires("trainable", match="mlp.experts.gate_up_proj in 1 blocks, not 0", model__name=tiny("glm4_moe"))
+    after_build(monkeypatch, lambda network: network.head.requires_grad_(True))
+    fires("trainable", match="number of trainable values", output="other")
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_saved_model_that_its_bases_own_class_would_not_take(monkeypatch, method):
+    """An adapter whose names would reach into the tower, and a model without it; even if they are too large to run."""
+    write = finish.write_model
+
+    def faulty(folder, model, *args):
+        if method == "lora":
+            model.peft_config["default"].target_modules.append("qkv")
+        return write(folder, model, *args)
+
+    monkeypatch.setattr(finish, "write_model", faulty)
+    monkeypatch.setattr(finish, "_run_saved", lambda *_: None)
+    monkeypatch.setattr("finetune.model.save._never_loaded", lambda *_: ())
+    keys = {"method": method, "guards__skip": "rehearsal", "train__max_steps": 2}
+    fires("saved_model", match="(?s)weights missing.*visual", model__name=tiny("qwen3_5"), **keys)
+
+
+def test_the_keys_that_the_first_release_saved_for_a_wrapper_would_not_pass():
+    stored = ROOT / "tests/run/format1"
+    for folder, said in (("wrapper_finished", "no place for"), ("wrapper_full_finished", "not of its base's class")):
+        assert said in str(list(check_keys(stored / folder / "model", stored / "wrapper", False)))
+
+
 def test_check_runs_the_guards_and_trains_nothing(monkeypatch):
     assert finetune.check(overrides=settings(output="run"), quiet=True) == ()
     assert not Path("run").exists()
@@ -373,7 +410,7 @@ def test_check_runs_the_guards_and_trains_nothing(monkeypatch):
     [("load_saved", "it could not be run"), ("complete", "no sample answers"), ("check_files", "could not be checked")],
 )
 def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, failing, said):
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         assert Path("run/model/adapter_model.safetensors").exists(), "a kill here would lose the model"
         raise torch.OutOfMemoryError("CUDA out of memory")
 

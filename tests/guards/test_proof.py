@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 
+from finetune.data.packs import Segment
 from finetune.guards import proof
 from finetune.model.kernels import (
     accumulate,
@@ -16,13 +17,16 @@ from finetune.model.kernels import (
     registry,
     residual_norm,
     rotary,
+    scans,
     shared_lora,
     softmax,
 )
+from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.products import LoraProducts
 from finetune.model.kernels.tiled import _TiledAttention
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, in_order
 from finetune.train.stages import ready_engine
+from tests.model.kernels.test_scans import chunk_gated_delta_rule, install_stand_ins
 from tests.support import assert_same_curve, context_for, curve, engine_for, job_for, settings, warnings_of
 
 
@@ -119,3 +123,27 @@ def test_a_reference_that_is_not_finite_proves_nothing(monkeypatch, overflowing)
     findings = list(proof.prove_fast_paths(network, observe, proof.probe_examples(context.examples[0]), "fp32"))
     assert len(findings) == 1 and "rotary" not in network.execution.kernels
     assert bool(network.execution.kernels) == ("sdpa" not in overflowing)
+
+
+@pytest.mark.slow
+def test_a_state_that_leaks_less_than_rounding_does_is_found(monkeypatch):
+    def leaking(*inputs):
+        *tensors, layout = inputs
+        whole = Layout([Segment(0, layout.segments[-1].end)], "tiled", layout.device)
+        return torch.lerp(scans.delta_rule(*inputs), scans.delta_rule(*tensors, whole), 0.01)
+
+    monkeypatch.setitem(registry.KERNELS, "fla", registry.KERNELS["fla"]._replace(plain=leaking))
+    _, engine, (finding,) = rehearsed(settings("qwen3_5", precision="bf16"))
+    assert engine.network.execution.attention == "model" and "depends on another" in finding.evidence
+
+
+@pytest.mark.slow
+def test_an_installed_scan_kernel_is_used_only_if_it_keeps_examples_apart(monkeypatch):
+    def ignoring_boundaries(*inputs, cu_seqlens, **options):
+        return chunk_gated_delta_rule(*inputs, cu_seqlens=cu_seqlens[[0, -1]], **options)
+
+    kernels = in_order([*PLAIN_KERNELS, "causal_conv1d", "fla"])
+    install_stand_ins(monkeypatch, ignoring_boundaries)
+    _, engine, (finding,) = rehearsed(settings("qwen3_5"), kernels=kernels)
+    assert finding.what.startswith("fla") and engine.network.execution.kernels == kernels[:-1]
+    assert engine.network.execution.attention == "tiled"

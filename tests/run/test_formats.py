@@ -1,7 +1,8 @@
 """What users stored with format 1 opens in every later release.
 
 Release ad99635 wrote the folders in `format1/`, from `recipe.yaml`. Their paths were made relative, and they are never
-rewritten.
+rewritten. It got two kinds wrong: `wrapper*` have the keys of the language model alone, and in `experts*` peft adapted
+other layers than were planned.
 """
 
 import re
@@ -9,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import finetune
 from finetune.config.compose import compose
@@ -16,9 +18,9 @@ from finetune.files import read_json, write_json
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
 from finetune.run import identity
+from finetune.run.folder import RunFolder
+from tests.reference import stock
 from tests.support import assert_same_curve, steps_of
-
-pytestmark = pytest.mark.fast
 
 PREFIX = {"lora": "", "full": "full_"}
 
@@ -32,6 +34,7 @@ def job(**overrides):
     return prepare(compose("recipe.yaml", overrides), Topology()).job()
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("method", PREFIX)
 @pytest.mark.parametrize("recipe", ["recipe.yaml", "{}stopped/config.yaml"])
 def test_a_stopped_run_resumes_to_the_curve_it_would_have_had(recipe, method, capsys):
@@ -41,6 +44,7 @@ def test_a_stopped_run_resumes_to_the_curve_it_would_have_had(recipe, method, ca
     assert_same_curve(steps_of(run.metrics), steps_of(finetune.Run(f"{prefix}finished").metrics))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("method", PREFIX)
 def test_a_finished_run_is_read_scored_and_exported(method):
     run = finetune.Run(f"{PREFIX[method]}finished")
@@ -49,18 +53,21 @@ def test_a_finished_run_is_read_scored_and_exported(method):
     assert finetune.export(run, format="merged", to="merged").difference < 0.02
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("method", "name"), [("lora", "base-lora-55584f3c"), ("full", "base-full-e0ddf702")])
 @pytest.mark.parametrize("kernels", ["auto", "fused"])
 def test_a_job_keeps_the_default_folder_that_the_release_gave_it(method, name, kernels):
     assert job(method=method, **{"train.kernels": kernels}).output.name == name
 
 
+@pytest.mark.fast
 def test_a_later_key_counts_only_where_it_differs_from_its_default(monkeypatch):
     monkeypatch.setattr(identity, "_FORMAT_1", re.compile(identity._FORMAT_1.pattern.replace("|seed", "")))
     assert "train.seed" not in job().identity
     assert job(**{"train.seed": 1}).identity["train.seed"] == 1
 
 
+@pytest.mark.fast
 def test_a_key_that_the_folder_lacks_is_read_as_its_default(capsys):
     marker = read_json(Path("finished/job.json"))
     del marker["identity"]["train.seed"]
@@ -71,9 +78,35 @@ def test_a_key_that_the_folder_lacks_is_read_as_its_default(capsys):
         finetune.train("recipe.yaml", overrides={"output": "finished", "train.seed": 1})
 
 
+@pytest.mark.fast
 def test_a_folder_that_used_a_later_key_is_another_job():
     marker = read_json(Path("finished/job.json"))
     marker["identity"]["objective"] = "dpo"
     write_json(Path("finished/job.json"), marker)
     with pytest.raises(finetune.UsageError, match="objective: dpo there"):
         finetune.train("recipe.yaml", overrides={"output": "finished"})
+
+
+@pytest.mark.parametrize("name", ["wrapper", "wrapper_full", "experts", "experts_qlora"])
+def test_a_run_that_the_release_got_wrong_resumes_as_it_began(name):
+    run = finetune.train(f"{name}_stopped/config.yaml", overrides={"output": f"{name}_stopped"}, quiet=True)
+    assert_same_curve(steps_of(run.metrics), steps_of(finetune.Run(f"{name}_finished").metrics))
+    assert ("trainable" in [finding["guard"] for finding in run.summary["findings"]]) == ("experts" in name)
+
+
+@pytest.mark.parametrize("name", ["wrapper", "wrapper_full", "experts", "experts_qlora"])
+def test_a_model_that_the_release_got_wrong_opens_in_every_verb_and_an_export_mends_it(name):
+    run, base = finetune.Run(f"{name}_finished"), Path(name.partition("_")[0])
+    stored = {path: path.read_bytes() for path in run.model_path.iterdir()}
+    scores = finetune.eval(run)
+    assert scores.loss == pytest.approx(run.summary["eval_loss"], rel=1e-4) != scores.base_loss
+    assert run.generate("Hi", max_new_tokens=3) is not None
+    assert finetune.export(run, format="merged", to="merged").difference < 0.02
+    if "full" not in name:
+        assert bool(finetune.export(run, format="adapter", to="adapter").notes) == (name != "experts")
+        (example, *_), models = RunFolder(run.path).held_out(), (stock(base, Path(to)) for to in ("merged", "adapter"))
+        torch.testing.assert_close(*(each(torch.tensor(example.ids)[None]).logits for each in models), atol=0.3, rtol=0)
+        keys = {"model.name": str(run.path), "method": run.plan.method, "output": "more"}
+        more = finetune.train("recipe.yaml", overrides=keys, quiet=True)
+        assert more.metrics[0]["eval_loss"] == pytest.approx(run.summary["eval_loss"], rel=1e-4)
+    assert stored == {path: path.read_bytes() for path in run.model_path.iterdir()}

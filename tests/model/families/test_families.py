@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 import finetune
@@ -14,28 +12,9 @@ from finetune.model.weights.shards import Checkpoint
 from finetune.run.folder import RunFolder
 from finetune.train import stages
 from scripts.families import FAMILIES
-from tests.reference import assert_same_gradients, gradients, plain_sft, plain_twin
-from tests.support import PROCESSOR, settings, tiny
-
-
-def stock(base, folder):
-    """`folder` in the class that the base's `architectures` names, with every key in its place."""
-    own_class = getattr(transformers, read_json(base / "config.json")["architectures"][0])
-    is_adapter = (folder / "adapter_config.json").exists()
-    model, report = own_class.from_pretrained(
-        base if is_adapter else folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not (report["missing_keys"] or report["unexpected_keys"])
-    if is_adapter:
-        model = PeftModel.from_pretrained(model, folder)
-        loaded, saved = (
-            get_peft_model_state_dict(model, save_embedding_layers=False),
-            load_file(folder / "adapter_model.safetensors"),
-        )
-        assert loaded.keys() == saved.keys() and all(torch.equal(loaded[name], saved[name]) for name in saved)
-    else:
-        assert read_json(folder / "config.json")["architectures"] == [own_class.__name__]
-    return model
+from tests.reference import assert_same_gradients, gradients, own_loss, plain_sft, plain_twin, stock
+from tests.support import PROCESSOR, engine_for, settings, tiny
+from tests.trained import train
 
 
 def distance(found, expected):
@@ -87,3 +66,51 @@ def test_a_family_trains_packed_and_loads_as_its_users_load_it(family, method, i
     assert read_json(merged / "config.json") == read_json(base / "config.json")
     for folder in (run.model_path, merged) if "text_config" in FAMILIES[family] else ():
         assert Path(folder, PROCESSOR).read_bytes() == Path(base, PROCESSOR).read_bytes()
+
+
+@pytest.mark.parametrize(("family", "method"), [("gemma4", "lora"), ("gemma4", "full"), ("mistral3", "qlora")])
+def test_new_tokens_reach_every_table_of_a_wrapper(family, method, inline):
+    run = train(family, method=method, model__chat_template="chatml", train__max_steps=2)
+    merged = finetune.export(run, format="merged", to="merged")
+    model = stock(tiny(family), merged.path)
+    assert merged.difference < 0.02 and model.config.text_config.vocab_size == 770
+
+
+def test_training_loads_no_tower_and_a_loaded_run_has_them(inline):
+    _, engine = engine_for(settings("gemma4", guards__skip="rehearsal"))
+    assert not [name for name, _ in engine.network.named_parameters() if "_tower" in name]
+    run = train("gemma3", train__max_steps=2, eval__samples=1)
+    assert run.summary["samples"] and not run.summary["findings"]
+    model, _ = run.load()
+    assert any("vision_tower" in name for name, _ in model.named_parameters())
+
+
+@pytest.mark.slow
+def test_dynamic_rotary_scaling_follows_each_examples_own_length():
+    base = tiny(
+        "llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, max_position_embeddings=45
+    )
+    keys = {"data.max_length": 200, "guards.skip": "context_length", "train.max_grad_norm": 0, "method": "full"}
+    context, engine = engine_for(settings(model__name=base) | keys)
+    examples = [context.examples[index] for index in range(6)]
+    assert min(len(each.ids) for each in examples) < 45 < max(len(each.ids) for each in examples)
+    assert len(engine.own_packs(examples)) == 1
+    # transformers remembers the longest that it has seen, so each example gets a fresh model.
+    losses = [own_loss(plain_twin(context, engine)[0], each).item() * each.supervised_tokens for each in examples]
+    expected = sum(losses) / sum(each.supervised_tokens for each in examples)
+    assert gradients(context, engine, examples)[0].loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ({"model_type": "t5"}, "encoder-decoder"),
+        ({"model_type": "bart"}, "encoder-decoder"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "masked language model"),
+        ({"model_type": "vit"}, "cannot build"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_with_the_reason(shape, reason):
+    with pytest.raises(finetune.UsageError, match=reason):
+        finetune.plan(overrides={"model.name": "any", "model.shape": shape, "hardware": "1x4090"})

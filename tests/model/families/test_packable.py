@@ -13,6 +13,8 @@ LATE_WINDOW = {"layer_types": ["full_attention", "sliding_attention"], "use_slid
         ({"model_type": "qwen2"} | LATE_WINDOW, None),
         ({"model_type": "phimoe", "sliding_window": 8}, "a sliding window that lives in the mask"),
         ({"model_type": "mpt"}, "ALiBi"),
+        ({"model_type": "jamba", "num_key_value_heads": 2}, "this model's kind of recurrent layer"),
+        ({"model_type": "minimax", "num_key_value_heads": 2}, "this model's kind of recurrent layer"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"model_type": "falcon"}, "this model's attention, which cannot be replaced"),
     ],

@@ -25,6 +25,7 @@ from tests.support import (
     assert_same_curve,
     curve,
     engine_for,
+    in_mxfp4,
     job_for,
     settings,
     steps_of,
@@ -62,6 +63,7 @@ CASES = {
     "zero3-hybrid-full": ("qwen3_5", {"strategy": "zero3", "method": "full"}),
     "zero3-shared-keys": ("gemma4", {"strategy": "zero3", "train.recompute": "all"}),
     "zero3-adapted-experts": ("gpt_oss", {"strategy": "zero3", "method": "qlora", "lora.targets": "all,experts"}),
+    "zero3-mxfp4": ("mxfp4", {"strategy": "zero3", "lora.targets": "experts"}),
     "zero3-head-bias": ("phi", {"strategy": "zero3", "method": "full"}),
     "zero3-fused-qlora": ("qwen2", FUSED | {"strategy": "zero3", "method": "qlora", "train.recompute": 1}),
     "zero3-fused-full": ("llama", FUSED | {"strategy": "zero3", "method": "full"}),
@@ -93,7 +95,8 @@ UNREHEARSED = {"guards.skip": "rehearsal"}
 
 def alone(name):
     kind, overrides = CASES[name]
-    return settings(kind) | UNEVEN | overrides | {"strategy": "single"}
+    model = settings(model__name=in_mxfp4(tiny("gpt_oss"))) if kind == "mxfp4" else settings(kind)
+    return model | UNEVEN | overrides | {"strategy": "single"}
 
 
 def sharded(name):
