@@ -51,7 +51,7 @@ class LlamaCpp:
         ]
         fix = (
             "If it does not know the model, update the checkout. If a module is missing, install its requirements in "
-            f"{self.checkout / '.venv'}, which is then used."
+            f"{self.checkout / '.venv'}, which is then used. To give it options, run it on a merged export."
         )
         _run(command, "llama.cpp's converter failed.", fix)
 

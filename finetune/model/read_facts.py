@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from finetune.errors import FinetuneError, UsageError
 from finetune.model.families import layers, structure
 from finetune.model.families.layers import first
 from finetune.model.families.packable import why_unpackable
@@ -27,6 +28,17 @@ _NO_ATTENTION = AttentionLayers(count=0, heads=1, kv_heads=1, head_dim=8, window
 def read_facts(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Facts:
     structure.silence_libraries()
     config = structure.load_config(source, trust_remote_code)
+    try:
+        return _facts(config, trust_remote_code)
+    except FinetuneError:
+        raise
+    except Exception as error:  # someone else's architecture, which may lack anything that we look for
+        what = f"The structure of this model ({config.model_type}) is not one that finetune can train."
+        fix = "Choose one of the families in docs/models.md, or another decoder-only language model."
+        raise UsageError(what, fix, f"{type(error).__name__}: {error}".splitlines()[0][:300]) from None
+
+
+def _facts(config: Any, trust_remote_code: bool) -> Facts:
     stored = stored_format(config)
     with without_towers(config):
         model = structure.outline(config, trust_remote_code)
@@ -145,7 +157,7 @@ def _norm_widths(blocks: nn.ModuleList, attention: list[AttentionLayers | None],
     for block, shape in zip(blocks, attention, strict=True):
         heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads} if shape else {}
         for name in _norms(block):
-            initial = name.rpartition(".")[2][0]
+            initial = name.rpartition(".")[2][:1]
             totals[name] += heads[initial] * shape.head_dim if shape and initial in heads else hidden
     return tuple(total // len(blocks) for total in totals.values())
 

@@ -181,13 +181,13 @@ def sound_curve(precision):
     return curve(*engine_for(settings(data__system=SYSTEM, precision=precision, guards__skip="rehearsal")))
 
 
-def leaking(q, k, v, layout, scale, window):
-    return attention.KERNELS["sdpa"](q, k, v, Layout([Segment(0, len(q))], "sdpa", q.device), scale, window)
+def leaking(q, k, v, layout, scoring):
+    return attention.KERNELS["sdpa"](q, k, v, Layout([Segment(0, len(q))], "sdpa", q.device), scoring)
 
 
-def blind_to_the_prefix(q, k, v, layout, scale, window):
+def blind_to_the_prefix(q, k, v, layout, scoring):
     orphans = [segment._replace(parent=None) for segment in layout.segments]
-    return attention.KERNELS["sdpa"](q, k, v, Layout(orphans, "sdpa", q.device), scale, window)
+    return attention.KERNELS["sdpa"](q, k, v, Layout(orphans, "sdpa", q.device), scoring)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

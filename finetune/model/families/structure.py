@@ -52,9 +52,10 @@ def auto_class(config: Any) -> Any:
 
 
 def build(config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
+    auto = auto_class(config)
     try:
-        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code, **options)
-    except (ValueError, ImportError) as error:
+        return auto.from_config(config, trust_remote_code=trust_remote_code, **options)
+    except (ValueError, ImportError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise _unusable(error) from None
 
 

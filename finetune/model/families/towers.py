@@ -11,7 +11,9 @@ from transformers import PreTrainedModel
 
 
 class AbsentTower(nn.Module):
-    """Holds a tower's place. Some wrappers read its config."""
+    """Holds a tower's place. Some wrappers read its config, or ask where to send inputs that text does not have."""
+
+    device = dtype = None
 
     def __init__(self, config: Any) -> None:
         super().__init__()

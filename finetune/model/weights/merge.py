@@ -91,14 +91,16 @@ class Merger:
 
     def _matrices(self, name: str, tensor: Tensor) -> Iterator[tuple[Tensor, _Update]]:
         """Views of a stored tensor as outputs by inputs, one for each expert that it holds, each with its update."""
-        parameter, expert, part, parts, is_converted = self._destinations[name]
+        parameter, expert, part, parts, _ = self._destinations[name]
         key, layer = self._layers[parameter]
         lora_A, lora_B = (self._adapter[f"{key}.lora_{side}.weight"].float() for side in "AB")
         scale, experts = layer.scaling["default"], getattr(layer, "num_experts", 1)
         lora_A, lora_B = lora_A.unflatten(0, (experts, -1)), lora_B.unflatten(1, (-1, experts))  # peft's layout
         if tensor.ndim == 3:
-            # The one conversion of a tensor of all experts is to transpose it.
-            transposed = getattr(layer.get_base_layer(), "is_transposed", False) != is_converted
+            # Files have it either way round. A square one is taken to lie as in the model, as transformers takes it.
+            outputs, inputs = len(lora_B), lora_A.shape[-1]
+            as_in_model = getattr(layer.get_base_layer(), "is_transposed", False)
+            transposed = as_in_model if outputs == inputs else tensor.shape[1] == inputs
             for index, matrix in enumerate(tensor.mT if transposed else tensor):
                 yield matrix, _Update(lora_A[index], lora_B[..., index] * scale)
         else:
