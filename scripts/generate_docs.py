@@ -1,14 +1,17 @@
 """Rewrite the docs' generated tables from the schema, the guards and the planner: python scripts/generate_docs.py"""
 
 import re
+import runpy
 from pathlib import Path
 
 import finetune
 from finetune.config.compose import compose
 from finetune.config.keys import all_keys
+from finetune.config.schema import Model
 from finetune.findings import GUARDS
 from finetune.plan.alternatives import longest_context
 from finetune.plan.choose import Problem
+from finetune.prepare.model_source import facts_of
 
 
 def keys():
@@ -53,9 +56,31 @@ def recipes():
             )  # fmt: skip
 
 
+def families():
+    yield "Type", "Packed", "What the packed path handles", "Towers", "Routed experts"
+    for name, shape in runpy.run_path(Path(__file__).with_name("families.py"))["FAMILIES"].items():
+        facts = facts_of({"model_type": name} | shape, Model(name=name))
+        scan = facts.mixers and facts.mixers.scan
+        features = {
+            "short convolutions": facts.mixers,
+            "gated delta nets": scan == "delta",
+            "Mamba-2": scan == "mamba2",
+            "sliding windows": any(layers.window for layers in facts.attention),
+            "heads of several sizes": len({layers.head_dim for layers in facts.attention}) > 1,
+            "shared keys and values": any(layers.shares_kv for layers in facts.attention),
+            "attention sinks": facts.sinks,
+            "rotary scaling by length": facts.rope_threshold,
+        }
+        yield (
+            f"`{name}`", f"no: {facts.unpackable}" if facts.unpackable else "yes",
+            ", ".join(feature for feature, has in features.items() if has) or "full attention",
+            "kept" if facts.tower_parameters else "", "can be adapted" if facts.expert_tensors else "",
+        )  # fmt: skip
+
+
 def regenerated(text):
     def table(match):
-        header, *rows = {"keys": keys, "guards": guards, "recipes": recipes}[match[1]]()
+        header, *rows = {"keys": keys, "guards": guards, "recipes": recipes, "families": families}[match[1]]()
         lines = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
         return f"<!-- generated: {match[1]} -->\n{lines}<!-- end -->"
 

@@ -55,7 +55,11 @@ def main(folder, *words):
     print(f"{plan.parameters:,} parameters")
     plain = plan.execution.with_kernels(PLAIN_KERNELS)
     unpacked = plain.replace(attention="model", share_prefix=False)
-    for name, execution in {"one example a pass": unpacked, "packed": plain, "packed and fused": plan.execution}.items():
+    for name, execution in {
+        "one example a pass": unpacked,
+        "packed": plain,
+        "packed and fused": plan.execution,
+    }.items():
         steps = (pack_all(examples, execution.packing) for examples in prepared.problem.first_steps[:STEPS])
         # The model's own code makes the host wait for the card, which ours may not.
         with patch.object(VirtualCard, "_waits") if execution is unpacked else nullcontext():

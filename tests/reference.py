@@ -44,8 +44,9 @@ def stock(base, folder):
     if not is_adapter:
         assert read_json(folder / "config.json")["architectures"] == [own_class.__name__]
         return model
-    if (tokens := read_json(folder / "finetune.json")["vocabulary"]["size"]) > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(tokens)
+    vocabulary = read_json(folder / "finetune.json")["vocabulary"]
+    if vocabulary["new_ids"]:
+        model.resize_token_embeddings(vocabulary["size"])
     model, saved = PeftModel.from_pretrained(model, folder), load_file(folder / "adapter_model.safetensors")
     loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
     assert loaded.keys() == saved.keys() and all(torch.equal(loaded[name], saved[name]) for name in saved)

@@ -180,7 +180,9 @@ def llama_server(path, *options):
     command = ["llama-server", "-m", path, "--host", "llama.sock", "--jinja", "-t", "1", "-c", "256", *options]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
         try:
-            client = httpx2.Client(transport=httpx2.HTTPTransport(uds="llama.sock", retries=3), base_url="http://localhost")
+            client = httpx2.Client(
+                transport=httpx2.HTTPTransport(uds="llama.sock", retries=3), base_url="http://localhost"
+            )
             wait_for(lambda: Path("llama.sock").exists() and client.get("health").is_success, 60, server)
             yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
         finally:

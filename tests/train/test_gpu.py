@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import finetune
+from scripts.families import FAMILIES
 from tests import support
 from tests.support import SHAPES, SYSTEM, assert_same_curve, curve, engine_for, settings, steps_of
 
@@ -37,11 +38,11 @@ def test_fused_kernels(kind, method, precision, change):
     assert_learns_as_on_a_cpu(overrides, precision, kernels="fused")
 
 
-@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("kind", SHAPES | FAMILIES)
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_every_architecture(kind, method):
     # In 16 bits, rounding sends a few tokens to other experts, which moves so small a model's gradient.
-    rel = 0.25 if kind == "mixtral" else None
+    rel = 0.25 if "moe" in kind or kind in ("mixtral", "gpt_oss", "nemotron_h") else None
     assert_learns_as_on_a_cpu(settings(kind, method=method, data__system=SYSTEM), "auto", rel)
 
 

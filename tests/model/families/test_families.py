@@ -107,7 +107,14 @@ def test_dynamic_rotary_scaling_follows_each_examples_own_length():
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "bart"}, "encoder-decoder"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "masked language model"),
-        ({"model_type": "musicgen", "text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}, "musicgen"),
+        (
+            {
+                "model_type": "musicgen",
+                "text_encoder": {"model_type": "t5"},
+                "audio_encoder": {"model_type": "encodec"},
+            },
+            "musicgen",
+        ),
         ({"model_type": "vit"}, "cannot build"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
     ],
