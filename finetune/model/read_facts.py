@@ -165,7 +165,7 @@ def _norm_widths(blocks: nn.ModuleList, attention: list[AttentionLayers | None],
 def _activation_tensors(config: Any, blocks: nn.ModuleList) -> int:
     """Counted by running it: a GELU written out in Python keeps several, and so do gpt-oss's clamps."""
     name = first(config, "hidden_activation", "hidden_act", "activation_function")
-    own_gate = next((each._apply_gate for each in blocks.modules() if getattr(each, "has_gate", False)), None)
+    own_gate: Any = next((each._apply_gate for each in blocks.modules() if getattr(each, "has_gate", False)), None)
     if own_gate:
         return max(_kept_values(own_gate, 16) // 8 - 2, 0)  # gate and up are counted apart
     return _kept_values(transformers.activations.ACT2FN[name], 8) // 8 if name in transformers.activations.ACT2FN else 1

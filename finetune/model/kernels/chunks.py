@@ -66,7 +66,7 @@ def _index(layout: Layout) -> Chunks:
     chunks = _cut(layout.segments, size)
     carried = {chunk.parent for chunk in chunks}
     chunks.sort(key=lambda chunk: (chunk.depth, chunk.start not in carried))
-    levels, above = [], dict[int | None, int]()
+    levels, above = list[Level](), dict[int | None, int]()
     for depth, group in itertools.groupby(chunks, lambda chunk: chunk.depth):
         level = list(group)
         places = [above[chunk.parent] for chunk in level] if depth else []

@@ -57,6 +57,8 @@ def load_base(
         stack.enter_context(quantized.quantizing_experts(precision) if quantize else nullcontext())
         load = _dequantizing if stored in ("fp8", "mxfp4") else structure.auto_class(config).from_pretrained
         model, report = load(folder, config=config, **options)
+    # Saving undoes these. Under ZeRO-3 transformers also lists those that it never applied, which would garble names.
+    model._weight_conversions = [rule for rule in getattr(model, "_weight_conversions", None) or () if rule.was_used()]
     quantized.conform(model, precision)
     cast_parameters(model, precision)
     return model, Keys(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))

@@ -40,7 +40,11 @@ def dequantized_by_transformers(folder):
 )
 def test_a_quantized_checkpoint_trains_and_merges_as_its_dense_weights(family, block, method, inline):
     base = in_mxfp4(tiny(family)) if family == "gpt_oss" else in_fp8(tiny(family), block)
-    keys = {"method": method, "train__max_steps": 2, "lora__targets": "all,experts" if method == "qlora" else ()}
+    keys = {
+        "method": method,
+        "train__max_steps": 2,
+    }
+    keys |= {"lora__targets": "all,experts"} if method == "qlora" else {}
     plain, run = dequantized_by_transformers(base), train(model__name=base, **keys)
     assert_same_curve(steps_of(run.metrics), steps_of(train(model__name=plain, output="other", **keys).metrics))
     merged = finetune.export(run, format="merged", to="merged")
