@@ -1,6 +1,6 @@
 """The planner against traces of our own step on the virtual card, and against published GPU measurements.
 
-python scripts/memory_accuracy.py small|large|goals
+python scripts/memory_accuracy.py small|large|families|goals
 python scripts/memory_accuracy.py published FILE.csv
 """
 
@@ -86,6 +86,20 @@ def large_cases():
     return grid({name: {} for name in ("llama2_7b", "llama32_3b", "mistral7b", "mixtral8x7b")}, (512, 4096, 32768))
 
 
+def family_cases():
+    depths = {
+        "qwen35_9b": {"num_hidden_layers": 4},
+        "qwen35_35b_a3b": {"num_hidden_layers": 4},
+        "gemma4_e4b": {"num_hidden_layers": 12, "num_kv_shared_layers": 6},
+        "gpt_oss_20b": {"num_hidden_layers": 4},
+    }
+    for model, depth in depths.items():
+        text = compose(None, {"model": model}).model.shape.get("text_config")
+        shape, layers = {"text_config": text | depth} if text else depth, depth["num_hidden_layers"]
+        for method, tokens, recompute in (("qlora", 4096, layers), ("lora", 4096, 0), ("full", 1024, layers // 2)):
+            yield model, shape, method, tokens, "fused", {"recompute": recompute}
+
+
 def goals():
     """The peak is linear in depth, so two shallow traces give that of the whole model."""
     for model, card, tokens in (
@@ -152,4 +166,5 @@ def published(path):
 if __name__ == "__main__":
     structure.silence_libraries()
     actions = {"small": lambda: compare(small_cases()), "large": lambda: compare(large_cases())}
+    actions["families"] = lambda: compare(family_cases())
     (actions | {"goals": goals, "published": published})[sys.argv[1]](*sys.argv[2:])

@@ -36,9 +36,11 @@ def export(
     path = Path(to).expanduser().absolute()
     if form not in ("merged", "adapter", "gguf"):
         raise UsageError(f"There is no export format {form}.", "Use merged, adapter or gguf.")
-    if ((quantize or llama_cpp) and form != "gguf") or (public and not push):
-        what = "--quantize and --llama-cpp go with --format gguf, and --public with --push."
-        raise UsageError(what, "Remove the one that does not.")
+    if (quantize or llama_cpp) and form != "gguf":
+        option = "--quantize" if quantize else "--llama-cpp"
+        raise UsageError(f"{option} goes only with --format gguf.", f"Remove {option}, or change the format.")
+    if public and not push:
+        raise UsageError("--public goes only with --push.", "Add --push USER/NAME, or remove --public.")
     _refuse_existing(path)
     tuned, kind, tools = Tuned(folder), (quantize or "f16").lower(), LlamaCpp.at(llama_cpp)
     if form == "gguf":

@@ -15,6 +15,7 @@ from finetune.errors import FinetuneError, UsageError
 from finetune.model.families import layers, structure
 from finetune.model.families.layers import first
 from finetune.model.families.packable import why_unpackable
+from finetune.model.families.stand_ins import functions_called
 from finetune.model.families.towers import without_towers
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
@@ -89,6 +90,8 @@ def _facts(config: Any, trust_remote_code: bool) -> Facts:
         experts_per_token=(first(text, "num_experts_per_tok", "top_k_experts") or 1) if expert_count else 0,
         mlp_width=width,
         shared_mlp_width=shared_width,
+        has_router_loss=bool(first(text, "router_aux_loss_coef", "aux_loss_coef"))
+        or any("load_balancing" in name for name in functions_called(type(model))),
         gated=gated,
         has_mlp_module=all(hasattr(each, "mlp") for each in blocks),
         activation_tensors=_activation_tensors(text, blocks),

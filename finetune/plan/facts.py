@@ -134,6 +134,7 @@ class Facts(Frozen):
     """Values for each token and layer, from an embedding of their own."""
     expert_tensors: tuple[Linear, ...] = ()
     """Each with the shape of one expert."""
+    has_router_loss: bool = False
     shared_mlp_width: int = 0
     """Of the MLP that every token passes beside its experts."""
 

@@ -13,8 +13,9 @@ def refuse_impossible(problem: Problem) -> None:
     config = problem.config
     if config.strategy == "single" and problem.world_size > 1:
         raise ConfigError(f"strategy=single contradicts a job of {problem.world_size} ranks.", "Set strategy=auto.")
-    if config.train.router_loss and not problem.facts.experts:
-        raise ConfigError("train.router_loss is set, but this model has no experts.", "Set train.router_loss=0.")
+    if config.train.router_loss and not (problem.facts.experts and problem.facts.has_router_loss):
+        lacking = "load-balancing loss" if problem.facts.experts else "experts"
+        raise ConfigError(f"train.router_loss is set, but this model has no {lacking}.", "Set train.router_loss=0.")
     if problem.hardware.kind == "cuda":
         _refuse_ranks(problem)
         _refuse_bitsandbytes(problem)

@@ -79,6 +79,8 @@ def _named(name: str, names: tuple[str, ...], facts: Facts) -> list[Linear]:
         or [each for each in every if each.role == "expert" and _ends_with(each.name.rpartition(".")[0], name)]
         or [tensor for tensor in facts.expert_tensors if _names_tensor(name, names, tensor)]
     )
+    if not found and name == "experts":
+        raise ConfigError("lora.targets: this model has no routed experts.", "Leave experts out.")
     if not found:
         known = [*(each.name.rpartition(".")[2] for each in every), *["experts"] * bool(facts.expert_tensors)]
         what = f"lora.targets: this model's blocks have no linear layer {name}."
@@ -93,7 +95,7 @@ def _names_tensor(name: str, names: tuple[str, ...], tensor: Linear) -> bool:
     for parts in ((own,), *_FUSED_FROM.get(own, ())):
         if any(_ends_with(f"{parent}.{part}", name) for part in parts):
             if not all(any(_ends_with(f"{parent}.{part}", each) for each in names) for part in parts):
-                what = f"lora.targets: the experts' {' and '.join(parts)} are one tensor, so {name} alone is none."
+                what = f"lora.targets: the experts' {' and '.join(parts)} are one tensor, which is adapted whole."
                 raise ConfigError(what, f"Name both, or experts.{own}.")
             return True
     return False

@@ -65,6 +65,7 @@ def test_the_gpu_check_writes_as_it_goes_and_outlives_a_failing_check():
 @pytest.mark.slow
 def test_the_gpu_check_times_both_kernels_and_trl_in_miniature(inline, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling has a test of its own
     result = gpu_check.against_trl(miniature=True)
     assert result["passed"] and list(result["variants"]) == ["train.kernels=fused", "train.kernels=plain"]
     assert result["baselines"].keys() == {"trl", "trl_default"}

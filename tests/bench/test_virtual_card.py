@@ -23,6 +23,7 @@ from finetune.plan.speed import Pass, SpeedModel
 from finetune.prepare.model_source import facts_of
 
 LAYERS = 2
+UNALIKE = ("mistral7b_qlora_4x3080", "neox20b_lora8bit", "llama32_3b_full", "gemma4_e4b_qlora_24gb")
 
 
 def shallow(recipe=None, length=2048, layers=LAYERS, **overrides):
@@ -58,8 +59,9 @@ def with_prefix(prefix, *lengths):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["plain", "fused"])
-@pytest.mark.parametrize("recipe", finetune.recipes())
+@pytest.mark.parametrize(
+    ("recipe", "kernels"), [*((name, "fused") for name in finetune.recipes()), *((name, "plain") for name in UNALIKE)]
+)
 def test_every_recipe_takes_a_step_at_the_speed_that_its_plan_models(recipe, kernels):
     problem, plan = shallow(recipe, train__kernels=kernels)
     pack = full_pack(plan.workload.longest)

@@ -1,5 +1,6 @@
 import pytest
 
+import finetune
 from finetune.config.compose import compose
 from finetune.errors import ConfigError
 from finetune.plan.targets import adapter_shape
@@ -38,9 +39,15 @@ def test_what_a_name_means(family, targets, linears, experts):
         ("qwen3_moe", "expert", {}, "Did you mean experts"),
         ("qwen3_moe", "experts", {"lora.dora": True}, "lora.dora"),
         ("qwen3_moe", "experts", {"lora.dropout": 0.1}, "lora.dropout"),
-        ("llama", "experts", {}, "no linear layer experts"),
+        ("llama", "experts", {}, "no routed experts"),
     ],
 )
 def test_what_cannot_be_adapted_is_refused(family, targets, more, said):
     with pytest.raises(ConfigError, match=said):
         shape(family, targets, **more)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "nemotron_h"])
+def test_a_router_loss_that_the_model_lacks_is_refused(family):
+    with pytest.raises(ConfigError, match="no load-balancing loss"):
+        finetune.plan(overrides={"model.name": str(tiny(family)), "hardware": "1x4090", "train.router_loss": 0.1})

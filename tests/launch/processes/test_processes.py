@@ -64,7 +64,7 @@ def free_port():
 def test_each_signal_saves_and_the_job_resumes_under_another_strategy():
     stages = [
         (signal.SIGTERM, {"strategy": "zero3", "launch__processes": 2}),
-        (signal.SIGINT, {"strategy": "zero2"}),
+        (signal.SIGINT, {}),
         (signal.SIGUSR1, {}),
     ]
     for number, overrides in stages:

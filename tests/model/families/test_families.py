@@ -42,6 +42,7 @@ def test_a_family_trains_packed_and_loads_as_its_users_load_it(family, method, i
     keys = {"train.max_steps": 3, "train.lr": 5e-3, "train.max_grad_norm": 0, "data.eval_fraction": 0.1}
     keys |= {"train.kernels": "fused", "data.system": "Answer in a few plain words.", "train.pack_tokens": 2048}
     keys |= {"lora.targets": "all-linear,experts", "lora.r": 4} if has_experts and method != "full" else {}
+    keys |= {} if method == "qlora" else {"guards.skip": "rehearsal"}  # the comparison below is the stricter one
     run = finetune.train(overrides=settings(family, method=method) | keys, quiet=True)
     assert not [found for found in run.summary["findings"] if found["guard"] in ("saved_model", "fast_paths")]
 

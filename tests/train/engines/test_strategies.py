@@ -90,6 +90,21 @@ POISONED = ("ddp-lora", "zero2-bf16", "zero2-lora", "zero3-bf16-qlora", "zero3_o
 ON_THREE = ("ddp-qlora", "zero2-full", "zero3-qlora", "zero3-full", "zero3_offload-lora")
 PAIRS = ("ddp-lora", "zero3-qlora", "zero3-full", "zero3-tokens-tied", "zero3-unpacked")
 FOR_PAIRS = {"train.max_steps": 3, "train.schedule": "constant", "train.weight_decay": 0, "data.system": SYSTEM}
+SIBLINGS = (
+    "-lora",
+    "-lora8bit",
+    "ddp-full",
+    "2-qlora",
+    "offload-qlora",
+    "offload-full",
+    "8bit-adam",
+    "-tied",
+    "-gpt2",
+    "-bias",
+    "-loss",
+    "-mxfp4",
+    "fused-full",
+)
 UNREHEARSED = {"guards.skip": "rehearsal"}
 
 
@@ -151,7 +166,11 @@ def group(tmp_path_factory):
     saved = {source for source, _ in RESUMES}
     for name in CASES:
         save = {"save": str(launch.folder / f"{name}.checkpoint")} if name in saved else {}
-        launch.add(name, sharded(name), finish=True, memory=name in SHARDED_STATE, poison=name in POISONED, **save)
+        # The rehearsal is half of a case's time, and these have a close sibling that takes it.
+        quick = UNREHEARSED if name.endswith(SIBLINGS) else {}
+        launch.add(
+            name, sharded(name) | quick, finish=True, memory=name in SHARDED_STATE, poison=name in POISONED, **save
+        )
     for name in DEEP:
         deep = {"model.name": str(tiny(CASES[name][0], num_hidden_layers=LAYERS)), "train.max_steps": 1}
         launch.add(f"deep-{name}", sharded(name) | deep | UNREHEARSED, memory=True)
@@ -160,7 +179,7 @@ def group(tmp_path_factory):
             checkpoint = str(launch.folder / f"{source}.checkpoint")
             launch.add(f"{source}-to-{target}", sharded(target) | UNREHEARSED, resume=checkpoint)
     for name in PAIRS:
-        launch.add(f"pairs-{name}", sharded(name) | FOR_PAIRS, pairs=True)
+        launch.add(f"pairs-{name}", sharded(name) | FOR_PAIRS | UNREHEARSED, pairs=True)
     for recipe in FOUNDING_ON_SEVERAL:
         launch.add(recipe, MINIATURE, recipe, whole=True)
     return launch.run()
