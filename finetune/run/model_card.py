@@ -80,7 +80,7 @@ def _card(job: Job) -> str:
         f"# {base}, fine-tuned\n",
         f"Trained with `finetune` ({config.method}, {job.plan.precision.compute}) on {job.plan.workload.examples:,} "
         f"examples. Base revision: {job.files.commit or 'a local folder'}.\n",
-        *["It went on from an earlier adapter, whose training the recipe below leaves out.\n"] * bool(job.files.adapter),
+        *["It went on from an earlier adapter, which the recipe below leaves out.\n"] * bool(job.files.adapter),
         usage(job.plan.facts.tower_parameters > 0, base if is_adapter else None),
         "## Recipe\n",
         *(f"    {line}" for line in settings.splitlines()),
