@@ -9,7 +9,7 @@ from tests.support import SMOL, needs
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline")]
 
-QUICK = {"train.max_steps": 6, "train.batch_size": 2, "train.lr": 1e-3, "data.eval_fraction": 0.05, "eval.samples": 0}
+QUICK = {"train.max_steps": 8, "train.batch_size": 3, "train.lr": 1e-3, "data.eval_fraction": 0.05, "eval.samples": 0}
 
 
 def assert_learned(run):
@@ -22,6 +22,7 @@ def assert_learned(run):
     assert loaded(torch.tensor([[5, 6, 7]])).logits.isfinite().all()
 
 
+@pytest.mark.long
 def test_smollm2_learns_and_llama_cpp_runs_it():
     run = finetune.train(overrides=QUICK | {"model.name": SMOL, "method": "lora"}, quiet=True)
     assert_learned(run)

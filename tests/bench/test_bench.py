@@ -63,6 +63,7 @@ def test_the_gpu_check_writes_as_it_goes_and_outlives_a_failing_check():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_check_times_both_kernels_and_trl_in_miniature(inline, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling has a test of its own

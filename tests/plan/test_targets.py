@@ -7,6 +7,8 @@ from finetune.plan.targets import adapter_shape
 from finetune.prepare.model_source import facts_of
 from tests.support import tiny
 
+pytestmark = pytest.mark.slow  # each family's miniature takes seconds to write
+
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 

@@ -104,6 +104,7 @@ def test_a_stalled_rank_ends_in_stack_dumps(fired):
     assert "most recent call first" in Path("run/logs/rank-0.log").read_text()
 
 
+@pytest.mark.long
 def test_two_runs_at_once_one_of_them_joining_torchruns_group():
     from finetune.rendezvous import loopback_store
 
@@ -131,6 +132,7 @@ def nodes(port, differently=(), **overrides):
     ]
 
 
+@pytest.mark.long
 def test_a_lost_node_ends_the_other_and_the_job_resumes_on_fewer():
     first, second = nodes(free_port(), train__save_every=2)
     family = wait_for_step(first, "run", 5) + psutil.Process(second.pid).children(recursive=True)

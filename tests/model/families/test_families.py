@@ -102,6 +102,7 @@ def test_dynamic_rotary_scaling_follows_each_examples_own_length():
     assert gradients(context, engine, examples)[0].loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
