@@ -7,7 +7,7 @@ from pathlib import Path
 
 from finetune.files import write_text
 from finetune.infer.tuned import Tuned
-from finetune.model.families.structure import load_config
+from finetune.model.families.structure import is_wrapper, load_config
 from finetune.run.model_card import usage
 
 
@@ -15,7 +15,7 @@ def describe_export(tuned: Tuned, folder: Path, is_adapter: bool) -> None:
     """`folder` holds a copy of the run's card, and a whole model's config."""
     saved = tuned.saved.published()
     config = load_config(tuned.base_files().folder if is_adapter else folder, tuned.config.model.trust_remote_code)
-    section = usage(config.get_text_config() is not config, saved.base if is_adapter else None)
+    section = usage(is_wrapper(config), saved.base if is_adapter else None)
     card = re.sub(
         r"## Use\n\n(    .*\n)+", lambda _: section, (folder / "README.md").read_text(encoding="utf-8"), count=1
     )

@@ -29,7 +29,7 @@ from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import observe
 from finetune.plan.attention import attention_kernel
-from finetune.plan.schema import PLAIN_KERNELS
+from finetune.plan.schema import INFERENCE_KERNELS
 
 _EXAMPLES_PER_PASS = 64
 _TOKENS_PER_BATCH = 16384
@@ -95,7 +95,7 @@ def _score(
         blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model)
     )
     kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
-    execution = tuned.plan.execution.with_kernels((*PLAIN_KERNELS, "experts")).replace(recompute=0, attention=kernel)
+    execution = tuned.plan.execution.with_kernels(INFERENCE_KERNELS).replace(recompute=0, attention=kernel)
     if facts.rope_threshold and max(len(example.ids) for example in examples) > facts.rope_threshold:
         execution = execution.replace(share_prefix=False)
     network = Network(model, facts, execution, tuned.device)

@@ -43,7 +43,7 @@ def _facts(config: Any, trust_remote_code: bool) -> Facts:
     stored = stored_format(config)
     with without_towers(config):
         model = structure.outline(config, trust_remote_code)
-    whole = model if config.get_text_config() is config else structure.outline(config, trust_remote_code)
+    whole = structure.outline(config, trust_remote_code) if structure.is_wrapper(config) else model
     text, path = model.config.get_text_config(), structure.find_blocks(model)
     blocks, parameters = model.get_submodule(path), structure.count_parameters(model)
     vocabulary, embedding_width = model.get_input_embeddings().weight.shape

@@ -85,7 +85,7 @@ class Facts(Frozen):
     head_dim: int
     """The smallest, where layers differ."""
     window: int | None
-    """If every layer has it."""
+    """If every layer has it. Format 1 has this field; the planner reads `attention`."""
     tied: bool
     blocks: str
     """The path of the list of blocks."""

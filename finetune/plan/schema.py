@@ -19,6 +19,8 @@ from finetune.plan.precision import Precision
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
 # `model/kernels/registry.py` has each. The plain ones need no compiler.
 PLAIN_KERNELS = ("linear", "norm", "head")
+# With the one for adapted experts, which has no effect on any other model.
+INFERENCE_KERNELS = (*PLAIN_KERNELS, "experts")
 FUSED_KERNELS = ("shared_lora", "gated_mlp", "residual_norm", "rotary", "logits", "softmax", "accumulate")
 
 _BAR = 40
@@ -27,7 +29,7 @@ _PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss"
 
 def in_order(kernels: Iterable[str]) -> tuple[str, ...]:
     chosen = set(kernels)
-    return tuple(name for name in (*PLAIN_KERNELS, "experts", *SCAN_PACKAGES, *FUSED_KERNELS) if name in chosen)
+    return tuple(name for name in (*INFERENCE_KERNELS, *SCAN_PACKAGES, *FUSED_KERNELS) if name in chosen)
 
 
 class Execution(Frozen):

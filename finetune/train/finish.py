@@ -25,7 +25,7 @@ from finetune.model.save import write_model
 from finetune.model.weights.load import Keys
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import BYTES
-from finetune.plan.schema import PLAIN_KERNELS, Execution
+from finetune.plan.schema import INFERENCE_KERNELS, Execution
 from finetune.plan.sizes import whole_weights_bytes
 from finetune.run import events
 from finetune.run.model_card import describe_model
@@ -94,7 +94,7 @@ def _run_saved(
         execution = own_code(execution).replace(recompute=0)
         tuned = Network(reloaded, plan.facts, execution, context.group.device)
         context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, keys, plan.precision.compute))
-        tuned.configure(execution.with_kernels((*PLAIN_KERNELS, "experts")))
+        tuned.configure(execution.with_kernels(INFERENCE_KERNELS))
         with _keeping_the_model(context, "it gave no sample answers"):
             _sample(context, tuned.eval().model, stop_ids)
 

@@ -45,10 +45,10 @@ def auto_class(config: Any) -> Any:
     if config.is_encoder_decoder or masked:
         kind = "an encoder-decoder" if config.is_encoder_decoder else "a masked language"
         raise UsageError(f"This is {kind} model ({config.model_type}), which cannot be trained here.", _CHOOSE_ANOTHER)
-    is_wrapper = config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    is_multimodal = config.model_type in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
     names_causal = named == modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    return AutoModelForMultimodalLM if is_wrapper and not (names_causal or own_code) else AutoModelForCausalLM
+    return AutoModelForMultimodalLM if is_multimodal and not (names_causal or own_code) else AutoModelForCausalLM
 
 
 def build(config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
@@ -70,6 +70,11 @@ def unquantized(config: Any) -> Any:
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
+
+
+def is_wrapper(config: Any) -> bool:
+    """Whether the language model is one part of it, as in a vision or audio model."""
+    return config.get_text_config() is not config
 
 
 def text_section(config: Any) -> str | None:

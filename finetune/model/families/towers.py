@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from finetune.model.families.structure import is_wrapper
+
 
 class AbsentTower(nn.Module):
     """Holds a tower's place. Some wrappers read its config, or ask where to send inputs that text does not have."""
@@ -24,7 +26,7 @@ class AbsentTower(nn.Module):
 def without_towers(config: Any) -> Iterator[None]:
     """A model that is built inside this has its own class and layer names, but no tower, so none is ever loaded."""
     parts = {type(getattr(config, name, None)) for name in config.sub_configs}
-    kinds = parts - {type(config.get_text_config())} if config.get_text_config() is not config else set()
+    kinds = parts - {type(config.get_text_config())} if is_wrapper(config) else set()
 
     def replace(_parent: nn.Module, _name: str, module: Any) -> nn.Module | None:
         is_tower = isinstance(module, PreTrainedModel) and type(module.config) in kinds

@@ -46,7 +46,7 @@ def needs_mending(adapter: Path, config: Any) -> bool:
     """`config` is its base's."""
     keys = list(Checkpoint(adapter))
     lacks_experts = read_json(adapter / "adapter_config.json").get("target_parameters") and not _has_experts(keys)
-    return bool(lacks_experts) or (config.get_text_config() is not config and not any(_INNER in key for key in keys))
+    return bool(lacks_experts) or (structure.is_wrapper(config) and not any(_INNER in key for key in keys))
 
 
 def write_mended(adapter: Path, outline: Any, folder: Path) -> None:
