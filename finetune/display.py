@@ -1,15 +1,32 @@
-"""One description of a result serves the terminal, `print` and a notebook cell."""
+"""All that reaches a terminal, `print` or a notebook cell passes through here, where control characters are spelt out.
+
+ruff refuses `print` and rich's own console anywhere else in the package.
+"""
 
 from __future__ import annotations
 
 import io
+import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from finetune.escapes import printable
+
 _HTML = '<pre style="white-space:pre-wrap;line-height:1.3;font-family:monospace">{code}</pre>'
+
+
+class Terminal(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
+def say(text: str = "", end: str = "\n", stderr: bool = False) -> None:
+    print(printable(text), end=end, file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 class Displayable:
@@ -22,15 +39,10 @@ class Displayable:
     def _repr_html_(self) -> str:
         return self._recorded().export_html(inline_styles=True, code_format=_HTML)
 
-    def _recorded(self) -> Console:
-        console = Console(file=io.StringIO(), record=True, width=110, force_jupyter=False)
+    def _recorded(self) -> Terminal:
+        console = Terminal(file=io.StringIO(), record=True, width=110, force_jupyter=False)
         console.print(self.__rich__())
         return console
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(repr(char)[1:-1] if char < " " and char not in "\n\t" else char for char in text)
 
 
 def fields(rows: Iterable[tuple[str, str | Text]]) -> Table:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
+
+from finetune.escapes import printable
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemoryError|can't allocate memory|^MemoryError|ALLOC_FAILED"
@@ -58,7 +60,8 @@ class Stopped(FinetuneError):
 def explain(what: str, evidence: str, fix: str, guard: str | None) -> str:
     switch = f"{guard} (switch off with guards.skip={guard})" if guard else ""
     details = (("evidence", evidence), ("fix", fix), ("guard", switch))
-    return "\n".join([what, *(f"  {label}: " + text.replace("\n", "\n    ") for label, text in details if text)])
+    lines = [what, *(f"  {label}: " + text.replace("\n", "\n    ") for label, text in details if text)]
+    return printable("\n".join(lines))  # Python itself prints an error that a script does not catch
 
 
 def is_out_of_memory(text: str) -> bool:
@@ -76,7 +79,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A fix for a misspelt name: the nearest choice, then all of them."""
     choices = list(choices)
     match = nearest(word, choices)
-    return (f"Did you mean {match}? " if match else "") + f"Choose from: {', '.join(choices)}."
+    return (f"Did you mean {match}? " if match else "") + f"Choose from: {listing(choices, 60)}."
+
+
+def listing(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def missing_extra(feature: str, extra: str) -> UsageError:

@@ -10,6 +10,7 @@ from finetune.errors import FinetuneError, explain
 # name: (when it runs, what it catches). docs/guards.md is generated from this table.
 GUARDS: dict[str, tuple[str, str]] = {
     "answers_cut": ("data", "`data.max_length` cuts over half of the conversations, or a quarter of the answer tokens"),
+    "unread_fields": ("data", "text in an unknown field of a turn or a content block, which would be left out"),
     "control_tokens": ("data", "warns of control-token text, such as `</s>`, inside a cell"),
     "duplicates": ("data", "warns when over a tenth of the examples repeat another"),
     "overlap": ("data", "warns of evaluation prompts that are also in the training data"),

@@ -10,11 +10,10 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import yaml
-from rich.console import Console
 
 from finetune import api
 from finetune.config.keys import SEARCH_PATH, parse_overrides
-from finetune.display import fields, printable
+from finetune.display import Terminal, fields, say
 from finetune.errors import ConfigError
 
 
@@ -26,9 +25,9 @@ def run(arguments: Namespace) -> int:
         result = _COMMANDS[arguments.command](arguments)
     if result is not None and as_json:
         fields = result.summary if hasattr(result, "summary") else json.loads(result.model_dump_json())
-        print(json.dumps(fields))  # in ASCII, which every locale can carry
+        say(json.dumps(fields))  # in ASCII, which every locale can carry
     elif result is not None:
-        Console(width=None if sys.stdout.isatty() else 120).print(result)
+        Terminal(width=None if sys.stdout.isatty() else 120).print(result)
     return int(getattr(result, "exit_code", 0))
 
 
@@ -59,9 +58,9 @@ def _print_config(arguments: Namespace) -> int:
         raise ConfigError("--cfg prints one job, and -m makes several.", "Leave out -m, and give one value a key.")
     config = compose(None, _overrides(arguments))
     for note in config.notes:
-        print(f"Note: {printable(note)}", file=sys.stderr)
+        say(f"Note: {note}", stderr=True)
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")  # else escapes keep the text exact
-    print(yaml.safe_dump(config.as_recipe(), sort_keys=False, allow_unicode=is_unicode), end="")
+    say(yaml.safe_dump(config.as_recipe(), sort_keys=False, allow_unicode=is_unicode), end="")
     return 0
 
 
@@ -90,14 +89,14 @@ def _bench(arguments: Namespace) -> Any:
 
 def _fetch(arguments: Namespace) -> None:
     api.fetch(overrides=_overrides(arguments))
-    print("All that this job needs is in the cache. It now runs with HF_HUB_OFFLINE=1.")
+    say("All that this job needs is in the cache. It now runs with HF_HUB_OFFLINE=1.")
 
 
 def _submit(arguments: Namespace) -> Any:
     submission = api.submit(overrides=_overrides(arguments), dry_run=arguments.dry_run)
     if not arguments.dry_run:
         return submission
-    print(submission.script, end="")
+    say(submission.script, end="")
     return None
 
 
@@ -111,16 +110,14 @@ def _generate(arguments: Namespace) -> None:
     model = tuned.load()
     for prompt in _typed_prompts() if arguments.prompt is None else [arguments.prompt]:
         messages.append({"role": "user", "content": prompt})
-        answer = tuned.answer(
-            model, messages, arguments.max_new_tokens, lambda text: print(printable(text), end="", flush=True)
-        )
+        answer = tuned.answer(model, messages, arguments.max_new_tokens, lambda text: say(text, end=""))
         messages.append({"role": "assistant", "content": answer})
-        print()
+        say()
 
 
 def _typed_prompts() -> Iterator[str]:
     if sys.stdin.isatty():
-        print("Ctrl-D ends the chat.")
+        say("Ctrl-D ends the chat.")
     try:
         while True:
             if line := input("> " if sys.stdin.isatty() else "").strip():
@@ -142,7 +139,7 @@ def _recipes(arguments: Namespace) -> Any:
     from finetune.config.recipes import SearchPath
 
     path = SearchPath.of(arguments.config_dir).find_recipe(arguments.name)
-    print(path.read_text(encoding="utf-8", errors="replace"), end="")
+    say(path.read_text(encoding="utf-8", errors="replace"), end="")
     return None
 
 

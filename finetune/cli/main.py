@@ -15,12 +15,12 @@ from finetune.errors import FinetuneError, Stopped, UsageError
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv in ([], ["-h"], ["--help"], ["help"]):
-        print(HELP, end="")
+        sys.stdout.write(HELP)
         return 0
     if argv == ["--version"]:
         from importlib.metadata import version
 
-        print(version("finetune-launcher"))
+        sys.stdout.write(version("finetune-launcher") + "\n")
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that lacks a character must not end the command
         sys.stdout.reconfigure(errors="replace")
@@ -59,8 +59,8 @@ def _stop(number: int, _frame: object) -> None:
 
 
 def _fail(error: FinetuneError) -> int:
-    from finetune.display import printable
+    from finetune.display import say
     from finetune.files import redact
 
-    print(("" if isinstance(error, Stopped) else "Error: ") + printable(redact(str(error))), file=sys.stderr)
+    say(("" if isinstance(error, Stopped) else "Error: ") + redact(str(error)), stderr=True)
     return error.exit_code

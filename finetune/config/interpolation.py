@@ -12,6 +12,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from finetune.config.keys import flatten, nest
 from finetune.config.layers import Layer
+from finetune.config.limits import refuse_runaway_interpolation
 from finetune.config.schema import Config
 from finetune.errors import ConfigError
 
@@ -28,6 +29,7 @@ def resolve(layers: Sequence[Layer]) -> dict[str, Any]:
         values = _flat(merged, resolve=False)
         if any(layer.format > 1 for layer in layers):
             _refuse_missing(values)
+            refuse_runaway_interpolation(values)
             everything = _flat(OmegaConf.merge(Config().model_dump(mode="json"), merged), resolve=True)
             values = {key: everything[key] for key in values}
     except (InterpolationResolutionError, GrammarParseError) as error:

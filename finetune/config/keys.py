@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic.fields import FieldInfo
 
+from finetune.config.limits import refuse_oversized_yaml
 from finetune.config.schema import Config, Frozen
 from finetune.errors import ConfigError, nearest
 
@@ -106,6 +107,7 @@ def _value(key: str, text: str) -> Any:
         return None
     if key in ("data.mix", "model.shape", "cards"):
         try:
+            refuse_oversized_yaml(text, key)
             return yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise ConfigError(f"{key} is not valid YAML.", "Put it in a recipe file.", str(error)) from None

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from finetune.config.limits import MAX_BYTES, refuse_oversized_yaml
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
 
@@ -76,9 +77,12 @@ def _files_in(folders: Sequence[Path]) -> dict[str, Path]:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        node = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        refuse_oversized_yaml(text, path)
+        node = yaml.compose(text, yaml.SafeLoader)
         tree = {} if node is None else _plain(node, path)
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         fix = "Save it as UTF-8, indent with spaces, and quote text that holds `: ` or starts with a bracket."
         raise ConfigError(f"{path} is not valid YAML.", fix, str(error)) from None
     if not isinstance(tree, dict):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from finetune.config.schema import Config, Source
 from finetune.data.examples import Corpus, Part
-from finetune.data.report import DataReport, Reading, build_report
+from finetune.data.report import DataReport, Reading, build_report, room_for
 from finetune.data.sources import find_files
 from finetune.data.tokens.cache import CacheEntry
 from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
@@ -26,13 +26,16 @@ class PreparedData:
     content: str
     """Changes when the files' bytes do."""
     setup: TokenizerSetup
+    is_templated: bool = False
+    """Plain text that is already in the chat template."""
 
 
-def prepare_data(config: Config, files: ModelFiles, max_length: int) -> PreparedData:
+def prepare_data(config: Config, files: ModelFiles, max_length: int, context: int | None) -> PreparedData:
+    """`context` is the most that the model reads, if it has a limit."""
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
     sources = _sources(config)
-    entries = [CacheEntry(find_files(source, notes.append), source, data, max_length, setup) for source in sources]
+    entries = [CacheEntry(find_files(source, notes.append), source, config, max_length, setup) for source in sources]
     with ExitStack() as stack:
         for entry in entries:
             entry.scan(stack)
@@ -45,13 +48,15 @@ def prepare_data(config: Config, files: ModelFiles, max_length: int) -> Prepared
         eval_fraction=data.eval_fraction,
         seed=config.train.seed,
     )
-    report = build_report(corpus, readings, setup.vocabulary, max_length, notes)
+    report = build_report(corpus, readings, setup.vocabulary, max_length, context, notes)
     for reading, entry in zip(readings, entries, strict=True):
-        if not (entry.folder / "index").stat().st_size and not (reading.tally.cut_rows and report.fatal(config)):
+        if not (entry.folder / "index").stat().st_size and not report.fatal(config):
             reasons = "; ".join(reading.describe(reading.tally.dropped)) or "it has no rows"
-            fix = f"Set data.max_length={reading.tally.longest}." if reading.tally.cut_rows else "Check the file."
+            fix = room_for(reading.tally.longest, context) if reading.tally.cut_rows else "Check the file."
             raise DataError(f"Nothing is left to learn from in {_names(entry.files)}.", fix, reasons)
-    return PreparedData(corpus, setup.vocabulary, report, "+".join(entry.content for entry in entries), setup)
+    content = "+".join(entry.content for entry in entries)
+    templated = sum(reading.tally.templated for reading in readings[: len(corpus.train)])
+    return PreparedData(corpus, setup.vocabulary, report, content, setup, 2 * templated > report.examples)
 
 
 def _sources(config: Config) -> list[Source]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,13 @@ from finetune.config.schema import Config, Frozen
 from finetune.data.examples import Corpus, Example
 from finetune.data.rows.tally import Reasons, Tally, total
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.display import Displayable, count, fields, printable
+from finetune.display import Displayable, count, fields
+from finetune.errors import listing
+from finetune.escapes import printable
 from finetune.findings import Finding
 
 _FILE_NOTES_SHOWN = 8
+_REASONS_SHOWN = 24
 _CHARACTERS_SHOWN = 600
 
 
@@ -30,14 +34,30 @@ class Reading:
 
     def describe(self, reasons: Reasons) -> list[str]:
         described = []
-        for reason, found in reasons.items():
+        for reason, found in itertools.islice(reasons.items(), _REASONS_SHOWN):
             places = [
                 f"{self.files[file].name}, line {', '.join(str(line) for _, line in group)}"
                 for file, group in itertools.groupby(found.places, key=lambda place: place[0])
             ]
             more = ", …" if found.count > len(found.places) else ""
             described.append(f"{count(found.count, 'row')}: {reason} ({'; '.join(places)}{more})")
-        return described
+        others = len(reasons) - len(described)
+        return described + [f"for {count(others, 'more reason')}"] * bool(others)
+
+    def unused(self) -> str:
+        """Each path with its first line. Of many, only the columns that hold them."""
+        places = self.tally.unused
+        if len(places) > _REASONS_SHOWN:
+            within = Counter(path.partition(".")[0] for path in places)
+            crowded = {column for column, paths in within.items() if paths > _REASONS_SHOWN // 4}
+            places = {}
+            for path, place in self.tally.unused.items():
+                column = path.partition(".")[0]
+                places.setdefault(f"{within[column]:,} fields in {column}" if column in crowded else path, place)
+        names = [f"{file.name}, " if len(self.files) > 1 else "" for file in self.files]
+        return listing(
+            [f"{path[:100]} ({names[file]}line {line})" for path, (file, line) in places.items()], _REASONS_SHOWN
+        )
 
 
 class Shown(Frozen):
@@ -95,7 +115,12 @@ class DataReport(Displayable, Frozen):
 
 
 def build_report(
-    corpus: Corpus, readings: list[Reading], vocabulary: Vocabulary, max_length: int, notes: list[str]
+    corpus: Corpus,
+    readings: list[Reading],
+    vocabulary: Vocabulary,
+    max_length: int,
+    context: int | None,
+    notes: list[str],
 ) -> DataReport:
     tally = Tally()
     for reading in readings[: len(corpus.train)]:
@@ -126,7 +151,13 @@ def build_report(
         notes=tuple(notes),
         findings=(),
     )
-    return report.replace(findings=tuple(_findings(report, tally, readings, vocabulary)))
+    return report.replace(findings=tuple(_findings(report, tally, readings, vocabulary, context)))
+
+
+def room_for(longest: int, context: int | None) -> str:
+    if context is None or longest <= context:
+        return f"Set data.max_length={longest}, which holds them all."
+    return f"The longest has {longest:,} tokens, and the model reads {context:,}. Split or remove what is longer."
 
 
 def show(example: Example, tokenizer: Any) -> Shown:
@@ -140,22 +171,32 @@ def _notes(readings: list[Reading]) -> Iterator[str]:
         by_text: dict[str, list[str]] = {}
         for file, text in reading.tally.file_notes:
             by_text.setdefault(text, []).append(reading.files[file].name)
-        for text, names in by_text.items():
-            more = f" and {len(names) - _FILE_NOTES_SHOWN} more" if len(names) > _FILE_NOTES_SHOWN else ""
-            yield f"{', '.join(names[:_FILE_NOTES_SHOWN])}{more}: {text}"
+        yield from (f"{listing(names, _FILE_NOTES_SHOWN)}: {text}" for text, names in by_text.items())
+        if reading.tally.unused:
+            yield f"{reading.files[0].name + ': ' if len(reading.files) == 1 else ''}not used: {reading.unused()}"
         yield from (f"dropped {text}" for text in reading.describe(reading.tally.dropped))
         yield from (f"truncated {text}" for text in reading.describe(reading.tally.truncated))
         yield from reading.describe(reading.tally.remarks)
 
 
-def _findings(report: DataReport, tally: Tally, readings: list[Reading], vocabulary: Vocabulary) -> Iterator[Finding]:
+def _findings(
+    report: DataReport, tally: Tally, readings: list[Reading], vocabulary: Vocabulary, context: int | None
+) -> Iterator[Finding]:
+    if found := [text for reading in readings for text in reading.describe(reading.tally.unread_text)]:
+        yield Finding(
+            "unread_fields",
+            "Turns hold text in fields that are not read, so the model would learn from less than the rows say.",
+            "\n".join(found),
+            "If the text belongs to the turn, name its field content or reasoning_content. "
+            "To train without it, add guards.skip=unread_fields.",
+        )
     if tally.lost_tokens > tally.answer_tokens / 4 or tally.cut_rows > tally.conversations / 2:
         yield Finding(
             "answers_cut",
             f"data.max_length={report.max_length} cuts away too much of the answers.",
             f"{tally.cut_rows:,} of {tally.conversations:,} conversations are longer, and "
             f"{tally.lost_tokens / tally.answer_tokens:.0%} of the answer tokens would be lost",
-            f"Set data.max_length={tally.longest}, which holds them all.",
+            room_for(tally.longest, context),
         )
     if found := [text for reading in readings for text in reading.describe(reading.tally.control_tokens)]:
         fix = "If it is not meant as a control token, remove it from the text."
@@ -167,12 +208,12 @@ def _findings(report: DataReport, tally: Tally, readings: list[Reading], vocabul
         evidence = f"{report.overlap:,} of {report.eval_examples:,} held-out prompts"
         fix = "Remove them from one side, or evaluation will flatter the model."
         yield Finding("overlap", "Held-out prompts are also trained on.", evidence, fix, False)
-    if report.kind == "text" and vocabulary.was_chat_model:
+    if report.kind == "text" and vocabulary.was_chat_model and 2 * tally.templated <= report.examples:
         yield Finding(
             "text_on_chat_model",
             "This is an instruct model, but plain text is trained, and later continued, without its chat template.",
             "every token is supervised, and nothing is marked as a question or an answer",
-            "To teach answers, use two columns: data.prompt=question data.response=answer.",
+            "To teach answers, give the data a `question` and an `answer` column.",
             False,
         )
 

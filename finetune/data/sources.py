@@ -8,18 +8,28 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Source
 from finetune.data.read.records import Note
-from finetune.errors import DataError, nearest, refuse_if_replaced, suggest
+from finetune.data.rows.formats import format_named
+from finetune.errors import DataError, listing, nearest, refuse_if_replaced, suggest
 from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
 from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|notice)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db", re.I)
+# The files by which to know a run folder, one that is just starting, a submitted job, and a saved or exported model.
+_OUR_FOLDERS = (
+    ("job.json", "config.yaml"),
+    ("logs/launcher.log",),
+    ("launch/job.sbatch",),
+    ("*.safetensors",),
+    ("*.gguf",),
+)
 _SPLIT_NAME = re.compile(r"(^|[-._/ ])(train|training|test|validation|valid|val|dev|eval)([-._/ 0-9]|$)")
 
 
@@ -33,7 +43,8 @@ def find_files(source: Source, note: Note) -> list[Path]:
     elif path.is_dir():
         files = _folder_files(path, source, note)
     elif glob.has_magic(source.path):
-        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]  # noqa: PTH207
+        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+        files = _without_runs(matches, next(each for each in path.parents if not glob.has_magic(str(each))), note)
     elif is_hub_id(source.path):
         files = _hub_files(source.path, source)
     else:
@@ -74,27 +85,58 @@ def _jsonable(value: Any) -> Any:
 
 
 def _folder_files(folder: Path, source: Source, note: Note) -> list[Path]:
-    relative = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    relative = [path.relative_to(folder) for path in _without_runs(sorted(folder.rglob("*")), folder, note)]
     visible = [path for path in relative if not any(part.startswith((".", "~$", "__")) for part in path.parts)]
     files = [path for path in visible if not _NOT_DATA.fullmatch(path.name)]
+    if left_out := [path.as_posix() for path in visible if _NOT_DATA.fullmatch(path.name)]:
+        note(f"{folder}: not read as data: {listing(left_out, 8)}; a glob reads all.")
     card = folder / "README.md"
     has_configs = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.M)
-    if has_configs or any(_SPLIT_NAME.search(path.as_posix()) for path in files):
-        chosen = [Path(name) for name in _split_files(str(folder), source) if not _NOT_DATA.fullmatch(Path(name).name)]
-        if len(chosen) < len(files):
-            note(
-                f"{folder}: its {source.split!r} split is read, {len(chosen)} of {len(files)} files; a glob reads all."
-            )
-        return chosen
-    return [folder / path for path in files]
+    if not (has_configs or _has_splits(files, source.split)):
+        return [folder / path for path in files]
+    ours = {os.path.realpath(folder / path) for path in files}
+    chosen = [Path(name) for name in _split_files(str(folder), source) if os.path.realpath(name) in ours]
+    if len(chosen) < len(files):
+        note(f"{folder}: its {source.split!r} split is read, {len(chosen)} of {len(files)} files; a glob reads all.")
+    return chosen
+
+
+def _has_splits(files: list[Path], split: str) -> bool:
+    """A table named `train` is a split. A document named `training.md` is about training."""
+    marked = {path: found for path in files if (found := _SPLIT_NAME.search(path.as_posix()))}
+    tables = {path for path in files if format_named(path) not in (None, "md")}
+    if any(len(tables) == len(files) or marked[path][2] in (split, "train") for path in tables & marked.keys()):
+        return True
+    # Documents are split only if each is in a split's folder, or their names differ in nothing else.
+    in_folders = all(len(path.parts) > 1 and _SPLIT_NAME.fullmatch(path.parts[0]) for path in files)
+    stems = {re.sub(r"\d+", "", _SPLIT_NAME.sub(r"\1\3", path.as_posix())) for path in files}
+    has_train = any(found[2] in (split, "train") for found in marked.values())
+    return has_train and len(marked) == len(files) and (in_folders or len(stems) == 1)
+
+
+def _without_runs(paths: list[Path], root: Path, note: Note) -> list[Path]:
+    """The files that are in no run folder or exported model below `root`."""
+
+    @cache
+    def is_ours(folder: Path) -> bool:
+        if folder == root or not folder.is_relative_to(root) or folder == folder.parent:
+            return False
+        if is_ours(folder.parent):
+            return True
+        marked = any(all(any(folder.glob(name)) for name in names) for names in _OUR_FOLDERS)
+        if marked:
+            note(f"{folder} holds a run or a model, and is not read as data.")
+        return marked
+
+    return [path for path in paths if path.is_file() and not is_ours(path.parent)]
 
 
 def _hub_files(name: str, source: Source) -> list[Path]:
     from huggingface_hub import HfFileSystem, hf_hub_download
 
-    listing = cache_folder("hub-data") / f"{digest(name, source.subset, source.split)}.json"
+    stored = cache_folder("hub-data") / f"{digest(name, source.subset, source.split)}.json"
     if offline():
-        files = [Path(file) for file in read_json(listing)] if listing.exists() else []
+        files = [Path(file) for file in read_json(stored)] if stored.exists() else []
         if not files or not all(file.exists() for file in files):
             fix = "Run `finetune fetch` with the same settings on a machine with network access."
             raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)
@@ -107,7 +149,7 @@ def _hub_files(name: str, source: Source) -> list[Path]:
         ]
     except transfer_errors() as error:
         raise DataError(f"The download of {name} failed.", TRANSFER_FIX, describe_error(error)) from None
-    write_json(listing, local)
+    write_json(stored, local)
     return [Path(file) for file in local]
 
 

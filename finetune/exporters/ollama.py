@@ -15,9 +15,12 @@ _IF_FIRST = "{%% if messages[0]['role'] %s 'system' %%}{%% set messages = %s %%}
 
 
 def modelfile(tuned: Tuned, gguf_name: str) -> str:
-    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{_template(tuned) if tuned.saved.is_chat else "{{ .Prompt }}"}"""']
+    lines = [
+        f'FROM "./{gguf_name}"',
+        f'TEMPLATE """{_template(tuned) if tuned.saved.uses_template else "{{ .Prompt }}"}"""',
+    ]
     # The template falls back on the system prompt too, which covers one that a Modelfile cannot quote.
-    if tuned.saved.is_chat and tuned.saved.system and '"' not in tuned.saved.system:
+    if tuned.saved.uses_template and tuned.saved.system and '"' not in tuned.saved.system:
         lines.append(f'SYSTEM """{tuned.saved.system}"""')
     stops = tuned.tokenizer.convert_ids_to_tokens(list(tuned.saved.stop_ids))
     return "\n".join([*lines, *(f'PARAMETER stop "{stop}"' for stop in stops if stop), ""])
@@ -25,7 +28,7 @@ def modelfile(tuned: Tuned, gguf_name: str) -> str:
 
 def jinja_template(tuned: Tuned) -> str:
     """The trained one, after what `Tuned.prompt` does to the messages first."""
-    if not tuned.saved.is_chat:
+    if not tuned.saved.uses_template:
         return "{{ messages[-1]['content'] }}"
     preamble = ""
     if tuned.saved.system:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from rich.progress import track
 
 from finetune.config.compose import compose
 from finetune.data.corpus import prepare_data
 from finetune.data.examples import Example
 from finetune.data.packs import pack_all
+from finetune.display import Terminal
 from finetune.errors import ConfigError, DataError, UsageError
 from finetune.files import digest, write_text
 from finetune.findings import enforce
@@ -78,7 +78,9 @@ def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example]
     saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
     config = compose(tuned.folder.path / "config.yaml", {**own, **saved_tokenizer, **overrides})
     length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
-    data = prepare_data(config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length)
+    data = prepare_data(
+        config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length, tuned.plan.facts.context
+    )
     enforce(data.report.findings, config.guards.skip, DataError)
     if data.report.kind == "chat" and not tuned.saved.is_chat:
         raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")
@@ -128,7 +130,7 @@ def _batches(pairs: list[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
 
 def _shown(items: list[Any], label: str) -> Iterator[Any]:
     """With a bar on a terminal; elsewhere with a plain line now and then, so that a log shows life."""
-    console, spoke = Console(stderr=True), time.monotonic()
+    console, spoke = Terminal(stderr=True), time.monotonic()
     for done, item in enumerate(track(items, label, console=console, transient=True, disable=not console.is_terminal)):
         if not console.is_terminal and time.monotonic() - spoke >= _QUIET_SECONDS:
             console.print(f"{label}, batch {done + 1} of {len(items)}", highlight=False)

@@ -84,7 +84,7 @@ class Tuned:
 
     def prompt(self, messages: list[Message]) -> str:
         """With the training template and system prompt; or plain, if that is how it was trained."""
-        if not self.saved.is_chat:
+        if not self.saved.uses_template:
             bos = added_bos(self.tokenizer)
             return bos + str(messages[-1]["content"]).removeprefix(bos)
         if self.saved.system and messages[0]["role"] != "system":

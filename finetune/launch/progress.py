@@ -6,11 +6,10 @@ import time
 from collections import deque
 from typing import Any
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from finetune.display import duration, fields, printable
+from finetune.display import Terminal, duration, fields
 from finetune.findings import Finding
 from finetune.prepare.pipeline import Prepared
 from finetune.run import events
@@ -21,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 class Reporter:
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = Console(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False)
+        self.console = Terminal(quiet=quiet, stderr=stderr, highlight=False, markup=False, emoji=False)
         self._live = not quiet and (self.console.is_terminal or self.console.is_jupyter)
         if not self._live:
             self.console.width = 10_000  # a log is searched, so its lines must not be wrapped
@@ -45,7 +44,7 @@ class Reporter:
             self.say("\n".join(f"{label:<8} " + text.replace("\n", "\n" + " " * 9) for label, text in rows))
 
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
+        self.console.print(Text(text, style), soft_wrap=True)
 
     def warn(self, finding: Finding) -> None:
         self.say(f"Warning: {finding}", "yellow")

@@ -59,4 +59,4 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 if __name__ == "__main__":
-    print(measure(torch.device(sys.argv[1]), TORCH[sys.argv[2]]).model_dump_json())
+    sys.stdout.write(measure(torch.device(sys.argv[1]), TORCH[sys.argv[2]]).model_dump_json() + "\n")

@@ -58,10 +58,14 @@ def max_length_of(config: Config, shape: Shape) -> int:
     """From the raw config, so that the data is read, and its errors are reported, before torch is imported."""
     if config.data.max_length != "auto":
         return config.data.max_length
+    return min(_DEFAULT_LENGTH, context_of(shape) or _DEFAULT_LENGTH)
+
+
+def context_of(shape: Shape) -> int | None:
     settings = _settings(shape)
     settings = settings.get("text_config") or settings
     contexts = (settings.get(key) for key in ("max_position_embeddings", "n_positions", "max_seq_len"))
-    return min([_DEFAULT_LENGTH, *(context for context in contexts if context and context > 1)])
+    return min((context for context in contexts if context and context > 1), default=None)
 
 
 def continuing(config: Config, files: ModelFiles) -> Config:

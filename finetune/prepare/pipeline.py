@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import re
@@ -24,9 +25,10 @@ from finetune.plan.hardware import Hardware, described, detect, this_cpu
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
 from finetune.prepare.miniature import shrink
-from finetune.prepare.model_source import continuing, facts_of, max_length_of, shape_of
+from finetune.prepare.model_source import context_of, continuing, facts_of, max_length_of, shape_of
 from finetune.prepare.rates import measured_rates
 from finetune.prepare.topology import Topology, find_topology
+from finetune.run.folder import RunFolder
 from finetune.run.identity import learning_settings
 from finetune.run.job import Job
 
@@ -54,6 +56,7 @@ class Prepared:
             corpus=self.data.corpus,
             vocabulary=self.data.vocabulary,
             is_chat=self.data.report.kind == "chat",
+            is_templated=self.data.is_templated,
             identity=identity,
             output=Path(output).expanduser().absolute(),
         )
@@ -74,14 +77,20 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
     """`on_this_machine=False` plans for the hardware that the config names, as a login node must."""
     config, hardware, notes = _settle(requested, topology, on_this_machine)
     config, files, data = read_data(config)
-    warnings = enforce(data.report.findings, config.guards.skip, DataError)
+    unread = [finding for finding in data.report.findings if finding.guard == "unread_fields"]
+    can_wait = unread if len(data.corpus.everything()) else []
+    warnings = enforce([each for each in data.report.findings if each not in can_wait], config.guards.skip, DataError)
     problem = _problem(config, files.folder, _measured(data), hardware, topology, data)
     plan = plan_with_alternatives(problem)
     plan = plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
     if on_this_machine:
         warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
-    return Prepared(requested, problem, plan, files, data, warnings)
+    prepared = Prepared(requested, problem, plan, files, data, warnings)
+    if unread and RunFolder(prepared.job().output).has_work():  # the first release let such a run begin, so it goes on
+        unread = [dataclasses.replace(finding, fatal=False) for finding in unread]
+    warnings += enforce(unread, config.guards.skip, DataError)
+    return prepared
 
 
 def plan_only(requested: Config, topology: Topology) -> Plan:
@@ -111,7 +120,7 @@ def topology_of(config: Config) -> Topology:
 def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
     files = locate(config.model.name, config.model.revision)
     config = continuing(config, files)
-    return config, files, prepare_data(config, files, max_length_of(config, files.folder))
+    return config, files, prepare_data(config, files, max_length_of(config, files.folder), context_of(files.folder))
 
 
 def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:

@@ -51,7 +51,7 @@ class RunFolder:
         marker = self.path / "job.json"
         if self.path.is_file() or (not marker.exists() and any(map(_is_content, self._entries()))):
             raise UsageError(f"{self.path} exists and is not a run folder.", "Set output to a new or empty folder.")
-        if not (marker.exists() and self._has_work()):
+        if not (marker.exists() and self.has_work()):
             return
         if differing := differences(read_json(marker)["identity"], identity):
             evidence = "\n".join(f"{key}: {there} there, {here} here" for key, (there, here) in differing.items())
@@ -131,7 +131,7 @@ class RunFolder:
     def _entries(self) -> list[Path]:
         return list(self.path.iterdir()) if self.path.is_dir() else []
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         return self.model.exists() or any(self.checkpoints.glob("step-*")) or any("loss" in m for m in self.metrics())
 
 

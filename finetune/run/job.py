@@ -20,6 +20,8 @@ class Job(Frozen):
     corpus: Corpus
     vocabulary: Vocabulary
     is_chat: bool
+    is_templated: bool = False
+    """Trained as plain text, which was already in the chat template."""
     identity: dict[str, Any]
     output: Path
     resume: Path | None = None

@@ -18,6 +18,7 @@ class SavedModel(Frozen):
     base: str
     revision: str | None
     is_chat: bool
+    is_templated: bool = False
     system: str | None
     stop_ids: tuple[int, ...]
     compute: Dtype
@@ -27,6 +28,10 @@ class SavedModel(Frozen):
     def read(cls, folder: Path) -> SavedModel:
         saved = cls.model_validate_json((folder / "finetune.json").read_bytes())
         return saved.replace(vocabulary=saved.vocabulary.replace(folder=folder))
+
+    @property
+    def uses_template(self) -> bool:
+        return self.is_chat or self.is_templated
 
     def published(self) -> SavedModel:
         """Without the paths of the machine that trained it."""
@@ -39,6 +44,7 @@ def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
         base=job.files.name,
         revision=job.files.commit,
         is_chat=job.is_chat,
+        is_templated=job.is_templated,
         system=job.config.data.system,
         stop_ids=tuple(stop_ids),
         compute=job.plan.precision.compute,

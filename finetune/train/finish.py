@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +11,7 @@ from typing import Any
 from finetune.data.packs import Pack, make_pack
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.tokenizer import load_tokenizer
+from finetune.display import say
 from finetune.errors import GuardError
 from finetune.files import atomic, redact, remove
 from finetune.findings import Finding
@@ -51,7 +51,14 @@ def finish(context: Context, engine: Engine) -> None:
     remove(context.folder.model)  # from an attempt that was killed between this save and its summary
     with atomic(context.folder.model) as folder, context.beating_while_growing(folder):
         stop_ids = write_model(
-            folder, network.model, state, job.files, job.vocabulary, job.is_chat, plan.precision.compute, trusted
+            folder,
+            network.model,
+            state,
+            job.files,
+            job.vocabulary,
+            job.is_chat or job.is_templated,
+            plan.precision.compute,
+            trusted,
         )
         describe_model(folder, job, stop_ids)
     try:
@@ -75,7 +82,7 @@ def _keeping_the_model(context: Context, what: str) -> Iterator[None]:
     except GuardError:
         raise
     except Exception as error:
-        print(redact(traceback.format_exc()), file=sys.stderr)
+        say(redact(traceback.format_exc()), stderr=True)
         evidence = redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
         fix = f'Try it with: finetune generate {context.folder.path} "Your prompt"'
         context.enforce([Finding("saved_model", f"The model is saved, but {what}.", evidence, fix, fatal=False)])

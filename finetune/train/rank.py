@@ -10,6 +10,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from finetune.display import say
 from finetune.errors import FinetuneError
 from finetune.files import redact
 from finetune.lifeline import die_with_parent
@@ -43,7 +44,7 @@ def main(folder: Path) -> int:
     except Exception as error:
         trace = redact(traceback.format_exc())
         try:
-            print(trace, file=sys.stderr, flush=True)
+            say(trace, stderr=True)
         finally:  # the disk that holds the log may be the one that is full
             mailbox.post(failure_of(error))
         return 1

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from finetune.display import say
 from finetune.findings import Finding
 from finetune.guards.audit import audit_model, audit_trainable, auditing_activations
 from finetune.guards.preflight import versions
@@ -114,7 +115,7 @@ def _check_all_reduce(context: Context) -> Iterator[Finding]:
     worker.start()
     worker.join(_ALL_REDUCE_SECONDS)
     expected, seconds = group.size * (group.size + 1) / 2, time.monotonic() - started
-    print(f"all-reduce of {4 * _ALL_REDUCE_VALUES} bytes took {seconds:.3f} s")
+    say(f"all-reduce of {4 * _ALL_REDUCE_VALUES} bytes took {seconds:.3f} s")
     if total != [expected, expected]:
         evidence = f"the sum is {total}, not {expected}" if total else f"there was no result after {seconds:.0f} s"
         fix = "Set NCCL_P2P_DISABLE=1; between machines, check NCCL_SOCKET_IFNAME and the firewall."

@@ -11,7 +11,7 @@ import pytest
 import finetune
 from finetune.cli.arguments import COMMANDS, HELP
 from finetune.cli.main import main
-from tests.support import command, settings, tiny, words
+from tests.support import command, settings, tiny, words, write_csv
 from tests.test_real_models import QUICK, assert_learned
 
 WITHOUT_TORCH = (
@@ -45,6 +45,17 @@ def test_an_ascii_terminal_is_no_obstacle(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(["data", *words(settings())]) == 0
     assert b"11 kept" in sys.stdout.buffer.getvalue()
+
+
+def test_no_control_character_of_the_data_reaches_the_terminal(inline, capsys):
+    codes = "\x1b[2J\x9b31m\x07"
+    rows = [{"q": f"Why {number}{codes}?", "a": f"So{codes}", f"note{codes}": "x"} for number in range(4)]
+    keys = words(settings(data__path=write_csv(f"rows{codes}.csv", rows), output=f"run{codes}", eval__samples=1))
+    commands = [["data", *keys], keys, ["eval", f"run{codes}", f"data.path=rows{codes}.csv"], [*keys, "data.text=x"]]
+    for arguments in commands:
+        assert main(arguments) == 2 * (arguments is commands[-1])
+        said = "".join(capsys.readouterr())
+        assert "\\x9b31m" in said and not set(said) & set("\x1b\x9b\x07")
 
 
 def test_json_is_one_object_and_nothing_else(capsys):

@@ -109,6 +109,30 @@ def test_a_recipe_is_only_data(text, expected):
     assert not Path("pwned").exists()
 
 
+ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+REFERENCES = {f"k{n + 1}": f"${{model.shape.k{n}}}" * 9 for n in range(12)}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (ALIASES, "line 6: with its aliases written out"),
+        ("description: " + "[" * 200 + "]" * 200, "line 1: values are nested over 20"),
+        ("model: {shape: &a [*a]}", "nested over 20"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "line 21: values are nested"),
+        (f"format: 2\nmodel: {{shape: {REFERENCES | {'k0': 'x'}}}}", "too many"),
+        ("description: " + "x" * 2**21, "over 1 MiB"),
+    ],
+    ids=["aliases", "nesting", "circle", "chain", "references", "size"],
+)
+def test_a_recipe_that_stands_for_too_much_is_refused_unexpanded(text, cause):
+    Path("big.yaml").write_text(text)
+    with pytest.raises(finetune.ConfigError, match=cause):
+        compose("big.yaml")
+    with pytest.raises(finetune.ConfigError, match="aliases"):
+        parse_overrides([f"data.mix={ALIASES}"])
+
+
 def test_a_later_key_drops_what_it_supersedes():
     assert typed("recipe=quickstart").model.shape
     assert typed("recipe=quickstart", "model.name=other").model.shape is None

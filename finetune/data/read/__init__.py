@@ -1,1 +1,1 @@
-"""Files to records."""
+"""Bytes to cells and records, with their lines. Nothing here knows what a column means."""

@@ -1,148 +1,148 @@
-"""JSON Lines, arrays and pretty-printed objects, streamed, with numbers kept as typed."""
+"""JSON Lines, lists and wrapped lists, one row at a time, with numbers kept as typed."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from finetune.data.read.decoding import lines
-from finetune.data.read.records import MAX_DEPTH, MAX_RECORD, Malformed, Note, Record, Row, too_large
+from finetune.data.read.records import MAX_RECORD, Malformed, Record, Row, by_name, too_large
 
-_BLOCK = 1 << 18
-_SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
-_WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|items|examples|train)"\s*:\s*(?=\[\s*\{)')
+MAX_DEPTH = 100
+_MAX_COLUMN = 256 * 2**20
+_PUNCTUATION = re.compile(r"[\s,:\ufeff\x1a]*")
+_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
+
+HoldsRows = Callable[[list[str], str, dict[str, Any]], bool]
+"""Whether a list inside an object is the table, by the keys before it, its own and its first item."""
 
 
 class Number(str):
     """A JSON number, spelt as in the file: `1.50` stays `1.50`."""
 
 
-_DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number, strict=False)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=by_name,
+    parse_float=Number,
+    parse_int=Number,
+    parse_constant=lambda name: None if name == "NaN" else Number(name),  # pandas' missing value
+    strict=False,
+)
 
 
-def parse(text: str) -> Any:
-    try:
-        return _shallow(_DECODER.decode(text), text)
-    except RecursionError:
-        raise _too_deep() from None
-    except json.JSONDecodeError as error:
-        raise _invalid(error) from None
+def parse(text: str, line: int = 0) -> Any:
+    value, end = _decode(text := text.strip(" \t\r\n,\ufeff\x1a"), 0, line)
+    if end < len(text):
+        raise _invalid(json.JSONDecodeError("Extra data", text, end), line)
+    return value
 
 
-def with_numbers(value: Any) -> Any:
-    """For tool arguments and schemas, where a template must see a number and not a string."""
-    if isinstance(value, dict):
-        return {key: with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_numbers(item) for item in value]
-    return json.loads(value) if isinstance(value, Number) else value
+def read_json_rows(file: TextIO, head: str, holds_rows: HoldsRows) -> Iterator[Row]:
+    first, second, *_ = [*itertools.islice(filter(None, map(str.strip, re.split("[\r\n]", head))), 2), "", ""]
+    # Either of the first two lines may be the broken one.
+    is_listed = first.endswith("[") or (first.startswith("[") and not second.startswith("["))
+    if second and not is_listed and (isinstance(_line(first, 0), Record) or re.fullmatch(r"\{.*\}", second)):
+        yield from (_line(text, number) for number, text in enumerate(lines(file), 1) if text.strip(" \t\r\n,\x1a"))
+        return
+    cursor = _Cursor(file, MAX_RECORD if first.startswith("[") else _MAX_COLUMN)
+    while opening := cursor.peek():
+        if opening == "{":
+            yield from _object(cursor, holds_rows)
+        else:
+            yield from (cursor.row() for _ in (cursor.members() if opening == "[" else "."))
 
 
-def looks_like_json(head: str) -> bool:
-    return re.match(r'\s*(\{\s*["\'}]|\[\s*([{\[]|"[^\n]*",?\s*["\]]|\]\s*$))', head) is not None
+class _Cursor:
+    """Steps through a file's outermost brackets, and leaves each value to `json`, with `reach` characters in view."""
 
+    def __init__(self, file: TextIO, reach: int) -> None:
+        self.file, self.reach, self.text, self.at, self.line = file, reach, "", 0, 1
 
-def read_json_rows(file: TextIO, head: str, note: Note) -> Iterator[Row]:
-    unindented = [line for line in head.splitlines()[:20] if line.startswith("{") and line.rstrip(" ,").endswith("}")]
-    starts_array = head.lstrip().startswith("[") or _WRAPPER.match(head)
-    if not starts_array and (unindented or "\n" not in head.strip()):
-        return _read_lines(file)
-    return _Stream(file).rows(note)
-
-
-def _read_lines(file: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(lines(file), 1):
-        if text := line.strip(" \t\r\n,\ufeff\x1a"):
-            try:
-                yield _record(number, parse(text))
-            except Malformed as problem:
-                yield Malformed(problem.what, problem.fix, number)
-
-
-class _Stream:
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.buffer, self.position, self.line = file, "", 0, 1
-
-    def rows(self, note: Note) -> Iterator[Row]:
-        self._fill()
-        if wrapper := _WRAPPER.match(self.buffer):
-            note(f"rows are taken from its {wrapper[1]!r} list")
-            self._advance(wrapper.end())
-        in_array = self._peek() == "["
-        self._advance(self.position + in_array)
-        while (char := self._peek()) and char != "]":
-            yield _record(self.line, self._value())
-        if in_array and not char:
-            raise Malformed("the list never closes", "The file is cut short; export it again.", self.line)
-        self._advance(self.position + 1)
-        if not wrapper and self._peek():
-            raise Malformed("more follows the end of the list", "Keep one list, or one object a line.", self.line)
-
-    def _value(self) -> Any:
+    def peek(self) -> str:
         while True:
-            try:
-                value, end = _DECODER.raw_decode(self.buffer, self.position)
-                _shallow(value, self.buffer[self.position : end], self.line)
-            except RecursionError:
-                raise _too_deep(self.line) from None
-            except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
-                line = self.line + self.buffer.count("\n", self.position, error.pos)
-                if len(self.buffer) - self.position > MAX_RECORD:
-                    raise too_large(self.line) from None
-                if not (cut_off and self._fill()):
-                    raise _invalid(error, line) from None
+            if len(self.text) - self.at <= self.reach and (more := self.file.read(self.reach // 2)):
+                self.text, self.at = self.text[self.at :] + more, 0
+            elif (gap := _PUNCTUATION.match(self.text, self.at)) and gap[0]:
+                self._advance(gap.end())
             else:
-                if end - self.position > MAX_RECORD:
-                    raise too_large(self.line)
-                self._advance(end)
-                return value
+                return self.text[self.at : self.at + 1]
 
-    def _peek(self) -> str:
-        while True:
-            gap = _SEPARATORS.match(self.buffer, self.position)
-            self._advance(gap.end() if gap else self.position)
-            if self.position < len(self.buffer) or not self._fill():
-                return self.buffer[self.position : self.position + 1]
+    def value(self, limit: int = MAX_RECORD) -> Any:
+        value, end = _decode(self.text, self.at, self.line, limit)
+        self._advance(end)
+        return value
+
+    def row(self) -> Row:
+        return _record(self.line, self.value())
+
+    def members(self) -> Iterator[str]:
+        """Stops before each value of the list or object here, with its key."""
+        closing = "}" if self.peek() == "{" else "]"
+        self._advance(self.at + 1)
+        while (char := self.peek()) != closing:
+            if not char:
+                raise Malformed("the list never closes", "The file is cut short; export it again.", self.line)
+            key = str(self.value()) if closing == "}" else ""
+            self.peek()
+            yield key
+        self._advance(self.at + 1)
 
     def _advance(self, end: int) -> None:
-        self.line += self.buffer.count("\n", self.position, end)
-        self.position = end
+        self.line, self.at = self.line + self.text.count("\n", self.at, end), end
 
-    def _fill(self) -> bool:
-        rest = self.buffer[self.position :]
-        more = self.file.read(max(_BLOCK, len(rest)))
-        self.buffer, self.position = rest + more, 0
-        return bool(more)
+
+def _object(cursor: _Cursor, holds_rows: HoldsRows) -> Iterator[Row]:
+    line, pairs, wrapper = cursor.line, list[tuple[str, Any]](), None
+    for key in cursor.members():
+        first = wrapper is None and _FIRST_OBJECT.match(cursor.text, cursor.at)
+        if first and holds_rows(
+            [name for name, _ in pairs[:50]], key, _decode(cursor.text, first.end(), cursor.line)[0]
+        ):
+            wrapper = key
+            yield from (cursor.row() for _ in cursor.members())
+        else:
+            pairs.append((key, cursor.value(_MAX_COLUMN)))
+    yield Record(line, by_name(pairs), wrapper is None, wrapper)
+
+
+def _line(text: str, number: int) -> Row:
+    try:
+        return _record(number, parse(text, number))
+    except Malformed as problem:
+        return problem
 
 
 def _record(line: int, value: Any) -> Row:
-    if isinstance(value, dict):
-        return Record(line, value)
-    if isinstance(value, list):
-        return Record(line, {"messages": value})
-    if type(value) is str:
-        return Record(line, {"text": value})
+    if type(value) in (dict, list, str):
+        return Record(line, value if type(value) is dict else {"messages" if type(value) is list else "text": value})
     return Malformed("the row is not a JSON object", 'Write it as {"prompt": "…", "response": "…"}.', line)
 
 
-def _shallow(value: Any, text: str, line: int = 0) -> Any:
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        level = [value]
+def _decode(text: str, start: int, line: int, limit: int = MAX_RECORD) -> tuple[Any, int]:
+    too_deep = f"JSON is nested over {MAX_DEPTH} deep", "Flatten the record.", line
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise Malformed(*too_deep) from None
+    except json.JSONDecodeError as error:
+        end = len(text) if error.msg.startswith("Unterminated") else error.pos
+        if end - start < limit:
+            raise _invalid(error, line + text.count("\n", start, error.pos)) from None
+    if end - start >= limit:
+        raise too_large(line, limit)
+    if end - start > 2 * MAX_DEPTH and text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+        level = [value] if isinstance(value, dict | list) else []
         for _ in range(MAX_DEPTH):
             children = (item.values() if isinstance(item, dict) else item for item in level)
             level = [child for group in children for child in group if isinstance(child, dict | list)]
         if level:
-            raise _too_deep(line)
-    return value
+            raise Malformed(*too_deep)
+    return value, end
 
 
-def _too_deep(line: int = 0) -> Malformed:
-    return Malformed(f"JSON is nested over {MAX_DEPTH} deep", "Flatten the record.", line)
-
-
-def _invalid(error: json.JSONDecodeError, line: int = 0) -> Malformed:
+def _invalid(error: json.JSONDecodeError, line: int) -> Malformed:
     what = f"invalid JSON ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
     return Malformed(what, "Mend it: JSON needs double quotes, and every quote and bracket closed.", line)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 MAX_RECORD = 16 * 2**20
-MAX_DEPTH = 100
 
 Note = Callable[[str], None]
 
@@ -16,6 +15,10 @@ Note = Callable[[str], None]
 class Record(NamedTuple):
     line: int
     fields: dict[str, Any]
+    may_be_table: bool = False
+    """A JSON object outside any list, as pandas writes for a whole table."""
+    wraps: str | None = None
+    """For the fields around a JSON list of rows: that list's key."""
 
 
 class Document(NamedTuple):
@@ -37,11 +40,21 @@ class Malformed(Exception):
 Row = Record | Document | Malformed
 
 
-def too_large(line: int) -> Malformed:
-    return Malformed("a record is over 16 MiB", "Split it, or look there for a quote that never closes.", line)
+def too_large(line: int = 0, limit: int = MAX_RECORD) -> Malformed:
+    return Malformed(
+        f"a record is over {limit >> 20} MiB", "Split it, or look there for a quote that never closes.", line
+    )
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 15)
 def canonical(name: str) -> str:
     """A column name without case, padding or separators, so that ` User Prompt` is `user_prompt`."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+def by_name(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """The last value of a name counts. One that it would hide stays in the row, and so is reported as unused."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        fields |= {f"{name} (repeated)": value for name, value in pairs if value != fields[name]}
+    return fields

@@ -1,1 +1,1 @@
-"""Records to texts and conversations."""
+"""Files to rows, and rows to texts and conversations."""

@@ -7,13 +7,16 @@ import pickle
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from finetune.config.schema import Source
-from finetune.data.read.files import read_rows
-from finetune.data.read.records import Document, Malformed, Record
+from finetune.data.read.records import Document, Malformed, Record, Row
+from finetune.data.rows.columns import Columns, known_names, recognise
 from finetune.data.rows.conversations import Conversation
-from finetune.data.rows.shapes import Empty, known_names, recognise
+from finetune.data.rows.fields import Fields, leftovers
+from finetune.data.rows.formats import read_rows
+from finetune.data.rows.layouts import UNANNOTATED, expand
+from finetune.data.rows.shapes import Empty, read_row
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.errors import DataError
 
@@ -24,12 +27,18 @@ _BATCH_CHARACTERS = 1 << 20
 _ROWS_FOR_COLUMNS = 100
 
 
-def scan(files: Sequence[Path], source: Source, skip_bad_rows: bool, spool: IO[bytes]) -> tuple[Tally, int]:
+class Leniency(NamedTuple):
+    skips_bad_rows: bool
+    skips_unread_text: bool
+    """Whether a row is bad if one of its turns holds text in an unknown field. Otherwise a guard decides."""
+
+
+def scan(files: Sequence[Path], source: Source, leniency: Leniency, spool: IO[bytes]) -> tuple[Tally, int]:
     """Write batches of items to `spool`, and return the tally and the number of batches."""
     tally, batches, size = Tally(), 0, 0
     batch: list[Item] = []
     for index, path in enumerate(files):
-        for item in _items(index, path, source, skip_bad_rows, tally):
+        for item in _items(index, path, source, leniency, tally):
             batch.append(item)
             size += _size(item[1])
             if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
@@ -51,42 +60,78 @@ def skip_reason(problem: Malformed) -> str:
     return "malformed: " + re.sub(r" \(.*\)$", "", problem.what)[:100]
 
 
-def _items(index: int, path: Path, source: Source, skip_bad_rows: bool, tally: Tally) -> Iterator[Item]:
+def _items(index: int, path: Path, source: Source, leniency: Leniency, tally: Tally) -> Iterator[Item]:
+    notes: set[str] = set()
+
     def note(text: str) -> None:
-        if (index, text) not in tally.file_notes:
+        if text not in notes:
+            notes.add(text)
             tally.file_notes.append((index, text))
 
-    def refuse_or_skip(problem: Malformed, line: int) -> None:
-        if not skip_bad_rows:
-            raise bad_row(path, Malformed(problem.what, problem.fix, line)) from None
-        record(tally.dropped, skip_reason(problem), (index, line))
-
     try:
-        rows = read_rows(path, source, known_names(source), note)
-        head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
-        columns = list(dict.fromkeys(name for row in head if isinstance(row, Record) for name in row.fields))
-        shape = recognise(columns, source, str(path)) if columns else None
-        if shape:
-            unused = shape.unused(columns)
-            note(shape.describe() + (f"; not used: {', '.join(unused)}" if unused else ""))
+        rows = expand(read_rows(path, source, note), source, known_names(source), note)
+        head, columns = _head(rows), None
+        if sample := [row.fields for row in head if _has_columns(row) and isinstance(row, Record)]:
+            columns = recognise(sample, source, str(path))
+            note(columns.describe())
         for row in itertools.chain(head, rows):
+            place = index, row.line
             if isinstance(row, Document):
-                yield (index, row.line), row
+                yield place, row
+                continue
+            if isinstance(row, Record) and row.wraps is not None:
+                note(f"rows are taken from its {row.wraps!r} list; data.subset chooses another")
+                tally.leave_unused((name for name, _ in leftovers(row.fields)), place)
                 continue
             tally.rows += 1
             try:
                 if isinstance(row, Malformed):
                     raise row
-                shape = shape or recognise(list(row.fields), source, str(path))
-                content = shape.read(row.fields)
+                if UNANNOTATED in row.fields:
+                    raise Empty("no annotation")
+                columns = columns or recognise([row.fields], source, str(path))
+                content = _read(Fields(row.fields), columns, source, leniency, place, tally)
             except Malformed as problem:
-                refuse_or_skip(problem, row.line)
+                if not leniency.skips_bad_rows:
+                    raise bad_row(path, Malformed(problem.what, problem.fix, row.line)) from None
+                record(tally.dropped, skip_reason(problem), place)
             except Empty as reason:
-                record(tally.dropped, str(reason), (index, row.line))
+                record(tally.dropped, str(reason), place)
             else:
-                yield (index, row.line), content
+                yield place, content
     except Malformed as problem:
         raise bad_row(path, problem, skippable=False) from None
+
+
+def _head(rows: Iterator[Row]) -> list[Row]:
+    """Enough rows to tell the columns by. Documents have none, and are large."""
+    head = list(itertools.islice(rows, 1))
+    return (
+        head if head and isinstance(head[0], Document) else head + list(itertools.islice(rows, _ROWS_FOR_COLUMNS - 1))
+    )
+
+
+def _has_columns(row: Row) -> bool:
+    return isinstance(row, Record) and row.wraps is None and bool(row.fields) and UNANNOTATED not in row.fields
+
+
+def _read(
+    fields: Fields, columns: Columns, source: Source, leniency: Leniency, place: Place, tally: Tally
+) -> str | Conversation:
+    """The row's content. All that is left of it is tallied, for an empty row too, since that may be the cause."""
+    try:
+        content: str | Conversation | Empty = read_row(fields, columns, source.system)
+    except Empty as reason:
+        content = reason
+    if unread := fields.unread():
+        for path in (path for path, is_text in unread.items() if is_text):
+            if leniency.skips_unread_text:
+                raise Malformed(f"a turn holds text in the unknown field {path}", "")
+            record(tally.unread_text, path, place)
+        tally.leave_unused(unread, place)
+    if isinstance(content, Empty):
+        raise content
+    return content
 
 
 def _size(content: str | Conversation | Document) -> int:

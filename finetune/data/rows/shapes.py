@@ -1,158 +1,178 @@
-"""Which columns hold what, and one record to one text or conversation."""
+"""One row to one text or conversation."""
 
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
-from finetune.config.schema import Source
 from finetune.data.read.records import Malformed, canonical
-from finetune.data.rows.conversations import Conversation, Message, as_text, read_messages, read_tools
-from finetune.errors import DataError, suggest
+from finetune.data.rows.blocks import are_blocks, read_content
+from finetune.data.rows.columns import PLACEHOLDER, Columns
+from finetune.data.rows.conversations import Conversation, Message, read_conversation, role_of
+from finetune.data.rows.fields import Fields, take
+from finetune.data.rows.tools import Tool, read_tools
+from finetune.data.rows.values import is_blank, spelt_out
 
-_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")
-_CONTEXTS = ("input", "context", "inputs")
-_RESPONSES = ("response", "completion", "answer", "output", "target", "assistant", "solution", "reply", "a", "answers")
-_TEXTS = ("text", "content", "document")
-_SYSTEMS = ("system", "system_prompt")
-_TOOLS = ("tools", "functions")
-_METADATA = re.compile(r"(.*_)?(id|idx|index|url|source|meta|metadata|date|timestamp|language|lang)|#|no|_index_.*")
-_PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
+# Columns that add to a conversation of any shape.
+_SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction", "system_message")
+_TOOLS = ("tools", "functions", "tool_config", "toolconfig")
+_HISTORIES = ("history", "chat_history", "conversation_history")
+_ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_SYSTEM_BLOCKS = re.compile(r"""\[\{["'](type|text)["']: |\{(["']role["']: ["']\w+["'], )?["']parts["']: """)
 
 
 class Empty(Exception):
     """A well-formed row with nothing to learn from. Its argument is the reason."""
 
 
-@dataclass(frozen=True)
-class Shape:
-    """Column names are canonical."""
+def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
+    """`system` is for a conversation that has none."""
+    additions = fields.among(_ADDITIONS)
+    if columns.text:
+        if not (text := _plain_text(fields, columns.text)).strip():
+            raise Empty("empty text")
+        return text
+    parts = [_history(fields, name) for name in _HISTORIES if name in additions]
+    parts.append(_turns(fields, columns.messages) if columns.messages else _prompt(fields, columns))
+    # A system turn opens the conversation, even if a history comes before the part that brings it.
+    opening = next((part for part in parts if part.messages and part.messages[0]["role"] == "system"), None)
+    messages = [opening.messages.pop(0)] if opening else []
+    if columns.response:
+        parts.append(_answer(fields, columns.response))
+    if not messages and (system := _system(fields, additions) or system):
+        messages.append({"role": "system", "content": system})
+    messages += [message for part in parts for message in part.messages]
+    tools = [tool for name in _TOOLS if name in additions for tool in _tools(fields, name)]
+    tools += [tool for part in parts for tool in part.tools or () if tool not in tools]
+    _refuse_if_empty(messages)
+    return Conversation(messages, tools or None)
 
-    text: str | None = None
-    messages: str | None = None
-    prompt: str | None = None
-    context: str | None = None
-    template: str | None = None
-    response: str | None = None
-    system: str | None = None
 
-    def describe(self) -> str:
-        if self.text or self.messages:
-            return f"text from {self.text!r}" if self.text else f"conversations from {self.messages!r}"
-        prompt = "the template" if self.template else " and ".join(repr(c) for c in (self.prompt, self.context) if c)
-        return f"prompts from {prompt}, answers from {self.response!r}"
+def _refuse_if_empty(messages: list[Message]) -> None:
+    answers = [message for message in messages[1:] if message["role"] == "assistant" and "weight" not in message]
+    if not answers:
+        raise Empty("no assistant turn")
+    if not all(answer["content"].strip() or "tool_calls" in answer for answer in answers):
+        raise Empty("empty answer")
+    if not all(message["content"].strip() for message in messages if message["role"] == "user"):
+        raise Empty("empty prompt")
 
-    def unused(self, columns: Sequence[str]) -> list[str]:
-        used = {self.text, self.messages, self.prompt, self.context, self.response, *_placeholders(self.template)}
-        used |= set() if self.text else {*_SYSTEMS, *_TOOLS, "history"}
-        return [name for name in columns if canonical(name) not in used]
 
-    def read(self, record: dict[str, Any]) -> str | Conversation:
-        fields = {canonical(name): value for name, value in record.items()}
-        if self.text:
-            if not (text := as_text(_required(fields, self.text), self.text)).strip():
-                raise Empty("empty text")
-            return text
-        messages = read_messages(_required(fields, self.messages)) if self.messages else self._pair(fields)
-        system = as_text(_first(fields, _SYSTEMS), "the system prompt") or self.system
-        if system and not (messages and messages[0]["role"] == "system"):
-            messages.insert(0, {"role": "system", "content": system})
-        answers = [message for message in messages[1:] if message["role"] == "assistant" and "weight" not in message]
-        if not answers:
-            raise Empty("no assistant turn")
-        if not all(answer["content"].strip() or "tool_calls" in answer for answer in answers):
-            raise Empty("empty answer")
-        if not all(message["content"].strip() for message in messages if message["role"] == "user"):
-            raise Empty("empty prompt")
-        return Conversation(messages, read_tools(_first(fields, _TOOLS)))
+def _plain_text(fields: Fields, name: str) -> str:
+    if isinstance(value := fields.peek(name), dict | list):
+        raise Malformed(f"{name} holds a {type(value).__name__}, not text", "Store it as a string.")
+    return fields.text(name, name)
 
-    def _pair(self, fields: dict[str, Any]) -> list[Message]:
-        if self.template:
-            prompt = _PLACEHOLDER.sub(lambda at: as_text(_required(fields, canonical(at[1])), at[1]), self.template)
+
+def _turns(fields: Fields, name: str) -> Conversation:
+    value = fields.peek(name)
+    if isinstance(value, str):
+        value = None if is_blank(value) else spelt_out(value)
+    return fields.consume(name, value, read_conversation)
+
+
+def _prompt(fields: Fields, columns: Columns) -> Conversation:
+    if columns.template:
+        text = PLACEHOLDER.sub(
+            lambda at: fields.text(at[1], at[1]) if at[1] in columns.placeholders else at[0], columns.template
+        )
+        return Conversation([{"role": "user", "content": text}])
+    first = columns.prompts[0]
+    if turns := _as_turns(fields.peek(first)):
+        return fields.consume(first, turns, read_conversation)
+    texts = [_said(fields, name, "the prompt") for name in columns.late or columns.prompts if name in fields]
+    return Conversation([{"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}])
+
+
+def _answer(fields: Fields, name: str) -> Conversation:
+    value = fields.peek(name)
+    turns = _as_turns(value)
+    # Text that spells out a whole conversation is what the model is to write.
+    if turns and (not isinstance(value, str) or role_of(turns[0]) in ("assistant", "call")):
+        return fields.consume(name, turns, read_conversation)
+    if canonical(name) == "answers" and (path := _first_alternative(fields, name, value)) is not None:
+        text = fields.text(path, "the answer") if path else ""
+    else:
+        text = _said(fields, name, "the answer")
+    return Conversation([{"role": "assistant", "content": text}])
+
+
+def _first_alternative(fields: Fields, name: str, answers: Any) -> str | None:
+    """SQuAD lists every accepted answer. The first one's path; nothing if there is none; None if this is no list."""
+    if isinstance(answers, str) and re.match(r"""\[?\{\s*["'](text|answer_start)["']""", answers):
+        answers = fields.put(name, spelt_out(answers))
+    if answers == [] or (isinstance(answers, dict) and answers.get("text") == []):
+        return ""
+    paths = (f"{name}.{step}" for step in ("text.0", "0.text", "0") if isinstance(answers, dict | list))
+    return next((path for path in paths if path in fields), None)
+
+
+def _as_turns(value: Any) -> list[Any] | None:
+    """A prompt or an answer that holds messages, also where a table's cell spells them out."""
+    if isinstance(value, str):
+        if not _LIST_OF_OBJECTS.match(value):
+            return None
+        with suppress(Malformed):
+            turns = spelt_out(value)
+            return turns if isinstance(turns, list) and all(map(role_of, turns)) else None
+    turns = [value] if isinstance(value, dict) else value
+    return turns if isinstance(turns, list) and any(map(role_of, turns)) else None
+
+
+def _said(fields: Fields, path: str, name: str) -> str:
+    value = fields.peek(path)
+    is_typed = isinstance(value, list) and all(isinstance(block, dict) and "type" in block for block in value)
+    if is_typed and name == "the prompt" and are_blocks(value):  # an answer of that form is JSON to be learned
+        return _only_text(fields, path, value)
+    return fields.text(path, name)
+
+
+def _only_text(fields: Fields, path: str, value: Any) -> str:
+    content = fields.consume(path, value, read_content)
+    if content.reasoning or content.calls or content.results:
+        raise Malformed(f"{path} holds blocks other than text", "Store the row as a list of turns.")
+    return content.text
+
+
+def _system(fields: Fields, present: frozenset[str]) -> str:
+    for name in (name for name in _SYSTEMS if name in present):
+        value = fields.peek(name)
+        if isinstance(value, str) and _SYSTEM_BLOCKS.match(value):
+            with suppress(Malformed):
+                value = spelt_out(value)
+        if role_of(value):
+            text = "".join(turn["content"] for turn in fields.consume(name, value, _system_turn))
+        elif isinstance(value, dict | list):
+            text = _only_text(fields, name, {"parts": value} if isinstance(value, list) else value)
         else:
-            prompt = _required(fields, self.prompt)
-            if self.context and (context := as_text(fields.get(self.context), self.context)).strip():
-                prompt = "\n\n".join(filter(None, (as_text(prompt, "the prompt"), context)))
-        asked, answered = _turns(prompt, "user"), _turns(_required(fields, self.response), "assistant")
-        history = fields.get("history")
-        pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
-        earlier = [turn for pair in pairs for turn in map(_turn, pair, ("user", "assistant"))]
-        return earlier + asked + answered
+            text = fields.text(name, "the system prompt")
+        if text:
+            return text
+    return ""
 
 
-def known_names(source: Source) -> Callable[[list[str]], int]:
-    given = (source.text, source.messages, source.prompt, source.response)
-    names = {canonical(name) for name in given if name} | {*_placeholders(source.prompt_template)}
-    names = names or {*_MESSAGES, *_PROMPTS, *_CONTEXTS, *_RESPONSES, *_TEXTS}
-    return lambda cells: sum(len(cell) < 200 and canonical(cell) in names for cell in cells)
+def _system_turn(turn: dict[str, Any]) -> list[Message]:
+    """Gemini's has any role. As a system turn, nothing but its text is taken."""
+    take(turn, "role")
+    turn["role"] = "system"
+    return read_conversation(turn).messages
 
 
-def recognise(columns: Sequence[str], source: Source, file: str) -> Shape:
-    found = {canonical(name): name for name in columns}
-
-    def named(key: str, name: str | None) -> str | None:
-        if name is not None and canonical(name) not in found:
-            raise DataError(f"{file} has no column {name!r}, which data.{key} names.", suggest(name, found.values()))
-        return name and canonical(name)
-
-    def usual(key: str, names: Sequence[str], taken: str | None = None) -> str | None:
-        matches = [name for name in names if name in found and name != taken]
-        if len(matches) > 1:
-            options = " or ".join(f"data.{key}={shlex.quote(found[name])}" for name in matches)
-            raise DataError(f"{file} has several columns that could be the {key}.", f"Add {options}.")
-        return next(iter(matches), None)
-
-    for name in _placeholders(source.prompt_template):
-        named("prompt_template", name)
-    if source.text:
-        return Shape(text=named("text", source.text))
-    if source.messages or (not source.names_columns and usual("messages", _MESSAGES)):
-        return Shape(messages=named("messages", source.messages) or usual("messages", _MESSAGES), system=source.system)
-
-    prompt, response, context = named("prompt", source.prompt), named("response", source.response), None
-    response = response or usual("response", _RESPONSES, prompt)
-    if response and not prompt and not source.prompt_template:
-        prompt, context = usual("prompt", _PROMPTS, response), usual("prompt", _CONTEXTS, response)
-        prompt, context = (prompt, context) if prompt else (context, None)
-    if response and (prompt or source.prompt_template):
-        return Shape(None, None, prompt, context, source.prompt_template, response, source.system)
-
-    content = [name for name in found if not _METADATA.fullmatch(name)]
-    if len(content) == 1 and not source.names_columns:
-        if source.system:
-            raise DataError(f"data.system needs conversations, and {file} holds plain text.", "Set data.system=null.")
-        return Shape(text=content[0])
-    names = [shlex.quote(found[name]) for name in content] + ["PROMPT_COLUMN", "ANSWER_COLUMN"]
-    raise DataError(
-        f"It is not clear which columns of {file} to learn from.",
-        f"Add data.prompt={names[0]} data.response={names[1]} to learn answers, or data.text={names[0]} for plain "
-        "text. If these are not column names, add a header row or set data.delimiter.",
-        f"its columns are {', '.join(repr(name[:60]) for name in columns)}",
-    )
+def _history(fields: Fields, name: str) -> Conversation:
+    """A column of that name may be something else, such as a patient's. Then it is reported as unused."""
+    value = fields.peek(name)
+    if isinstance(value, str) and is_blank(value):
+        return fields.consume(name, None, read_conversation)
+    if isinstance(value, str) and re.match(r"\s*\[\s*([{\[(]|array\()", value):
+        value = spelt_out(value)
+    if isinstance(value, list) and any(isinstance(turn, dict | list) for turn in value):
+        return fields.consume(name, value, read_conversation)
+    return Conversation([])
 
 
-def _placeholders(template: str | None) -> list[str]:
-    return [canonical(name) for name in _PLACEHOLDER.findall(template or "")]
-
-
-def _required(fields: dict[str, Any], name: str | None) -> Any:
-    if name not in fields:
-        raise Malformed(f"the row has no {name!r}", "Add it. In a table, put a cell with line breaks in double quotes.")
-    return fields[name]
-
-
-def _first(fields: dict[str, Any], names: tuple[str, str]) -> Any:
-    return fields.get(names[0]) or fields.get(names[1])
-
-
-def _turn(value: Any, role: str) -> Message:
-    return {"role": role, "content": as_text(value, "the prompt" if role == "user" else "the answer")}
-
-
-def _turns(value: Any, role: str) -> list[Message]:
-    is_conversation = isinstance(value, list) and value and isinstance(value[0], dict)
-    return read_messages(value) if is_conversation else [_turn(value, role)]
+def _tools(fields: Fields, name: str) -> list[Tool]:
+    value = fields.peek(name)
+    value = None if is_blank(value) else spelt_out(value) if isinstance(value, str) else value
+    return fields.consume(name, value, read_tools, is_speech=False)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel
 
 _PLACES_KEPT = 10
+# Keys may themselves be data, different in every row.
+_NAMES_KEPT = 10_000
+_OTHERS = "others"
 
 Place = tuple[int, int]
 """A file's index in its source, and a line."""
@@ -25,6 +30,12 @@ class Tally(BaseModel):
     truncated: Reasons = {}
     control_tokens: Reasons = {}
     remarks: Reasons = {}
+    unread_text: Reasons = {}
+    """By path: fields inside turns that hold text, and that nothing reads."""
+    unused: dict[str, Place] = {}
+    """The path of every field that nothing reads, and where it is first seen."""
+    templated: int = 0
+    """Plain texts that are already in the chat template."""
     file_notes: list[tuple[int, str]] = []
     answer_tokens: int = 0
     """Supervised tokens of conversations, before any cut."""
@@ -33,8 +44,12 @@ class Tally(BaseModel):
     longest: int = 0
     """The longest conversation, before any cut."""
 
+    def leave_unused(self, paths: Iterable[str], place: Place) -> None:
+        for path in paths:
+            self.unused.setdefault(path if len(self.unused) < _NAMES_KEPT or path in self.unused else _OTHERS, place)
+
     def absorb(self, other: Tally) -> None:
-        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows"):
+        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows", "templated"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
         for name in ("dropped", "truncated", "control_tokens", "remarks"):
@@ -46,7 +61,8 @@ class Tally(BaseModel):
 
 def record(reasons: Reasons, reason: str, place: Place) -> None:
     if reason not in reasons:
-        reasons[reason] = Occurrences()
+        reason = reason if len(reasons) < _NAMES_KEPT else _OTHERS
+        reasons.setdefault(reason, Occurrences())
     found = reasons[reason]
     found.count += 1
     if len(found.places) < _PLACES_KEPT:

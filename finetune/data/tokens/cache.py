@@ -15,18 +15,18 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from rich.console import Console
 from rich.progress import track
 
-from finetune.config.schema import Data, Source
-from finetune.data.rows.scan import bad_row, scan
+from finetune.config.schema import Config, Source
+from finetune.data.rows.scan import Leniency, bad_row, scan
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
+from finetune.display import Terminal
 from finetune.files import atomic, cache_folder, digest, file_digest, remove
 from finetune.lifeline import die_with_parent
 
-_FORMAT = 1
+_FORMAT = 2
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 
@@ -36,17 +36,21 @@ _encoder: Encoder
 class CacheEntry:
     """One source. `scan` needs no tokenizer; `encode` finishes the entry."""
 
-    def __init__(self, files: list[Path], source: Source, data: Data, max_length: int, setup: TokenizerSetup) -> None:
+    def __init__(
+        self, files: list[Path], source: Source, config: Config, max_length: int, setup: TokenizerSetup
+    ) -> None:
+        data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._max_length, self._setup = files, source, data, max_length, setup
+        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = digest([file_digest(file) for file in files])
-        settings = (options, max_length, data.overlong, data.on_bad_row, [file.suffixes for file in files])
+        settings = (options, max_length, data.overlong, self._leniency, [file.suffixes for file in files])
         self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
 
     def scan(self, stack: ExitStack) -> None:
         if not self.folder.exists():
             self._spool = stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
-            self._tally, self._batches = scan(self.files, self._source, self._data.on_bad_row == "skip", self._spool)
+            self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool)
 
     def encode(self) -> Tally:
         with FileLock(f"{self.folder}.lock"):
@@ -59,7 +63,7 @@ class CacheEntry:
 
     def _write(self, folder: Path) -> None:
         folder.mkdir()
-        console = Console(stderr=True)
+        console = Terminal(stderr=True)
         shown = self._batches > 2 and (console.is_terminal or console.is_jupyter)
         batches = track(
             self._encoded(), "Tokenizing", self._batches, console=console, transient=True, disable=not shown

@@ -1,15 +1,11 @@
-"""A conversation to the text a template makes of it, split into what is given and what is learned.
-
-Spans come from structure alone. For each assistant turn the template renders the inference prompt, then the same
-with the answer; the difference is the answer. No generation marks are needed, and no answer is searched for.
-"""
+"""A chat template: what it puts around a turn, what it has no place for, and text that is already in it."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
@@ -32,14 +28,7 @@ PLAIN = (
 # Stands for a message's text, to see what a template puts around it.
 MARK = "Zq7mark"
 _USER: Message = {"role": "user", "content": "Hello"}
-_MARKED: Message = {"role": "assistant", "content": MARK}
-
-
-class Turn(NamedTuple):
-    prompt: str
-    """All the text before the answer, exactly as at inference."""
-    answer: str
-    """The answer, ending in its stop token."""
+MARKED: Message = {"role": "assistant", "content": MARK}
 
 
 class ChatFormat:
@@ -50,24 +39,30 @@ class ChatFormat:
         self._template = tokenizer.get_chat_template()
         self._variables = tokenizer.special_tokens_map
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        self._eos: str = tokenizer.eos_token or ""
-        _, found, self._closing = self._probe([_USER, _MARKED]).partition(MARK)
+        self.eos: str = tokenizer.eos_token or ""
+        _, found, self.closing = self._probe([_USER, MARKED]).partition(MARK)
         if not found:
             raise ConfigError(
                 "The chat template does not render an answer.", "Mend it, or set model.chat_template=plain."
             )
-        tokens = [token for token in self._added if token in self._closing]
-        self.stop: str = min(tokens, key=lambda token: (self._closing.index(token), -len(token)), default=self._eos)
+        tokens = [token for token in self._added if token in self.closing]
+        self.stop: str = min(tokens, key=lambda token: (self.closing.index(token), -len(token)), default=self.eos)
         if not self.stop:
             raise ConfigError("The tokenizer has no token to stop on.", "Set model.chat_template=chatml.")
-        before, found, self._after_stop = self._closing.partition(self.stop)
-        self._ending = (before if found else before.rstrip()) + self.stop
+        before, found, self.after_stop = self.closing.partition(self.stop)
+        self.ending = (before if found else before.rstrip()) + self.stop
         opening = [{"role": "system", "content": MARK}, _USER]
         self.takes_system = MARK in self._probe(opening, generation=True)
         self.takes_tools = self._renders_tools()
+        keys = ("reasoning_content", "thinking", "reasoning")
+        shown = (key for key in keys if MARK in self._probe([_USER, {"role": "assistant", "content": "A", key: MARK}]))
+        self.reasoning_key = next(shown, keys[0])
+        self._read_frame(tokenizer.bos_token or "")
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
         """What the model is given at inference."""
+        if given := self.preformatted(messages):
+            return given[0]
         adapted = self.adapt(Conversation(messages, tools))
         return self.render(adapted.messages, adapted.tools, generation=True)
 
@@ -81,19 +76,32 @@ class ChatFormat:
             raise Malformed(f"the chat template refuses the conversation ({error})", fix) from None
         return str(texts[0])
 
-    def turns(self, conversation: Conversation) -> list[Turn]:
-        messages, tools = self.adapt(conversation)
-        turns = []
-        for index, message in enumerate(messages):
-            if index and message["role"] == "assistant" and "weight" not in message:
-                prompt = self.render(messages[:index], tools, generation=True)
-                turns.append(Turn(prompt, self._answer(prompt, messages[:index], message, tools)))
-        return turns
+    def is_formatted(self, text: str) -> bool:
+        """Whether this text is a conversation that the template has been applied to."""
+        text = text.lstrip().removeprefix(self._bos).lstrip()
+        return bool(self._handover) and text.startswith(self._openings) and self._handover in text
+
+    def preformatted(self, before: list[Message], answer: str = "") -> tuple[str, str] | None:
+        """A lone prompt that already has the template, and its answer, split where inference splits them."""
+        if not before or before[-1]["role"] != "user" or [each["role"] for each in before[:-1]] not in ([], ["system"]):
+            return None
+        prompt = before[-1]["content"]
+        if not prompt[:80].lstrip().startswith((self._bos or self._openings[0], *self._openings)):
+            return None
+        # Spreadsheets trim its end, and some scripts leave the answer's header out, or put it into the answer.
+        text = prompt.rstrip()
+        overlap = next((size for size in range(len(self._cue), 2, -1) if text.endswith(self._cue[:size])), None)
+        if overlap is not None:
+            prompt, header = text + self._cue[overlap:], self._cue[overlap:].lstrip()
+            answer = answer.lstrip().removeprefix(header) if header and answer.lstrip().startswith(header) else answer
+        if not self.is_formatted(prompt):
+            return None
+        return (prompt if prompt.lstrip().startswith(self._bos) else self._bos + prompt), answer
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Write into the turns' text what this template would refuse, or silently leave out."""
         messages, tools = conversation
-        messages = [self._without_stop(message) for message in messages]
+        messages = [self._as_taken(message) if message["role"] == "assistant" else message for message in messages]
         if not self.takes_tools and uses_tools(conversation):
             messages, tools = _tools_as_text(messages, tools), None
         if not self.takes_system and len(messages) > 1 and messages[0]["role"] == "system":
@@ -101,32 +109,26 @@ class ChatFormat:
             messages = [{**messages[1], "content": joined}, *messages[2:]]
         return Conversation(messages, tools)
 
-    def _answer(self, prompt: str, before: list[Message], message: Message, tools: Any) -> str:
-        whole, content = self.render([*before, message], tools), message["content"]
-        if whole.startswith(prompt):
-            answer = whole[len(prompt) :]
-        else:  # it renders a finished turn unlike the prompt for it, so locate the turn with a stand-in answer
-            lead = self.render([*before, _MARKED], tools).rpartition(MARK)[0]
-            answer = whole[len(os.path.commonprefix([lead, whole])) :]  # noqa: RUF071
-        reasoning = message.get("reasoning_content") or message.get("thinking") or ""
-        if reasoning and not _holds(answer, reasoning):
-            content = f"<think>\n{reasoning}\n</think>\n\n{content}"
-        if "tool_calls" not in message and not (whole.startswith(prompt) and _holds(answer, content)):
-            # It dropped some of the answer, typically the reasoning. The user's own text is trained instead.
-            if prompt.rstrip().endswith("<think>"):
-                content = content.lstrip().removeprefix("<think>").lstrip()
-            return str(content + self._ending)
-        answer = answer.removesuffix(self._after_stop) if answer.endswith(self._closing) else answer
-        ended = answer.rstrip()
-        if ended.endswith(self.stop) or ("tool_calls" in message and ended.endswith(("|>", self._eos or self.stop))):
-            return ended
-        return ended + self.stop
+    def _as_taken(self, answer: Message) -> Message:
+        """Without a stop token, which the template adds, and with its reasoning under the template's key."""
+        if "reasoning_content" in answer:
+            answer = {self.reasoning_key if key == "reasoning_content" else key: item for key, item in answer.items()}
+        for token in (self.stop, self.eos):
+            if token and answer["content"].rstrip().endswith(token):
+                return {**answer, "content": answer["content"].rstrip().removesuffix(token)}
+        return answer
 
-    def _without_stop(self, message: Message) -> Message:
-        for token in (self.stop, self._eos):
-            if message["role"] == "assistant" and token and message["content"].rstrip().endswith(token):
-                return {**message, "content": message["content"].rstrip().removesuffix(token)}
-        return message
+    def _read_frame(self, bos: str) -> None:
+        """How the template's text opens, and what it puts between a question and its answer."""
+        asked = {"role": "user", "content": MARK}
+        opening, _, self._cue = self._probe([asked], generation=True).partition(MARK)
+        finished = self._probe([asked, {"role": "assistant", "content": "A"}, _USER]).partition(MARK)[2]
+        self._handover = os.path.commonprefix([self._cue, finished]).strip()  # noqa: RUF071
+        self._bos = bos if opening.startswith(bos) and bos not in self._cue else ""
+        with_system = self._probe([{"role": "system", "content": MARK}, _USER]).partition(MARK)[0]
+        starts = (text.removeprefix(self._bos).lstrip() for text in (opening, with_system))
+        words = (re.match(r"<[^>]*>|\[[^]]*\]|\S+", start) for start in starts)
+        self._openings = tuple(word[0] for word in words if word) or (MARK,)
 
     def _probe(self, messages: list[Message], tools: Any = None, generation: bool = False) -> str:
         try:
@@ -152,11 +154,6 @@ def added_bos(tokenizer: Any) -> str:
 def uses_tools(conversation: Conversation) -> bool:
     messages, tools = conversation
     return bool(tools) or any("tool_calls" in message or message["role"] == "tool" for message in messages)
-
-
-def _holds(answer: str, content: str) -> bool:
-    """Templates trim text and rewrite the tags around reasoning; neither loses anything."""
-    return content in answer or all(part.strip() in answer for part in re.split("</?think>", content))
 
 
 def _tools_as_text(messages: list[Message], tools: Any) -> list[Message]:

@@ -11,16 +11,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from finetune.data.read.records import Document, Malformed
-from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.rows.scan import Item, skip_reason
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.data.tokens.chat import ChatFormat, added_bos, uses_tools
+from finetune.data.tokens.spans import Turns, left_out
+from finetune.data.tokens.text import TextEncoder
 
 # Per example, as int64. `prompt` and `content` are hashes, for duplicates and the held-out split.
 INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content")
 
-Tokens = tuple[list[int], bytearray]
-"""Ids, and 1 for each that is supervised."""
+# How the best-known templates open, to point out a prompt that was formatted for another model.
+_ANY_TEMPLATE = re.compile(
+    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|user|system)\|>|\[INST]|<start_of_turn>)"
+)
+# Past `max_length`, a conversation with more answers left than this is only measured.
+_ANSWERS_WORTH_FINISHING = 8
+
+
+@dataclass
+class Tokenized:
+    """One example; or several, where the template rewrites a turn once another follows it."""
+
+    examples: list[tuple[array[int], bytearray]] = field(default_factory=list)
+    """Ids, and 1 for each that is supervised."""
+    texts: list[str] = field(default_factory=list)
+    longest: int = 0
+    unrendered: int = 0
+    """The tokens of the answers that come too far past `max_length` to be rendered."""
 
 
 @dataclass
@@ -32,25 +50,21 @@ class Encoded:
     refused: tuple[int, Malformed] | None = None
     """The first row the template refused, and its file."""
 
-    def add(self, ids: list[int], mask: bytearray, place: Place) -> None:
-        packed = array("i", ids)
-        prompt = packed[: mask.index(1)] if mask.index(1) > 1 else packed
-        self.ids += packed
+    def add(self, ids: array[int], mask: bytearray, place: Place) -> None:
+        prompt = ids[: mask.index(1)] if mask.index(1) > 1 else ids
+        self.ids += ids
         self.mask += mask
-        self.index.extend((len(ids), mask.count(1), *place, _hash(prompt), _hash(packed)))
+        self.index.extend((len(ids), mask.count(1), *place, _hash(prompt), _hash(ids)))
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, max_length: int, drop_overlong: bool) -> None:
         self._tokenizer, self._max_length, self._drop_overlong = tokenizer, max_length, drop_overlong
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        if self._backend is not None:  # tokenizer.json may have stored settings that would cut or pad silently
-            self._backend.no_truncation()
-            self._backend.no_padding()
-        self._format = ChatFormat(tokenizer)
+        self._text, self._format = TextEncoder(tokenizer), ChatFormat(tokenizer)
+        self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._bos = [tokenizer.bos_token_id] if added_bos(tokenizer) else []
+        self._bos = array("i", [tokenizer.bos_token_id] if added_bos(tokenizer) else [])
 
     def encode(self, items: list[Item]) -> Encoded:
         out = Encoded()
@@ -61,39 +75,67 @@ class Encoder:
                 self._add_text(content, place, out)
         return out
 
-    def conversation(self, conversation: Conversation) -> list[Tokens]:
-        """One example; or several, where the template rewrites a turn once another follows it."""
-        examples: list[Tokens] = []
-        stop, so_far = self._format.stop, ""
-        for prompt, answer in self._format.turns(conversation):
+    def tokenize(self, turns: Turns) -> Tokenized:
+        result, stop = Tokenized(), self._format.stop
+        for done, (context, answer, continues) in enumerate(turns, 1):
             # Nothing merges across a stop token, so the text after one can be tokenized without what came before.
-            continues = so_far.endswith(stop) and prompt.startswith(so_far)
-            context = stop + prompt[len(so_far) :] if continues else prompt
-            given, both = self._ids(context), self._ids(context + answer)
+            before = stop + context if continues else context
+            given = self._text.ids(before)
             # If the answer merges with the prompt's last token, the prompt's ids win: inference has no choice.
-            learned = both[len(given) :] if both[: len(given)] == given else self._after_stop(self._ids(stop + answer))
+            learned = self._text.after(before, given, answer) or self._after_stop(self._text.ids(stop + answer))
             if continues:
                 given = self._after_stop(given)
             else:
-                examples.append(([], bytearray()))
-            examples[-1][0].extend(given + learned)
-            examples[-1][1].extend(bytes(len(given)) + b"\1" * len(learned))
-            so_far = prompt + answer
-        return examples
+                result.examples.append((array("i"), bytearray()))
+            ids, mask = result.examples[-1]
+            ids += given + learned
+            mask += bytes(len(given)) + b"\1" * len(learned)
+            result.texts += (context, answer)
+            result.longest = max(result.longest, len(ids))
+            if len(turns.places) - done > _ANSWERS_WORTH_FINISHING and self._is_past_hope(len(ids), turns, done):
+                self._measure_rest(turns, done, result)
+                break
+        return result
+
+    def _is_past_hope(self, length: int, turns: Turns, done: int) -> bool:
+        """Without its reasoning, which some templates drop later, a conversation may fit again."""
+        if length <= self._max_length:
+            return False
+        return length > 4 * self._max_length or not self._reasoning(turns.messages[: turns.places[done]])
+
+    def _measure_rest(self, turns: Turns, done: int, result: Tokenized) -> None:
+        """In one pass. With reasoning, `longest` is an upper bound."""
+        answers = [turns.messages[place] for place in turns.places[done:]]
+        said = (
+            f"{each.get(self._format.reasoning_key, '')}{each['content']}{each.get('tool_calls', '')}"
+            for each in answers
+        )
+        result.unrendered = len(self._text.ids("".join(text + self._format.stop for text in said)))
+        last = turns.whole(turns.places[-1])
+        length = len(self._text.ids(last.context + last.answer + self._reasoning(turns.messages)))
+        result.longest = max(result.longest, length)
+
+    def _reasoning(self, messages: list[Message]) -> str:
+        thoughts = (
+            each.get(self._format.reasoning_key) or each["content"].rpartition("</think>")[0] for each in messages
+        )
+        return "".join(f"<think>\n{thought}\n</think>\n\n" for thought in thoughts if thought)
 
     def _add_conversation(self, conversation: Conversation, place: Place, out: Encoded) -> None:
         tally, limit = out.tally, self._max_length
         try:
-            examples = self.conversation(conversation)
+            turns = Turns(self._format, conversation)
+            tokenized = self.tokenize(turns)
         except Malformed as problem:
             out.refused = out.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))
             record(tally.dropped, skip_reason(problem), place)
             return
-        for remark in self._remarks(conversation, len(examples)):
+        for remark in self._remarks(conversation, turns, tokenized):
             record(tally.remarks, remark, place)
-        self._find_control_tokens("\n".join(message["content"] for message in conversation.messages), place, tally)
-        longest = max((len(ids) for ids, _ in examples), default=0)
-        supervised = sum(mask.count(1) for _, mask in examples)
+        contents = turns.preformatted[1:] if turns.preformatted else (each["content"] for each in turns.messages)
+        self._find_control_tokens("\n".join(contents), place, tally)
+        examples, longest = tokenized.examples, tokenized.longest
+        supervised = sum(mask.count(1) for _, mask in examples) + tokenized.unrendered
         tally.conversations += 1
         tally.answer_tokens += supervised
         tally.longest = max(tally.longest, longest)
@@ -109,23 +151,35 @@ class Encoder:
         for ids, mask in examples:
             out.add(ids, mask, place)
 
-    def _remarks(self, conversation: Conversation, examples: int) -> Iterator[str]:
+    def _remarks(self, conversation: Conversation, turns: Turns, tokenized: Tokenized) -> Iterator[str]:
         messages = conversation.messages
-        if examples > 1:
+        if turns.preformatted:
+            yield "the prompt already has the chat template, so it is used as it is"
+            if messages[0]["role"] == "system":
+                yield "the system prompt is not added to a prompt that already has the chat template"
+            return
+        if len(messages) <= 3 and _ANY_TEMPLATE.match(messages[-2]["content"]):
+            yield "the prompt seems to hold another model's chat template, which is learned as text; remove it"
+        if tokenized.longest <= self._max_length:
+            kinds = dict.fromkeys(left_out(conversation, "".join(tokenized.texts), self._format))
+            yield from (f"the template leaves out {kind}" for kind in kinds)
+        if len(tokenized.examples) > 1:
             yield "the template rewrites earlier turns, so answers are split into examples of their own"
         if not self._format.takes_tools and uses_tools(conversation):
             yield "the template cannot render these tools, so they are written into the turns as tagged JSON"
         if not self._format.takes_system and messages[0]["role"] == "system":
             yield "the template has no system role, so the system prompt opens the first user turn"
-        if messages[-1]["role"] != "assistant":
+        if messages[-1]["role"] != "assistant" or "weight" in messages[-1]:
             yield "turns after the last answer are left out"
         if messages[0]["role"] == "assistant":
             yield "an opening assistant turn has no prompt, so it is context only"
 
     def _add_text(self, content: str | Document, place: Place, out: Encoded) -> None:
         text = content if isinstance(content, str) else content.text
-        self._find_control_tokens(text, place, out.tally)
-        ids, eos = self._ids(text), self._tokenizer.eos_token
+        is_templated = self._format.is_formatted(text)
+        if not is_templated:
+            self._find_control_tokens(text, place, out.tally)
+        ids, eos = self._text.ids(text), self._tokenizer.eos_token
         ids = ids[1:] if self._bos and ids[:1] == self._bos else ids
         if eos is not None and not text.rstrip().endswith(eos) and (isinstance(content, str) or content.is_last):
             ids.append(self._tokenizer.eos_token_id)
@@ -134,6 +188,9 @@ class Encoder:
         if len(blocks) > 1 and len(blocks[-1]) == 1:  # a lone token has nothing to be predicted from
             blocks[-1].insert(0, blocks[-2][-1])
         blocks = [block for block in blocks if len(block) > 1]
+        if is_templated:
+            out.tally.templated += len(blocks)
+            record(out.tally.remarks, "the text already has the chat template, and its prompts are learned too", place)
         if isinstance(content, Document):  # a plain file has no rows but its blocks
             out.tally.rows += len(blocks)
         elif not blocks:
@@ -141,7 +198,8 @@ class Encoder:
         elif len(blocks) > 1:
             record(out.tally.remarks, f"long text is cut into blocks of {self._max_length} tokens", place)
         newlines = (
-            self._tokenizer.decode(block).count("\n") if isinstance(content, Document) else 0 for block in blocks
+            self._tokenizer.decode(block.tolist()).count("\n") if isinstance(content, Document) else 0
+            for block in blocks
         )
         for block, line in zip(blocks, itertools.accumulate(newlines, initial=place[1]), strict=False):
             out.add(block, bytearray(b"\0" + b"\1" * (len(block) - 1)), (place[0], line))
@@ -150,14 +208,8 @@ class Encoder:
         for token in set(self._control.findall(text)):
             record(tally.control_tokens, token, place)
 
-    def _ids(self, text: str) -> list[int]:
-        if self._backend is None:
-            return list(self._tokenizer.encode(text, add_special_tokens=False))
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
-
-    def _after_stop(self, ids: list[int]) -> list[int]:
-        return ids[ids.index(self._tokenizer.convert_tokens_to_ids(self._format.stop)) + 1 :]
+    def _after_stop(self, ids: array[int]) -> array[int]:
+        return ids[ids.index(self._stop_id) + 1 :]
 
 
 def _hash(ids: array[int]) -> int:

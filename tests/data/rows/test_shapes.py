@@ -107,7 +107,7 @@ def test_every_dropped_or_truncated_row_is_counted_with_its_line(read):
     assert read("rows.csv", data__max_length=80, data__overlong="drop").report.dropped == 3
 
 
-@pytest.mark.parametrize("turn", [{"content": " "}, {"content": None}, {"contnet": "Why?"}], ids=str)
+@pytest.mark.parametrize("turn", [{"content": " "}, {"content": None}], ids=str)
 def test_a_conversation_with_an_empty_question_is_dropped_and_counted(read, turn):
     answer = {"role": "assistant", "content": "So."}
     rows = [{"messages": [{"role": "user", **asked}, answer]} for asked in ({"content": "How?"}, turn)]

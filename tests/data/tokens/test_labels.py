@@ -1,5 +1,6 @@
 """The label rules, on the real chat templates that trl ships."""
 
+import copy
 import re
 from functools import cache
 from importlib.util import find_spec
@@ -11,9 +12,15 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.data.read.records import Malformed
-from finetune.data.rows.conversations import Conversation, read_messages, read_tools
+from finetune.data.rows.conversations import Conversation, read_conversation
+from finetune.data.rows.tools import read_tools
+from finetune.data.sources import SAMPLE
+from finetune.data.tokens import spans as spans_module
+from finetune.data.tokens import text as text_module
 from finetune.data.tokens.chat import ChatFormat
 from finetune.data.tokens.encode import Encoder
+from finetune.data.tokens.spans import Turns
+from finetune.data.tokens.text import TextEncoder
 from tests import support
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -48,12 +55,21 @@ def encoder_for(name):
     return Encoder(tokenizer_for(name), 4096, False)
 
 
+@cache
+def format_for(name):
+    return ChatFormat(tokenizer_for(name))
+
+
+def read_messages(turns):
+    return read_conversation(turns).messages
+
+
 def spans(name, messages, tools=None):
     """For each supervised span: the ids before it, and its text."""
     found = []
-    for ids, mask in encoder_for(name).conversation(Conversation(messages, tools)):
+    for ids, mask in encoder_for(name).tokenize(Turns(format_for(name), Conversation(messages, tools))).examples:
         found += [
-            (ids[: run.start()], tokenizer_for(name).decode(ids[run.start() : run.end()]))
+            (ids[: run.start()].tolist(), tokenizer_for(name).decode(ids[run.start() : run.end()].tolist()))
             for run in re.finditer(b"\1+", mask)
         ]
     return found
@@ -74,7 +90,7 @@ texts = texts.map("".join).filter(str.strip)
 @settings(max_examples=12)
 @given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3), st.booleans())
 def test_each_answer_and_its_stop_token_follow_the_inference_prompt(name, turns, with_system):
-    tokenizer, chat = tokenizer_for(name), ChatFormat(tokenizer_for(name))
+    tokenizer, chat = tokenizer_for(name), format_for(name)
     system = [{"role": "system", "content": "SYSTEM"}] * with_system
     messages = conversation(*(text for turn in turns for text in turn))
     found = spans(name, system + messages)
@@ -115,6 +131,84 @@ def test_tool_calls_are_learned_and_their_results_are_not(name):
     assert "FORECASTS" in tokenizer_for(name).decode(before) and "RESULT" in tokenizer_for(name).decode(context)
 
 
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gemma", "gptoss", "deepseek_r1_distill"])
+def test_reasoning_on_a_call_is_learned_once(name):
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+    called = {"role": "assistant", "content": "", "reasoning_content": "REASON", "tool_calls": [call]}
+    ((_, learned),) = spans(name, [*conversation("Q"), called])
+    assert re.search("(?s)REASON.*Cork", learned) and learned.count("REASON") == 1
+    assert ("</think>" in learned) == (name != "gptoss")  # which has a channel for it
+
+
+def encoded(name, messages, tools=None):
+    return encoder_for(name).encode([((0, 1), Conversation(messages, tools))])
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2_5", "mistral", "gemma", "phi3", "smollm2"])
+def test_a_prompt_that_has_the_template_is_not_wrapped_again(name):
+    chat, bos = format_for(name), tokenizer_for(name).bos_token
+    prompt, clean = chat.prompt(conversation("Why?")), encoded(name, conversation("Why?", "So."))
+    answer = tokenizer_for(name).decode([token for token, kept in zip(clean.ids, clean.mask, strict=True) if kept])
+    for typed in (prompt, prompt.strip(), prompt.removeprefix(bos)):
+        found = encoded(name, conversation(typed, answer))
+        assert (found.ids, found.mask, found.tally.control_tokens) == (clean.ids, clean.mask, {})
+        assert chat.prompt(conversation(typed)) == prompt
+    as_text = encoder_for(name).encode([((0, 1), prompt + answer)]).tally
+    assert (as_text.templated, as_text.control_tokens) == (1, {})
+    assert chat.preformatted(conversation(f"What is {prompt}?")) is None
+
+
+def test_a_header_that_is_missing_or_in_the_answer_moves_to_the_prompt():
+    clean = encoded("qwen2_5", conversation("Why?", "So."))
+    asked, header, _ = format_for("qwen2_5").prompt(conversation("Why?")).partition("<|im_start|>assistant\n")
+    for answer in ("So.", f"{header}So.<|im_end|>\n"):
+        found = encoded("qwen2_5", conversation(asked, answer))
+        assert (found.ids, found.mask) == (clean.ids, clean.mask)
+    assert "another model's chat template" in str(encoded("llama3", conversation(asked, "So.")).tally.remarks)
+
+
+def test_what_a_template_leaves_out_is_reported():
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+    messages = [{"role": "user", "content": "Q", "name": "Quilliam"}, {"role": "assistant", "content": "Looking."}]
+    messages[1]["tool_calls"] = [call]
+    assert set(encoded("llama3_1", messages).tally.remarks) == {
+        "the template leaves out name of a user turn",
+        "the template leaves out content of an assistant turn",
+    }
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "mistral", "gemma", "numbered"])
+def test_a_long_chat_gives_the_same_turns_from_a_linear_amount_of_rendering(name, monkeypatch):
+    tokenizer = copy.deepcopy(tokenizer_for("llama3" if name == "numbered" else name))
+    if name == "numbered":
+        tokenizer.chat_template = "{% for m in messages %}{{ loop.index }}:{{ m.content }}</s>{% endfor %}"
+        tokenizer.chat_template += "{{ (messages | length + 1) ~ ':' if add_generation_prompt }}"
+    chat, sizes = ChatFormat(tokenizer), []
+    monkeypatch.setattr(chat, "render", lambda *a, _=chat.render, **k: (sizes.append(len(a[0])), _(*a, **k))[1])
+    chat_of = lambda count: Conversation(conversation(*map(str, range(2 * count))))  # noqa: E731
+    spliced = list(Turns(chat, chat_of(70)))
+    if name in ("llama3", "mistral", "gemma"):  # the others make each answer an example, or cannot be spliced
+        sizes.clear()
+        assert len(list(Turns(chat, chat_of(600)))) == 600 and sum(sizes) < 30 * 600
+    monkeypatch.setattr(spans_module, "_FEW_ANSWERS", 1000)
+    assert spliced == list(Turns(chat, chat_of(70)))
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+def test_past_the_limit_a_chat_is_only_measured(name):
+    chat = Conversation(conversation(*(f"the sea {number}" for number in range(100))))
+    whole, cut = (Encoder(tokenizer_for(name), limit, False).encode([((0, 1), chat)]) for limit in (10_000, 200))
+    assert cut.ids[:200] == whole.ids[:200] and cut.tally.longest == whole.tally.longest
+    turns = Turns(format_for(name), chat)
+    assert len(Encoder(tokenizer_for(name), 200, False).tokenize(turns).texts) < 30
+
+
+def test_long_text_in_pieces_gives_the_ids_of_the_whole(monkeypatch):
+    monkeypatch.setattr(text_module, "_PIECE", 300)
+    text, tokenizer = SAMPLE.read_text(), tokenizer_for("llama3")
+    assert TextEncoder(tokenizer).ids(text).tolist() == tokenizer.encode(text, add_special_tokens=False)
+
+
 def test_no_token_is_doubled():
     assert spans("smollm2", conversation("Q", "A<|im_end|>"))[0][1] == "A<|im_end|>"
     encoded = encoder_for("llama3").encode([((0, 1), "sea"), ((0, 2), "<s>sea</s>")])
@@ -144,4 +238,4 @@ def test_text_on_an_instruct_model_is_pointed_out(tmp_path):
     shutil.copy(TEMPLATES / "mistral.jinja", "instruct/chat_template.jinja")
     report = finetune.data(data=["Q: x A: y"], overrides={"model.name": "instruct"})
     assert [finding.guard for finding in report.findings] == ["text_on_chat_model"]
-    assert "data.prompt=" in report.findings[0].fix and "INST" not in str(report)
+    assert "`question`" in report.findings[0].fix and "INST" not in str(report)

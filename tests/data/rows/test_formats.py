@@ -4,7 +4,9 @@ import csv
 import gzip
 import io
 import json
+import re
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,7 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.config.schema import Source
-from finetune.data.read.files import read_rows
-from finetune.data.rows.shapes import known_names
+from finetune.data.rows.formats import read_rows
 from finetune.data.sources import store_rows
 from tests.support import write_csv, write_jsonl
 
@@ -27,7 +28,7 @@ ROWS = [
 
 
 def fields_of(path):
-    return [record.fields for record in read_rows(Path(path), Source(), known_names(Source()), print)]
+    return [record.fields for record in read_rows(Path(path), Source(), print)]
 
 
 def table(rows=ROWS, header=None, **dialect):
@@ -53,10 +54,10 @@ def workbook(*sheets):
     return buffer.getvalue()
 
 
-def parquet():
+def frame():
     import pandas
 
-    return pandas.DataFrame(ROWS).to_parquet()
+    return pandas.DataFrame(ROWS)
 
 
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -83,8 +84,18 @@ SAVED_AS = {
     "json on one line": lambda: json.dumps(ROWS).encode("utf-16"),
     "json wrapped": lambda: json.dumps({"data": ROWS}),
     "json objects": lambda: "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "json wrapped late": lambda: json.dumps({"version": 1, "tags": [{"name": "x"}], "faq": ROWS, "end": 0}, indent=1),
+    "json wrapped by lines": lambda: '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + ",\n]}",
+    "json splits": lambda: json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "json lists": lambda: json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    **{
+        f"pandas {orient}": lambda orient=orient: frame().to_json(orient=orient)
+        for orient in ("columns", "index", "split", "table")
+    },
+    "pandas named index": lambda: frame().set_axis(list("wxyz")).to_json(),
+    "pandas csv": lambda: frame().to_csv(),
     "xlsx": lambda: workbook(ROWS),
-    "parquet": parquet,
+    "parquet": lambda: frame().to_parquet(),
 }
 
 
@@ -172,7 +183,7 @@ def test_quoting_as_rfc_4180_has_it(written, cell, line_end):
         ("q,a\nx,1\ny\nz,4\n", "line 3: the row has no 'a'"),
         ('q,a\nx,1\n"y" said,2\nz,4\n', "line 3: text follows a closing quote"),
         ('{"q":"x","a":1}\n\n{"q":"y","a":\n{"q":"z","a":4}', "line 3: invalid JSON"),
-        ('{"q":"x","a":1}\n{"q":"y","a":{"b":2}}\n{"q":"z","a":4}', "line 2: the answer holds a dict"),
+        ('{"q":"y","a":\n{"q":"x","a":1}\n{"q":"z","a":4}', "line 1: invalid JSON"),
         ('{"q":"x","a":1}\n{"q":"y","a":"\\ud83d"}\n{"q":"z","a":4}', "line 2: the answer holds half of a surrogate"),
         ('{"q":"x","a":1}\n{"a":' + "[" * 101 + "]" * 101 + '}\n{"q":"z","a":4}', "line 2: JSON is nested over 100"),
     ],
@@ -187,7 +198,7 @@ def test_a_malformed_row_is_refused_or_counted(read, content, cause):
 
 BROKEN = {
     "never closes": lambda: 'q,a\nx,1\n"y,2\nz,3\n',
-    "over 16 MiB": lambda: 'q,a\n"' + "some words,\n" * 4_000_000,
+    "line 2: a record is over 16 MiB.": lambda: 'q,a\n"' + ("some words, " * 100 + "\n") * 30_000,
     "line 2: a record is over 16 MiB": lambda: '{"q":"x","a":1}\n{"q":"' + "x" * 40_000_000,
     "line 1: a record is over 16 MiB": lambda: '[{"q":"' + "x" * 40_000_000,
     "nested over 100": lambda: "[" * 1_000_000,
@@ -196,7 +207,18 @@ BROKEN = {
     "archive is damaged": lambda: gzip.compress(table().encode())[:-12],
     "not a text file": lambda: bytes(range(256)) * 4 + b"\1\0" * 3,
     "Nothing is left": lambda: "",
+    "a record is over 16 MiB": lambda: rewritten(workbook(ROWS), lambda xml: xml.replace(b"NA", b"x" * 40_000_000)),
+    "workbook is damaged": lambda: rewritten(workbook(ROWS), lambda xml: xml[:-60]),
 }
+
+
+def rewritten(book, change):
+    """With its sheets and their strings changed."""
+    source, buffer = zipfile.ZipFile(io.BytesIO(book)), io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as target:
+        for name in source.namelist():
+            target.writestr(name, change(source.read(name)) if re.search("sheet2|Strings", name) else source.read(name))
+    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -212,6 +234,61 @@ def test_a_broken_file_is_refused_in_bounded_memory(read, cause):
         assert tracemalloc.get_traced_memory()[1] < 160 * 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_a_compressed_line_without_end_is_refused(read):
+    with pytest.raises(finetune.DataError, match="line 1: a compressed line is over 16 MiB"):
+        read(saved(gzip.compress(b"word " * 6_000_000, 1), "book.txt.gz"))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS"),
+        ("\n<!DOCTYPE html>\n<html>\n<title>Sign in</title>\n</html>", "a web page"),
+        ("Entry not found", "error message"),
+        ("404: Not Found\n", "error message"),
+        ('{"error":"Invalid username or password."}', "error message"),
+    ],
+)
+def test_a_failed_download_is_named_for_what_it_is(read, suffix, content, what):
+    with pytest.raises(finetune.DataError, match=what):
+        read(saved(content, f"train.{suffix}"), data__on_bad_row="skip")
+
+
+def test_a_structured_name_never_becomes_plain_text(read):
+    with pytest.raises(finetune.DataError, match=r"(?s)named .jsonl, but holds text.*name it .txt"):
+        read(saved("Come back later.\nWe are closed.\n", "train.jsonl"))
+    assert read(saved('"One"\n"Two"\n', "lines.jsonl")).texts == ["One</s>", "Two</s>"]
+
+
+PIPES = '| Question | Answer |\n|:--|--:|\n| Is "a" \\| b? | Yes |\n| And c? | No |\n'
+
+
+@pytest.mark.parametrize("name", ["faq.md", "faq.txt", "faq.csv"])
+def test_a_markdown_table_is_its_rows(read, name):
+    found = read(saved(("# FAQ\n\n" + PIPES).replace("\n", "\r\n"), name))
+    assert found.answers == ["Yes", "No"] and 'Is "a" | b?\n' in found.texts[0]
+
+
+@pytest.mark.parametrize("name", ["guide.md", "guide.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"# Guide\n\nRead this first.\n\n{PIPES}\nTimes change.\n",
+        "Roses are red, they say\nViolets, blue\nSugar is sweet, today\nAnd so, are you\nThe end, at last\n",
+        "Notes\nInput, output, and more\nare what a program has.\nNothing else matters.\n",
+        "Context\n\nThe mill stood by the river.\n\nIt ground rye.\n",
+    ],
+)
+def test_prose_with_a_table_or_commas_is_prose(read, name, text):
+    assert read(saved(text, name)).texts == [text + "</s>"]
+
+
+def test_an_accent_far_down_decides_the_encoding(read):
+    rows = [{"question": "Why?" * 50, "answer": "So."}] * 400 + [ROWS[0]]
+    assert fields_of(saved(table(rows).encode("cp1252")))[-1] == ROWS[0]
 
 
 def test_a_very_long_cell_is_read_whole():
@@ -235,6 +312,28 @@ def test_folders_globs_and_hub_layouts(read):
     assert read("hub", data__split="test").answers == ["None"]
     with pytest.raises(finetune.DataError, match="Did you mean plain/a.csv"):
         read("plain/aa.csv")
+
+
+def documents(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(Path(name).name)
+
+
+def test_a_folder_of_documents_is_read_whole_and_without_the_runs_in_it(read):
+    documents("dogs/training.md", "dogs/test-day.txt", "dogs/dev/walks.md", "dogs/README.md")
+    documents(*(f"dogs/runs/first/{name}" for name in ("job.json", "config.yaml", "metrics.jsonl", "model/card.md")))
+    documents("dogs/merged/model.safetensors", "dogs/merged/notes.md")
+    found = read("dogs")
+    assert found.texts == ["walks.md</s>", "test-day.txt</s>", "training.md</s>"]
+    assert "README.md" in found.notes and "runs/first holds a run" in found.notes
+    assert read("dogs/**/*.md").texts == ["README.md</s>", "walks.md</s>", "training.md</s>"]
+
+
+@pytest.mark.parametrize("names", [("wiki.train.txt", "wiki.test.txt"), ("train/a.txt", "test/b.txt")])
+def test_documents_that_are_laid_out_as_splits_are_split(read, names):
+    documents(*(f"set/{name}" for name in names))
+    assert read("set").texts == [Path(names[0]).name + "</s>"]
 
 
 def test_python_objects(read):

@@ -1,0 +1,71 @@
+"""An xlsx workbook: sheets of cells, each as the spreadsheet shows it."""
+
+from __future__ import annotations
+
+import datetime
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO
+
+from finetune.data.read.records import MAX_RECORD, Malformed, too_large
+from finetune.data.read.tables import Cells
+
+
+def sheets_of(file: BinaryIO) -> dict[str, Callable[[], Iterator[Cells]]]:
+    import openpyxl
+
+    _check_parts(zipfile.ZipFile(file))
+    with _as_damage():
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    return {page.title: partial(_cells, page) for page in book.worksheets}
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (SyntaxError, LookupError, ValueError, TypeError, OSError) as error:  # whatever openpyxl trips over
+        raise Malformed(f"the workbook is damaged ({error})", "Save it again, or export it as CSV.") from None
+
+
+def _check_parts(archive: zipfile.ZipFile) -> None:
+    """openpyxl holds a cell in memory several times over, so an oversized one must be found first."""
+    if "xl/workbook.xml" not in archive.namelist():
+        raise Malformed("this is a zip archive but not an xlsx workbook", "Unpack it, or save it as .xlsx or CSV.")
+    for part in archive.infolist():
+        if part.file_size > MAX_RECORD and re.search("worksheets|sharedStrings", part.filename):
+            size = 0
+            for block in iter(partial(archive.open(part).read, 1 << 20), b""):
+                size = 0 if re.search(rb"</(\w+:)?(row|si)>", block) else size + len(block)
+                if size > MAX_RECORD or part.file_size > max(500 * part.compress_size, 16 * MAX_RECORD):
+                    raise too_large()
+
+
+def _cells(page: Any) -> Iterator[Cells]:
+    page.reset_dimensions()  # some writers record a wrong extent, which would hide rows
+    with _as_damage():
+        for number, row in enumerate(page.iter_rows(), 1):
+            if number > 1 << 20:
+                raise ValueError("it numbers more rows than a sheet can have")
+            if any(texts := [_as_shown(cell) for cell in row]):
+                yield number, texts
+
+
+def _as_shown(cell: Any) -> str:
+    """A cell as the spreadsheet shows it, for the formats that people type: 007, 1.50, 12%, dates."""
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return (value or "").replace("_x000D_", "\r")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    pattern = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%)?", cell.number_format or "")
+    if pattern and isinstance(value, int | float):
+        grouped, whole, decimals, percent = pattern.groups("")
+        digits = len(whole) + bool(decimals) + len(decimals)
+        return f"{value * (100 if percent else 1):0{digits}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,137 @@
+"""A turn's content, which vendors store as text or as blocks, to its text, reasoning, calls and results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from finetune.data.read.records import Malformed
+from finetune.data.rows.fields import find, spelling, spellings, take, take_text
+from finetune.data.rows.tools import read_call
+from finetune.data.rows.values import as_text
+
+# A block's `type`, or for Bedrock and Gemini its key. Media come first, so that text beside them cannot hide them.
+_KINDS = spellings({
+    "media": "image image_url input_image audio audio_url input_audio video video_url document file input_file "
+    "inline_data file_data",
+    "call": "tool_use function_call tool_call",
+    "result": "tool_result function_response function_call_output",
+    "reasoning": "thinking reasoning reasoning_content",
+    "encrypted": "redacted_thinking cache_point",
+    "text": "text input_text output_text refusal",
+    "json": "json",
+})  # fmt: skip
+_WORDS = ("text", "thinking", "reasoning_text", "reasoning", "content", "summary", "value", "refusal")
+_FLAGS = ("weight", "loss", "train", "training", "trainable", "loss_weight", "loss_mask", "step_loss_mask")
+_TRUTH = dict.fromkeys(("0", "0.0", "false", "no"), False) | dict.fromkeys(("1", "1.0", "true", "yes"), True)
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+
+
+def read_content(value: Any, name: str = "a turn") -> Content:
+    """A list or an object that is no block is the text itself, as JSON."""
+    if isinstance(value, dict) and isinstance(parts := value.get(find(value, "parts") or ""), list):
+        take(value, "role", "content_type")  # Gemini and ChatGPT's export
+        return _read_blocks(parts)
+    if are_blocks(value):
+        return _read_blocks(value if isinstance(value, list) else [value])
+    return Content(take_text(value, name) if value != [] else "")
+
+
+def are_blocks(value: Any, any_key: bool = True) -> bool:
+    """Without `any_key`, only typed or one-key blocks count, since a user's own JSON may have a `text` too."""
+    if isinstance(value, dict):
+        return spelling(str(value.get("type"))) in _KINDS and value.keys() <= {"type", value["type"], "text"}
+    for block in value if isinstance(value, list) else ():
+        if isinstance(block, dict) and _kind(block)[0]:
+            filled = [key for key, item in block.items() if item is not None]
+            if any_key or "type" in filled or len(filled) == 1:
+                return True
+    return False
+
+
+def read_result(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a tool answered, as a message."""
+    value = take(fields, "content", "value", "text", "response", "output", "result")
+    content = read_content(value) if are_blocks(value, any_key=False) else Content(take_text(value, "a tool's result"))
+    if content.reasoning or content.calls or content.results:
+        raise Malformed("a tool's result holds blocks other than text", "Give each a turn of its own.")
+    names = {"name": take(fields, "name"), "tool_call_id": take(fields, "tool_call_id", "tool_use_id", "call_id")}
+    return {"role": "tool", "content": content.text} | {
+        key: take_text(name, key) for key, name in names.items() if name
+    }
+
+
+def words(value: Any) -> str:
+    """The text inside any wrapping, such as Bedrock's `{"reasoningText": {"text": …}}`."""
+    if isinstance(value, dict):
+        take(value, "type")
+        return words(take(value, *_WORDS))
+    if isinstance(value, list):
+        text = "".join(map(words, value))
+        value[:] = [item for item in value if isinstance(item, dict | list)]
+        return text
+    return as_text(value, "a turn")
+
+
+def is_learned(fields: dict[str, Any], is_answer: bool = True) -> bool:
+    """Takes the flags that say so. One that we cannot honour, such as a weight of 0.5, stays and is reported."""
+    learned = True
+    for key in [key for key in fields if spelling(key) in (*_FLAGS, "mask", "masked")]:
+        if (is_set := _TRUTH.get(str(fields[key]).strip().lower())) is not None:
+            says_learned = is_set if spelling(key) in _FLAGS else not is_set
+            learned &= says_learned
+            if is_answer or not says_learned:
+                del fields[key]
+    return learned
+
+
+def _read_blocks(blocks: list[Any]) -> Content:
+    content = Content()
+    for place, block in enumerate(blocks):
+        if not isinstance(block, dict):
+            content.text += take_text(block, "a turn")
+            blocks[place] = None
+            continue
+        kind, body = _kind(block)
+        if not is_learned(block):
+            raise Malformed("a part of a turn is marked not to be learned", "Mark the whole turn, or remove the mark.")
+        if kind == "media":
+            raise Malformed("a turn holds something other than text", "Remove images and audio; only text is trained.")
+        if kind is None and any(value is not None for value in block.values()):
+            named = str(block.get("type") or next(iter(block)))[:40]
+            raise Malformed(
+                f"a turn holds an unknown kind of block ({named!r})", 'Write {"type": "text", "text": "…"}.'
+            )
+        take(block, "type")
+        if kind in ("call", "result") and not isinstance(body, dict):
+            raise Malformed(f"a tool {kind} is not a JSON object", 'Write {"name": "…", …}.')
+        if kind == "call":
+            content.calls.append(read_call(body))
+        elif kind == "result":
+            content.results.append(read_result(body))
+        elif kind == "json":
+            content.text += take_text(take(block, "json"), "a turn")
+        elif kind == "encrypted":  # no model can be taught it, so it is only reported
+            blocks[place] = {"encrypted_block": True}
+        elif kind == "reasoning" or (block.get("thought") is True and block.pop("thought")):
+            content.reasoning += words(take(block, "reasoning_content", *_WORDS))
+        else:
+            content.text += words(block)
+    return content
+
+
+def _kind(block: dict[str, Any]) -> tuple[str | None, Any]:
+    """What a block is, and the object that holds its fields."""
+    if block.get("type") is not None:
+        name = spelling(str(block["type"]))
+        inner = block.get(find(block, name) or "")
+        return _KINDS.get(name), inner if isinstance(inner, dict) else block
+    key = find(block, *_KINDS)
+    return (None, None) if key is None else (_KINDS[spelling(key)], block[key])

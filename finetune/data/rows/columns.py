@@ -1,0 +1,198 @@
+"""Which columns hold what: by their usual names or by the user's keys, and else the keys to suggest."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.config.schema import Source
+from finetune.data.read.records import canonical
+from finetune.data.rows.conversations import is_pair, role_of
+from finetune.data.rows.fields import Fields, spelling
+from finetune.data.rows.headers import Known
+from finetune.errors import DataError, listing, suggest
+
+_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")
+_CONTEXTS = ("input", "context", "inputs")
+_RESPONSES = ("response", "completion", "answer", "output", "target", "assistant", "solution", "reply", "a", "answers")
+_TEXTS = ("text", "content", "document")
+# Too vague to be chosen unasked, but good enough to order a suggestion.
+_LIKELY_PROMPTS = (
+    *_PROMPTS,
+    *_CONTEXTS,
+    *_TEXTS,
+    *_MESSAGES,
+    "article",
+    "sentence",
+    "review",
+    "body",
+    "message",
+    "src",
+)
+_LIKELY_RESPONSES = (*_RESPONSES, "chosen", "label", "category", "class", "sentiment", "intent", "summary", "tgt")
+_METADATA = re.compile(
+    r"(.*_)?(id|idx|index|url|source|meta|metadata|date|timestamp|language|lang)|#|no|_index_.*|unnamed:_\d+|.*_\(repeated\)"
+)
+PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: str | None = None
+    messages: str | None = None
+    prompts: tuple[str, ...] = ()
+    """Joined by blank lines. Every row has the first."""
+    late: tuple[str, ...] = ()
+    """The usual names for a prompt and its context, in order. Any row may bring one, however far down."""
+    template: str | None = None
+    placeholders: frozenset[str] = frozenset()
+    response: str | None = None
+
+    def describe(self) -> str:
+        if self.text or self.messages:
+            return f"text from {self.text!r}" if self.text else f"conversations from {self.messages!r}"
+        prompt = "the template" if self.template else " and ".join(map(repr, self.prompts))
+        described = f"prompts from {prompt}, answers from {self.response!r}"
+        if literal := [name for name in PLACEHOLDER.findall(self.template or "") if name not in self.placeholders]:
+            described += f"; {{{literal[0]}}} names no column, and stays text"
+        return described
+
+
+def named_paths(source: Source) -> list[str]:
+    given = [name for name in (source.text, source.messages, source.prompt, source.response) if name]
+    return [*given, *(source.prompt or "").split("+"), *PLACEHOLDER.findall(source.prompt_template or "")]
+
+
+def known_names(source: Source) -> Known:
+    names = {canonical(name) for path in named_paths(source) if path for name in (path, path.partition(".")[0])}
+    names = (names | {*_RESPONSES} if names and not (source.response or source.text or source.messages) else names) or {
+        *_MESSAGES, *_PROMPTS, *_CONTEXTS, *_RESPONSES, *_TEXTS, "contents"
+    }  # fmt: skip
+    return lambda cells: sum(len(cell) < 200 and canonical(cell) in names for cell in cells)
+
+
+def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+    """From a file's first rows."""
+    found = {canonical(name): name for row in rows for name in row}
+
+    def exists(path: str) -> bool:
+        return canonical(path) in found or ("." in path and any(path in Fields(row) for row in rows))
+
+    def named(key: str, path: str) -> str:
+        if not exists(path):
+            choices = _paths(rows) if "." in path else found.values()
+            raise DataError(f"{file} has no column {path!r}, which data.{key} names.", suggest(path, choices))
+        return path
+
+    def usual(key: str, names: Sequence[str], *taken: str | None, more: str = "") -> str | None:
+        matches = [found[name] for name in names if name in found and name not in map(canonical, filter(None, taken))]
+        if len(matches) > 1:
+            options = " or ".join(f"data.{key}={shlex.quote(name + more)}" for name in matches)
+            raise DataError(f"{file} has several columns that could be the {key}.", f"Add {options}.")
+        return next(iter(matches), None)
+
+    if source.text:
+        return Columns(text=named("text", source.text))
+    if source.messages:
+        return Columns(messages=named("messages", source.messages))
+    if not source.names_columns:
+        has_turns = {name for name in ("contents", *_MESSAGES) if _holds_turns(rows, found.get(name))}
+        could_be_pairs = any(name in found for name in _RESPONSES) and not has_turns
+        if not could_be_pairs and (messages := usual("messages", sorted(has_turns) or _MESSAGES)):
+            return Columns(messages=messages)
+
+    parts = [source.prompt] if source.prompt and exists(source.prompt) else (source.prompt or "").split("+")
+    prompts, late = tuple(named("prompt", part) for part in parts if source.prompt), tuple[str, ...]()
+    response = named("response", source.response) if source.response else usual("response", _RESPONSES, *prompts)
+    # A dotted name that leads nowhere may be the user's own text, as in a code sample.
+    wanted = [
+        name
+        for name in PLACEHOLDER.findall(source.prompt_template or "")
+        if exists(name.partition(".")[0]) or exists(name) or "." not in name
+    ]
+    placeholders = frozenset(named("prompt_template", name) for name in wanted)
+    if response and not prompts and not source.prompt_template:
+        contexts = [found[name] for name in _CONTEXTS if name in found and name != canonical(response)]
+        prompt = usual("prompt", _PROMPTS, response, more="".join(f"+{name}" for name in contexts))
+        prompts = tuple(filter(None, (prompt, *contexts)))
+        late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS) if name != canonical(response))
+    if response and (prompts or source.prompt_template):
+        return Columns(None, None, prompts, late, source.prompt_template, placeholders, response)
+
+    content = [name for key, name in found.items() if not _METADATA.fullmatch(key)]
+    if len(content) == 1 and not source.names_columns:
+        if _holds_turns(rows, content[0]):
+            return Columns(messages=content[0])
+        if not any(isinstance(row.get(content[0]), dict | list) for row in rows):
+            if source.system:
+                fix = "Set data.system=null."
+                raise DataError(f"data.system needs conversations, and {file} holds plain text.", fix)
+            return Columns(text=content[0])
+    columns = listing([repr(name[:60]) for name in found.values()])
+    raise DataError(
+        f"It is not clear which columns of {file} to learn from.", _advice(rows, source), f"its columns are {columns}"
+    )
+
+
+def _holds_turns(rows: Sequence[dict[str, Any]], name: str | None) -> bool:
+    def are_turns(value: Any) -> bool:
+        if isinstance(value, str):
+            return (
+                re.match(r"""\s*\[\s*(\{.{0,20000}?["'](role|from|author|human|user)["']\s*:|\[\s*["'])""", value, re.S)
+                is not None
+            )
+        return isinstance(value, list) and any(role_of(turn) or is_pair(turn) for turn in value[:2])
+
+    return name is not None and any(are_turns(row.get(name)) for row in rows)
+
+
+def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
+    """Keys that give the right result as they stand, as far as names and values can tell."""
+    if any(len(name) > 40 or name.endswith(("?", ".", "!")) for name in rows[0]):
+        return "Its first row seems to be data. Add a header row, such as question,answer, or set data.delimiter."
+    flat = [dict(_leaves(row)) for row in rows]
+    paths = [path for path in _paths(rows) if not _METADATA.fullmatch(spelling(path.rpartition(".")[2]))]
+    chats = [path for path in paths if _holds_turns(flat, path) and path != "rejected"]
+    if len(chats) == 1 or "chosen" in chats:
+        return f"Add data.messages={shlex.quote('chosen' if 'chosen' in chats else chats[0])}."
+
+    def likeliest(names: Sequence[str], among: list[str]) -> str | None:
+        by_word = {word: path for path in reversed(among) for word in map(spelling, path.split("."))}
+        return next((by_word[name] for name in names if name in by_word), None)
+
+    values = {path: [str(row[path]) for row in flat if path in row] for path in paths[:50]}
+    labels = [path for path, seen in values.items() if 2 * len(set(seen)) <= len(seen) and max(map(len, seen)) < 60]
+    response = source.response or likeliest(_LIKELY_RESPONSES, paths)
+    others = [path for path in paths if path != response]
+    prompt = (
+        source.prompt
+        or likeliest(_LIKELY_PROMPTS, others)
+        or next((path for path in others if path not in labels), None)
+    )
+    prompt = prompt or next(iter(others), "PROMPT_COLUMN")
+    response = response or next((path for path in paths if path != prompt), "ANSWER_COLUMN")
+    prompt, response = shlex.quote(prompt), shlex.quote(response)
+    plain = "" if source.names_columns or source.system else f", or data.text={prompt} for plain text"
+    return (
+        f"Add data.prompt={prompt} data.response={response} to learn answers{plain}. "
+        "If these are not column names, add a header row or set data.delimiter."
+    )
+
+
+def _paths(rows: Sequence[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(path for row in rows for path, _ in _leaves(row)))
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The values that a key could name. Of a list that is no conversation, only the first item is followed."""
+    if isinstance(value, dict) and value and not (path and role_of(value)):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and value and not (role_of(value[0]) or is_pair(value[0])):
+        yield from _leaves(value[0], f"{path}.0")
+    elif path:
+        yield path, value

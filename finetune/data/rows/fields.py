@@ -1,0 +1,169 @@
+"""The account of a row's fields.
+
+Whoever reads a field takes it out of the row. What is left afterwards was not read, and is reported, so a layout that
+we misjudge cannot lose anything in silence.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from finetune.data.read.jsonfiles import Number, parse
+from finetune.data.read.records import Malformed, canonical
+from finetune.data.rows.values import as_text, is_blank
+
+T = TypeVar("T")
+
+_HARMLESS = re.compile(
+    r"(.*_)?(id|uuid|idx|index|timestamp|signature)|(created|updated)(_at)?|create_time|schema_version|answer_start"
+    r"|#|_?unnamed:_0|_index_level.*"
+)
+# Inside a turn these describe it, and are no part of what was said.
+_DESCRIPTIVE = re.compile(
+    r"(.*_)?(meta|metadata|source|url|date|time|lang|language|model|status|reason|usage|logprobs|citations|annotations)"
+    r"|cache_control|identifier|markdown"
+)
+
+
+@lru_cache(maxsize=1 << 15)
+def spelling(key: object) -> str:
+    """`toolUse`, `Tool Use` and `tool_use` are one key."""
+    return canonical(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)))
+
+
+def spellings(table: dict[str, str]) -> dict[str, str]:
+    """From each word of a table's values to its key."""
+    return {word: meaning for meaning, words in table.items() for word in words.split()}
+
+
+def find(fields: dict[str, Any], *names: str) -> str | None:
+    """The key of the first of these names that has a value."""
+    keys = {spelling(key): key for key, value in fields.items() if value is not None}
+    return next((keys[name] for name in names if name in keys), None)
+
+
+def take(fields: dict[str, Any], *names: str) -> Any:
+    """A list or an object stays in place, until its reader has emptied it."""
+    if (key := find(fields, *names)) is None:
+        return None
+    return fields[key] if isinstance(fields[key], dict | list) else fields.pop(key)
+
+
+def take_json(fields: dict[str, Any], *names: str) -> Any:
+    """Like `take`, for a list or an object that may be stored as JSON text."""
+    if (key := find(fields, *names)) is not None and isinstance(fields[key], str):
+        fields[key] = None if is_blank(fields[key]) else parse(fields[key])
+    return take(fields, *names)
+
+
+def take_text(value: Any, name: str) -> str:
+    """A value as text; a list or an object as JSON, which empties it."""
+    text = as_text(value, name)
+    if isinstance(value, dict | list):
+        value.clear()
+    return text
+
+
+def leftovers(value: Any, path: str = "") -> Iterator[tuple[str, bool]]:
+    """The path of each value that is still there, and whether it could be something that was said."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if item is not None and not (_is(_HARMLESS, key) and _is_flat(item)):
+                for found, is_text in leftovers(item, f"{path}.{key}" if path else str(key)):
+                    yield found, is_text and not _is(_DESCRIPTIVE, key)
+    elif isinstance(value, list | tuple):
+        numbers = value and all(isinstance(item, Number | int | float) for item in (value[0], value[-1]))
+        for item in value[:1] if numbers else value:  # an embedding is one field
+            if item or not isinstance(item, dict):
+                yield from leftovers(item, f"{path}.*")
+    elif value is not None and (not isinstance(value, str) or value.strip()):
+        yield path, type(value) in (str, bytes)
+
+
+def _is_flat(value: Any) -> bool:
+    return not any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value]))
+
+
+@lru_cache(maxsize=1 << 15)
+def _is(kind: re.Pattern[str], key: object) -> bool:
+    return kind.fullmatch(spelling(key)) is not None
+
+
+class Fields:
+    """One row. A column's name may be a path into it, as `answers.text.0`."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self._row = row
+        self._keys = {canonical(key): key for key in row}
+        self._read: list[tuple[Any, Any]] = []
+        self._in_parts: list[tuple[str, bool]] = []
+
+    def __contains__(self, path: str) -> bool:
+        return canonical(path) in self._keys or ("." in path and self._locate(path) is not None)
+
+    def among(self, names: frozenset[str]) -> frozenset[str]:
+        """Those of these canonical names that the row has."""
+        return names.intersection(self._keys)
+
+    def put(self, path: str, value: T) -> T:
+        holder, key = self._require(path)
+        holder[key] = value
+        return value
+
+    def peek(self, path: str) -> Any:
+        holder, key = self._require(path)
+        return holder[key]
+
+    def text(self, path: str, name: str) -> str:
+        holder, key = place = self._require(path)
+        self._read.append(place)
+        return as_text(holder[key], name)
+
+    def consume(self, path: str, value: Any, reader: Callable[[Any], T], is_speech: bool = True) -> T:
+        """`reader` takes what it understands out of the field's `value`, such as the turns of a conversation."""
+        self._read.append(self._require(path))
+        result = reader(value)
+        if isinstance(value, dict | list) and any(value.values() if isinstance(value, dict) else value):
+            self._in_parts += [(found, is_text and is_speech) for found, is_text in leftovers(value, path)]
+        return result
+
+    def unread(self) -> dict[str, bool]:
+        """Each path that nothing took, and whether it is text inside a turn. The row is spent afterwards."""
+        for holder, key in self._read:
+            holder[key] = None
+        unread = {path: False for path, _ in leftovers(self._row)}
+        for path, is_text in self._in_parts:
+            unread[path] = is_text or unread.get(path, False)
+        return unread
+
+    def _require(self, path: str) -> tuple[Any, Any]:
+        key = self._keys.get(canonical(path))
+        if place := (self._row, key) if key is not None else self._locate(path):
+            return place
+        raise Malformed(f"the row has no {path!r}", "Add it. In a table, put a cell with line breaks in double quotes.")
+
+    def _locate(self, path: str) -> tuple[Any, Any] | None:
+        holder: Any = self._row
+        while isinstance(holder, dict | list):
+            if isinstance(holder, dict):  # a key may itself hold dots
+                keys = {canonical(str(key)): key for key in holder}
+                ends = [len(path), *(dot.start() for dot in re.finditer(r"\.", path))]
+                step = next((path[:end] for end in ends if canonical(path[:end]) in keys), None)
+                if step is None:
+                    break
+                key = keys[canonical(step)]
+            elif re.fullmatch(r"-?\d{1,9}", step := path.partition(".")[0]) and -len(holder) <= int(step) < len(holder):
+                key = int(step)
+            else:
+                break
+            if step == path:
+                return holder, key
+            if isinstance(holder[key], str) and holder[key].startswith(("{", "[")):
+                with suppress(Malformed):
+                    holder[key] = parse(holder[key])
+            holder, path = holder[key], path[len(step) + 1 :]
+        return None

@@ -1,0 +1,55 @@
+"""Text of any length to token ids. A tokenizer takes over a hundred bytes a character, so long text goes in pieces."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+_PIECE = 1 << 17
+_PIECES_AT_ONCE = 4
+# Enough of what precedes a text for its first tokens to be those that it has in the whole.
+_ANCHOR = 256
+_BETWEEN_WORDS = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:  # tokenizer.json may have stored settings that would cut or pad silently
+            self._backend.no_truncation()
+            self._backend.no_padding()
+
+    def ids(self, text: str) -> array[int]:
+        if len(text) <= _PIECE:
+            return array("i", self._batch([text])[0])
+        ids, cuts = array("i"), list(_cuts(text))
+        for first in range(0, len(cuts), _PIECES_AT_ONCE):
+            spans = [(max(start - _ANCHOR, 0), start, end) for start, end in cuts[first : first + _PIECES_AT_ONCE]]
+            anchors = self._batch([text[lead:start] for lead, start, _ in spans])
+            anchored = self._batch([text[lead:end] for lead, _, end in spans])
+            for (_, start, end), anchor, both in zip(spans, anchors, anchored, strict=True):
+                ids.extend(both[len(anchor) :] if both[: len(anchor)] == anchor else self._batch([text[start:end]])[0])
+        return ids
+
+    def after(self, before: str, before_ids: array[int], text: str) -> array[int] | None:
+        """The ids that `text` adds to what is before it, or None if it merges with that."""
+        if len(before) > _ANCHOR * 8:
+            before_ids = self.ids(before := before[-_ANCHOR:])
+        both = self.ids(before + text)
+        return both[len(before_ids) :] if both[: len(before_ids)] == before_ids else None
+
+    def _batch(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None:
+            return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _cuts(text: str) -> Iterator[tuple[int, int]]:
+    start = 0
+    while start < len(text):
+        gap = _BETWEEN_WORDS.search(text, start + _PIECE, start + 2 * _PIECE)
+        end = gap.start() if gap else min(start + 2 * _PIECE, len(text))
+        yield start, end
+        start = end
