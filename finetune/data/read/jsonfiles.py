@@ -47,7 +47,7 @@ def read_json_rows(file: TextIO, head: str, holds_rows: HoldsRows) -> Iterator[R
     if second and not is_listed and (isinstance(_line(first, 0), Record) or re.fullmatch(r"\{.*\}", second)):
         yield from (_line(text, number) for number, text in enumerate(lines(file), 1) if text.strip(" \t\r\n,\x1a"))
         return
-    cursor = _Cursor(file, MAX_RECORD if first.startswith("[") else _MAX_COLUMN)
+    cursor = _Cursor(file)
     while opening := cursor.peek():
         if opening == "{":
             yield from _object(cursor, holds_rows)
@@ -58,8 +58,8 @@ def read_json_rows(file: TextIO, head: str, holds_rows: HoldsRows) -> Iterator[R
 class _Cursor:
     """Steps through a file's outermost brackets, and leaves each value to `json`, with `reach` characters in view."""
 
-    def __init__(self, file: TextIO, reach: int) -> None:
-        self.file, self.reach, self.text, self.at, self.line = file, reach, "", 0, 1
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.reach, self.text, self.at, self.line = file, MAX_RECORD, "", 0, 1
 
     def peek(self) -> str:
         while True:
@@ -70,8 +70,15 @@ class _Cursor:
             else:
                 return self.text[self.at : self.at + 1]
 
-    def value(self, limit: int = MAX_RECORD) -> Any:
-        value, end = _decode(self.text, self.at, self.line, limit)
+    def value(self, may_be_column: bool = False) -> Any:
+        try:
+            value, end = _decode(self.text, self.at, self.line, self.reach if may_be_column else MAX_RECORD)
+        except Malformed as problem:
+            if not (may_be_column and "MiB" in problem.what and self.reach < _MAX_COLUMN):
+                raise
+            self.reach *= 4
+            self.peek()
+            return self.value(may_be_column)
         self._advance(end)
         return value
 
@@ -104,8 +111,8 @@ def _object(cursor: _Cursor, holds_rows: HoldsRows) -> Iterator[Row]:
             wrapper = key
             yield from (cursor.row() for _ in cursor.members())
         else:
-            pairs.append((key, cursor.value(_MAX_COLUMN)))
-    yield Record(line, by_name(pairs), wrapper is None, wrapper)
+            pairs.append((key, cursor.value(may_be_column=cursor.peek() in "[{")))
+    yield Record(line, by_name(pairs), wrapper is None, cursor.reach > MAX_RECORD, wrapper)
 
 
 def _line(text: str, number: int) -> Row:

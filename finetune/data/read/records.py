@@ -17,6 +17,8 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     may_be_table: bool = False
     """A JSON object outside any list, as pandas writes for a whole table."""
+    must_be_table: bool = False
+    """Because it is too large for a row."""
     wraps: str | None = None
     """For the fields around a JSON list of rows: that list's key."""
 

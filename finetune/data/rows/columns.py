@@ -184,7 +184,8 @@ def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
 
 
 def _paths(rows: Sequence[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(path for row in rows for path, _ in _leaves(row)))
+    """The shallowest first."""
+    return sorted(dict.fromkeys(path for row in rows for path, _ in _leaves(row)), key=lambda path: path.count("."))
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

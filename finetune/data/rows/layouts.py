@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from finetune.config.schema import Source
-from finetune.data.read.records import Malformed, Note, Record, Row, by_name, canonical
+from finetune.data.read.records import Malformed, Note, Record, Row, by_name, canonical, too_large
 from finetune.data.rows.columns import named_paths
 from finetune.data.rows.conversations import is_pair, role_of
 from finetune.data.rows.headers import Known
@@ -41,6 +41,8 @@ def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Ite
         elif row.may_be_table and (table := _pandas_table(row.fields, known)) is not None:
             note("it holds one table, whose rows are numbered in place of lines")
             yield from (Record(number, fields) for number, fields in enumerate(table, 1))
+        elif row.must_be_table:
+            raise too_large(row.line)
         elif "paragraphs" in row.fields and "paragraphs" not in roots and _is_squad(row.fields):
             yield from (Record(row.line, fields) for fields in _squad_questions(row.fields))
         elif "annotations" in row.fields and not roots & {"data", "annotations"} and _is_task(row.fields):

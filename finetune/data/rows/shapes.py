@@ -19,6 +19,7 @@ _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction"
 _TOOLS = ("tools", "functions", "tool_config", "toolconfig")
 _HISTORIES = ("history", "chat_history", "conversation_history")
 _ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
+_EXCELS_LONGEST_CELL = 32_767
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _SYSTEM_BLOCKS = re.compile(r"""\[\{["'](type|text)["']: |\{(["']role["']: ["']\w+["'], )?["']parts["']: """)
 
@@ -117,6 +118,8 @@ def _as_turns(value: Any) -> list[Any] | None:
         with suppress(Malformed):
             turns = spelt_out(value)
             return turns if isinstance(turns, list) and all(map(role_of, turns)) else None
+        if len(value) == _EXCELS_LONGEST_CELL:
+            raise Malformed("a cell of messages was cut off by a spreadsheet", "Export the data as JSONL.")
     turns = [value] if isinstance(value, dict) else value
     return turns if isinstance(turns, list) and any(map(role_of, turns)) else None
 

@@ -54,9 +54,6 @@ class ChatFormat:
         opening = [{"role": "system", "content": MARK}, _USER]
         self.takes_system = MARK in self._probe(opening, generation=True)
         self.takes_tools = self._renders_tools()
-        keys = ("reasoning_content", "thinking", "reasoning")
-        shown = (key for key in keys if MARK in self._probe([_USER, {"role": "assistant", "content": "A", key: MARK}]))
-        self.reasoning_key = next(shown, keys[0])
         self._read_frame(tokenizer.bos_token or "")
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
@@ -101,7 +98,7 @@ class ChatFormat:
     def adapt(self, conversation: Conversation) -> Conversation:
         """Write into the turns' text what this template would refuse, or silently leave out."""
         messages, tools = conversation
-        messages = [self._as_taken(message) if message["role"] == "assistant" else message for message in messages]
+        messages = [self._without_stop(message) if message["role"] == "assistant" else message for message in messages]
         if not self.takes_tools and uses_tools(conversation):
             messages, tools = _tools_as_text(messages, tools), None
         if not self.takes_system and len(messages) > 1 and messages[0]["role"] == "system":
@@ -109,10 +106,7 @@ class ChatFormat:
             messages = [{**messages[1], "content": joined}, *messages[2:]]
         return Conversation(messages, tools)
 
-    def _as_taken(self, answer: Message) -> Message:
-        """Without a stop token, which the template adds, and with its reasoning under the template's key."""
-        if "reasoning_content" in answer:
-            answer = {self.reasoning_key if key == "reasoning_content" else key: item for key, item in answer.items()}
+    def _without_stop(self, answer: Message) -> Message:
         for token in (self.stop, self.eos):
             if token and answer["content"].rstrip().endswith(token):
                 return {**answer, "content": answer["content"].rstrip().removesuffix(token)}

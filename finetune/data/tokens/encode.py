@@ -62,6 +62,7 @@ class Encoder:
         self._tokenizer, self._max_length, self._drop_overlong = tokenizer, max_length, drop_overlong
         self._text, self._format = TextEncoder(tokenizer), ChatFormat(tokenizer)
         self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)
+        self._opening: tuple[str | None, array[int]] = None, array("i")
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._bos = array("i", [tokenizer.bos_token_id] if added_bos(tokenizer) else [])
@@ -80,9 +81,11 @@ class Encoder:
         for done, (context, answer, continues) in enumerate(turns, 1):
             # Nothing merges across a stop token, so the text after one can be tokenized without what came before.
             before = stop + context if continues else context
-            given = self._text.ids(before)
+            given = self._text.ids(before) if continues else self._prompt_ids(before)
             # If the answer merges with the prompt's last token, the prompt's ids win: inference has no choice.
-            learned = self._text.after(before, given, answer) or self._after_stop(self._text.ids(stop + answer))
+            learned = self._text.after(before[max(before.rfind(stop), 0) :], answer) or self._after_stop(
+                self._text.ids(stop + answer)
+            )
             if continues:
                 given = self._after_stop(given)
             else:
@@ -97,6 +100,16 @@ class Encoder:
                 break
         return result
 
+    def _prompt_ids(self, prompt: str) -> array[int]:
+        """Up to its first stop token, a prompt is often the same as the last: the system prompt."""
+        opening, stop, rest = prompt.partition(self._format.stop)
+        if stop and opening == self._opening[0]:
+            return self._opening[1] + self._after_stop(self._text.ids(stop + rest))
+        ids = self._text.ids(prompt)
+        if stop and self._stop_id in ids:
+            self._opening = opening, ids[: ids.index(self._stop_id) + 1]
+        return ids
+
     def _is_past_hope(self, length: int, turns: Turns, done: int) -> bool:
         """Without its reasoning, which some templates drop later, a conversation may fit again."""
         if length <= self._max_length:
@@ -106,19 +119,14 @@ class Encoder:
     def _measure_rest(self, turns: Turns, done: int, result: Tokenized) -> None:
         """In one pass. With reasoning, `longest` is an upper bound."""
         answers = [turns.messages[place] for place in turns.places[done:]]
-        said = (
-            f"{each.get(self._format.reasoning_key, '')}{each['content']}{each.get('tool_calls', '')}"
-            for each in answers
-        )
+        said = (f"{each.get('reasoning_content', '')}{each['content']}{each.get('tool_calls', '')}" for each in answers)
         result.unrendered = len(self._text.ids("".join(text + self._format.stop for text in said)))
         last = turns.whole(turns.places[-1])
         length = len(self._text.ids(last.context + last.answer + self._reasoning(turns.messages)))
         result.longest = max(result.longest, length)
 
     def _reasoning(self, messages: list[Message]) -> str:
-        thoughts = (
-            each.get(self._format.reasoning_key) or each["content"].rpartition("</think>")[0] for each in messages
-        )
+        thoughts = (each.get("reasoning_content") or each["content"].rpartition("</think>")[0] for each in messages)
         return "".join(f"<think>\n{thought}\n</think>\n\n" for thought in thoughts if thought)
 
     def _add_conversation(self, conversation: Conversation, place: Place, out: Encoded) -> None:

@@ -92,7 +92,7 @@ class Turns:
         else:  # it renders a finished turn unlike the prompt for it, so locate the turn with a stand-in answer
             lead = chat.render([*before, MARKED], self._tools).rpartition(MARK)[0]
             answer = whole[len(os.path.commonprefix([lead, whole])) :]  # noqa: RUF071
-        has_reasoning = _holds(answer, message.get(chat.reasoning_key, ""))
+        has_reasoning = _holds(answer, message.get("reasoning_content", ""))
         if "tool_calls" in message:
             if not has_reasoning:
                 answer = self._thought(prompt, message, re.sub(r"^\s*(<think>\s*)?</think>\s*", "", answer))
@@ -110,7 +110,7 @@ class Turns:
 
     def _thought(self, prompt: str, message: Message, text: str) -> str:
         """`text`, after the message's reasoning in the tags that most models use."""
-        if reasoning := message.get(self._chat.reasoning_key):
+        if reasoning := message.get("reasoning_content"):
             text = f"<think>\n{reasoning}\n</think>\n\n{text}"
         return text.lstrip().removeprefix("<think>").lstrip() if prompt.rstrip().endswith("<think>") else text
 

@@ -10,7 +10,7 @@ from typing import Any
 _PIECE = 1 << 17
 _PIECES_AT_ONCE = 4
 # Enough of what precedes a text for its first tokens to be those that it has in the whole.
-_ANCHOR = 256
+_ANCHOR = 64
 _BETWEEN_WORDS = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
 
 
@@ -20,6 +20,7 @@ class TextEncoder:
         if self._backend is not None:  # tokenizer.json may have stored settings that would cut or pad silently
             self._backend.no_truncation()
             self._backend.no_padding()
+        self._before = "", array("i")
 
     def ids(self, text: str) -> array[int]:
         if len(text) <= _PIECE:
@@ -33,10 +34,12 @@ class TextEncoder:
                 ids.extend(both[len(anchor) :] if both[: len(anchor)] == anchor else self._batch([text[start:end]])[0])
         return ids
 
-    def after(self, before: str, before_ids: array[int], text: str) -> array[int] | None:
+    def after(self, before: str, text: str) -> array[int] | None:
         """The ids that `text` adds to what is before it, or None if it merges with that."""
-        if len(before) > _ANCHOR * 8:
-            before_ids = self.ids(before := before[-_ANCHOR:])
+        before = before[-_ANCHOR:]
+        if before != self._before[0]:  # usually it is the template's cue for an answer, the same every time
+            self._before = before, self.ids(before)
+        before_ids = self._before[1]
         both = self.ids(before + text)
         return both[len(before_ids) :] if both[: len(before_ids)] == before_ids else None
 

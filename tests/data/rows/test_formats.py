@@ -17,6 +17,7 @@ import finetune
 from finetune.config.schema import Source
 from finetune.data.rows.formats import read_rows
 from finetune.data.sources import store_rows
+from tests.data.rows.reading import conversations
 from tests.support import write_csv, write_jsonl
 
 ROWS = [
@@ -289,6 +290,14 @@ def test_prose_with_a_table_or_commas_is_prose(read, name, text):
 def test_an_accent_far_down_decides_the_encoding(read):
     rows = [{"question": "Why?" * 50, "answer": "So."}] * 400 + [ROWS[0]]
     assert fields_of(saved(table(rows).encode("cp1252")))[-1] == ROWS[0]
+
+
+@pytest.mark.slow
+def test_only_a_table_may_be_one_object_that_is_larger_than_a_record():
+    cells = dict(enumerate(["word " * 200_000] * 20))
+    assert len(conversations(saved(json.dumps({"text": cells}), "table.json"))[0]) == 20
+    with pytest.raises(finetune.DataError, match="over 16 MiB"):
+        conversations(saved(json.dumps({"messages": list(cells.values())}), "row.json"))
 
 
 def test_a_very_long_cell_is_read_whole():
