@@ -141,12 +141,18 @@ def eval(run: Run | Location, *, data: Any = None, overrides: Overrides | None =
     from finetune.infer.evaluate import evaluate
     from finetune.infer.tuned import Tuned
 
-    return evaluate(Tuned(folder), given)
+    return evaluate(Tuned(folder, given), given)
 
 
-def generate(run: Run | Location, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256) -> str:
+def generate(
+    run: Run | Location,
+    prompt: str | list[dict[str, Any]],
+    *,
+    max_new_tokens: int = 256,
+    overrides: Overrides | None = None,
+) -> str:
     """The greedy answer to a prompt, or to a list of messages."""
-    return _run(run).generate(prompt, max_new_tokens=max_new_tokens)
+    return _run(run).generate(prompt, max_new_tokens=max_new_tokens, overrides=overrides)
 
 
 def export(
@@ -158,17 +164,18 @@ def export(
     push: str | None = None,
     public: bool = False,
     llama_cpp: Location | None = None,
+    overrides: Overrides | None = None,
 ) -> Export:
     """A model to serve: `merged`, `adapter` or `gguf`, the last through the converter in `llama_cpp` if that is given.
 
     `push` names a new or empty Hub repository, which is private unless `public`.
     """
-    from finetune.infer.run import existing_folder
+    from finetune.infer.run import existing_folder, only_base
 
-    folder = existing_folder(_run(run))
+    folder, given = existing_folder(_run(run)), only_base(overrides)
     from finetune.exporters import export as exporting
 
-    return exporting.export(folder, format, to, quantize, push, public, llama_cpp)
+    return exporting.export(folder, format, to, quantize, push, public, llama_cpp, given)
 
 
 def recipes(config_dir: Location | Sequence[Location] | None = None) -> dict[str, str]:

@@ -43,6 +43,16 @@ class DataError(UsageError):
     """The data cannot be read, or would teach the wrong thing."""
 
 
+class Damaged(UsageError):
+    """A stored file is missing, or is not as it was written."""
+
+    def __init__(self, path: object, why: str | None, fix: str) -> None:
+        super().__init__(f"{path} is {'damaged' if why else 'missing'}.", fix, why or "")
+
+    def __reduce__(self) -> tuple[type[UsageError], tuple[object, ...]]:
+        return UsageError, self.args
+
+
 class GuardError(FinetuneError):
     """A guard stopped the run."""
 

@@ -24,6 +24,11 @@ def bundled(name: str) -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parent / name
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` resolved. As in a shell, the `~name` of no user stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder(name: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "finetune"
     folder = Path(os.environ.get("FINETUNE_CACHE") or default).absolute() / name
@@ -65,6 +70,13 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def leftovers(folder: Path) -> list[Path]:
+    """What a killed `atomic` left there."""
+    return [
+        path for path in folder.glob(".*.partial") if re.fullmatch(r"\.(.+\.[0-9a-f]{8}|step-\d+)\.partial", path.name)
+    ]
+
+
 def publish(partial: Path, path: Path) -> None:
     for written in (*partial.rglob("*"), partial):
         _sync(written)
@@ -73,6 +85,8 @@ def publish(partial: Path, path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -15,7 +15,10 @@ GUARDS: dict[str, tuple[str, str]] = {
     "duplicates": ("data", "warns when over a tenth of the examples repeat another"),
     "overlap": ("data", "warns of evaluation prompts that are also in the training data"),
     "text_on_chat_model": ("data", "warns that a text column trains an instruct model without its chat template"),
-    "learning_rate": ("preflight", "a rate above 1e-2; for `full`, warns above 1e-3"),
+    "learning_rate": (
+        "preflight",
+        "a rate above 1e-2; warns above 1e-3 for `full`, and of a weight decay of over 1% a step",
+    ),
     "context_length": ("preflight", "`data.max_length` beyond the model's context"),
     "fits": ("preflight", "a plan that needs more device memory than there is"),
     "host_memory": ("preflight", "a plan that needs more RAM than the machine or its container has"),
@@ -41,7 +44,7 @@ GUARDS: dict[str, tuple[str, str]] = {
     "stall": ("in flight", "no progress for `guards.stall_minutes`; the stacks go to `logs/`"),
     "saved_model": (
         "at the end",
-        "a saved model that is non-finite or unchanged, or that stock libraries load with other keys or outputs",
+        "a saved model that is non-finite, unchanged or wiped, or that stock libraries load with other keys or outputs",
     ),
 }
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 import fnmatch
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from finetune.errors import UsageError
-from finetune.files import digest, file_digest, read_json, redact
+from finetune.errors import Damaged, UsageError
+from finetune.files import digest, expanded, file_digest, redact
+from finetune.saved_files import DESCRIPTION, recorded
+from finetune.stored import Digests, check_files, check_form, digests_of, read_record
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _SAMPLED_BYTES = 1 << 20
+BASE_FIX = "Restore the base as it was in training, or give its place to eval, generate or export: model.name=FOLDER."
 TRANSFER_FIX = (
     "Check the network, HTTPS_PROXY and the free space in HF_HOME, and run the command again. "
     "HF_HUB_DISABLE_XET=1 downloads over plain HTTP, and HF_HUB_OFFLINE=1 uses what is already cached."
@@ -37,19 +43,28 @@ class ModelFiles:
         paths = [path for path in sorted(self.tokenizer_folder.iterdir()) if _matches(path.name, _SMALL_FILES)]
         return digest([(path.name, file_digest(path)) for path in paths if "index" not in path.name])
 
+    def digests(self) -> Digests:
+        """Of the files that decide what the model computes. The weights must have been fetched."""
+        return digests_of([*weight_files(self.folder), self.folder / "config.json"])
+
     def weights_digest(self) -> str:
+        """Format 1's mark, from samples of the files."""
         adapter = self.adapter and [file_digest(path) for path in weight_files(self.adapter)]
         return digest(self.commit or [_sample(path) for path in weight_files(self.folder)], adapter)
 
 
 def locate(name: str, revision: str | None = None) -> ModelFiles:
     """Config and tokenizer, without the weights."""
-    path = Path(name).expanduser().absolute()
-    if (path / "summary.json").exists() or (path / "plan.json").exists():
+    path = expanded(name).absolute()
+    if any((path / name).exists() for name in ("summary.json", "plan.json", f"model/{DESCRIPTION}")):
         path = path / "model"
+    record = recorded(path) if (path / DESCRIPTION).exists() else {}
     if (path / "adapter_config.json").exists():
-        adapter = read_json(path / "adapter_config.json")
-        base = locate(adapter["base_model_name_or_path"], adapter.get("revision"))
+        fix = "Restore it, or name another model."
+        adapter = read_record(
+            path / "adapter_config.json", fix, lambda each: (each["base_model_name_or_path"], each.get("revision"))
+        )
+        base = find_base(*adapter, near=path, check=partial(check_digests, expected=record.get("base_files") or {}))
         return ModelFiles(base.name, base.folder, base.commit, path)
     if (path / "config.json").exists():
         return ModelFiles(str(path), path)
@@ -61,6 +76,31 @@ def locate(name: str, revision: str | None = None) -> ModelFiles:
     return ModelFiles(name, folder, folder.name)
 
 
+def find_base(name: str, revision: str | None, near: Path, check: Callable[[ModelFiles], None]) -> ModelFiles:
+    """The base of the model saved in `near`. If a project has moved, its base is now at the same place within it."""
+    parts = Path(name).parts[1:] if Path(name).is_absolute() else ()
+    moved = (parent.joinpath(*parts[start:]) for start in range(len(parts)) for parent in near.absolute().parents)
+    problem = None
+    for candidate in (name, *(str(path) for path in moved if os.path.isfile(path / "config.json"))):  # noqa: PTH113
+        try:
+            check(files := locate(candidate, revision))
+            return files
+        except UsageError as error:
+            problem = problem or error
+    assert problem
+    if parts and not Path(name).exists():
+        raise UsageError(f"The base model is no longer at {name}.", BASE_FIX)
+    raise problem
+
+
+def check_digests(files: ModelFiles, expected: Digests) -> None:
+    if expected:
+        fetch_weights(files)
+        check_files(files.folder, expected, BASE_FIX)
+        if added := [path for path in weight_files(files.folder) if path.name not in expected]:
+            raise Damaged(files.folder, f"{added[0].name} was not there in training", BASE_FIX)
+
+
 def fetch_weights(files: ModelFiles) -> None:
     for patterns in (("model*.safetensors",), ("pytorch_model*.bin",)):
         if files.commit and missing_weights(files.folder):
@@ -68,6 +108,8 @@ def fetch_weights(files: ModelFiles) -> None:
     if missing := missing_weights(files.folder):
         fix = "Run `finetune fetch` with the same settings on a machine with network access."
         raise UsageError(f"{missing} of {files.name} is missing.", fix if files.commit else "Copy it there.")
+    for path in weight_files(files.folder):
+        check_form(path, f"Delete {path.resolve()}, and it is downloaded again." if files.commit else "Copy it again.")
 
 
 def missing_weights(folder: Path) -> str | None:
@@ -75,7 +117,7 @@ def missing_weights(folder: Path) -> str | None:
     absent = "model.safetensors"
     for single in ("pytorch_model.bin", "model.safetensors"):
         index = folder / f"{single}.index.json"
-        wanted = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [single]
+        wanted = read_record(index, "Copy it again.", _shards) if index.exists() else [single]
         lacking = [name for name in wanted if not (folder / name).exists()]
         if not lacking:
             return None
@@ -126,6 +168,10 @@ def transfer_errors() -> tuple[type[Exception], ...]:
 
 def describe_error(error: Exception) -> str:
     return redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
+
+
+def _shards(index: dict[str, Any]) -> list[str]:
+    return sorted(set(index["weight_map"].values()))
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -51,10 +51,10 @@ def in_tmp_path(tmp_path, monkeypatch):
 @pytest.fixture
 def inline(monkeypatch):
     """Run single-rank jobs in this process, where a test can inject faults."""
-    from finetune.launch import training
+    from finetune.launch import session
     from tests.support import run_inline
 
-    monkeypatch.setattr(training, "run_ranks", run_inline)
+    monkeypatch.setattr(session, "run_ranks", run_inline)
 
 
 @pytest.fixture(autouse=True)

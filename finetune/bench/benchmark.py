@@ -12,7 +12,8 @@ from finetune.bench.result import Benchmark, Measurement, Trial
 from finetune.config.schema import Config
 from finetune.errors import ConfigError, missing_extra
 from finetune.launch.progress import Reporter
-from finetune.launch.training import Session, launch_aside
+from finetune.launch.session import Session
+from finetune.launch.training import launch_aside
 from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import NoReturn
 
 from finetune.errors import ConfigError, suggest
@@ -56,13 +57,20 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: list[str]) -> argparse.Namespace:
     command = "train"
+    for word in argv:
+        if re.search(r"[\ud800-\udfff]", word):
+            raise ConfigError(
+                f"The argument {word} is not valid UTF-8.", "Retype it, or rename the file that it names."
+            )
     if argv and "=" not in argv[0] and not argv[0].startswith(("-", "~")):
         command, *argv = argv
         if command not in COMMANDS:
             raise ConfigError(
                 f"Unknown command {command}.", f"{suggest(command, COMMANDS)} For a recipe: recipe={command}"
             )
-    arguments = _parser(command).parse_intermixed_args(argv)
+    keys = [word for word in argv if command == "generate" and word.startswith("model.name=")]  # all else is a prompt
+    arguments = _parser(command).parse_intermixed_args([word for word in argv if word not in keys])
+    arguments.overrides = getattr(arguments, "overrides", keys)
     arguments.command = command
     return arguments
 
@@ -72,7 +80,7 @@ def _parser(command: str) -> _Parser:
     add = parser.add_argument
     if command in ("eval", "generate", "export"):
         add("run", help="a run folder")
-    if command not in ("generate", "export", "recipes", "doctor"):
+    if command not in ("generate", "recipes", "doctor"):
         add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
     if command in ("train", "plan", "data", "bench", "eval", "export", "doctor"):
         add("--json", action="store_true", help="print one JSON object, and nothing else")
@@ -96,6 +104,7 @@ def _parser(command: str) -> _Parser:
         add("--dry-run", action="store_true", help="print the batch script, and submit nothing")
     elif command == "generate":
         add("prompt", nargs="?", help="leave it out to chat")
+        parser.epilog = "If the base model has moved, add model.name=FOLDER."
         add("--max-new-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
     elif command == "export":
         add("--format", required=True, choices=["merged", "adapter", "gguf"])

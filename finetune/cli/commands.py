@@ -106,7 +106,7 @@ def _generate(arguments: Namespace) -> None:
     folder = existing_folder(Run(arguments.run))
     from finetune.infer.tuned import Tuned
 
-    tuned, messages = Tuned(folder), list[dict[str, Any]]()
+    tuned, messages = Tuned(folder, _overrides(arguments)), list[dict[str, Any]]()
     model = tuned.load()
     for prompt in _typed_prompts() if arguments.prompt is None else [arguments.prompt]:
         messages.append({"role": "user", "content": prompt})
@@ -129,6 +129,7 @@ def _typed_prompts() -> Iterator[str]:
 def _export(arguments: Namespace) -> Any:
     return api.export(
         arguments.run,
+        overrides=_overrides(arguments),
         **{name: getattr(arguments, name) for name in ("format", "to", "quantize", "push", "public", "llama_cpp")},
     )
 

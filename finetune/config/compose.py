@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,6 +31,7 @@ _SUPERSEDES = {
 
 def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     given, deletions = _split_overrides(overrides or {})
+    _refuse_untypable(given)
     search = recipes.SearchPath.of(given.pop(SEARCH_PATH, None))
     recipe = None if "recipe" in deletions else given.pop("recipe", None) or recipe
     if str(given.pop("format", None) or 1) != "1":
@@ -46,6 +48,16 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
     config = _with_own_card(config, search)
     config.notes.extend([*interpolation.kept_as_text(layers), *_lost_to_later_defaults(layers)])
     return config
+
+
+def _refuse_untypable(values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if (
+            key.endswith("path")
+            and not isinstance(value, str | os.PathLike | int | float | None)
+            and key != SEARCH_PATH
+        ):
+            raise ConfigError(f"{key} takes a path.", "From Python, pass rows as data=ROWS.")
 
 
 def _split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

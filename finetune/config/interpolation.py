@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,13 @@ def resolve(layers: Sequence[Layer]) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         fix = "Use text, numbers, booleans and lists."
         raise ConfigError("A setting has a value that a recipe cannot hold.", fix, str(error)) from None
-    return {key: _on_text(value, lambda text: text.translate(_SHOWN)) for key, value in values.items()}
+    return {key: _on_text(value, partial(_as_typed, key)) for key, value in values.items()}
+
+
+def _as_typed(key: str, text: str) -> str:
+    if re.search(r"[\0\ud800-\udfff]", text):
+        raise ConfigError(f"{key} holds a NUL, or bytes that are not valid UTF-8.", "Retype it.")
+    return text.translate(_SHOWN)
 
 
 def kept_as_text(layers: Sequence[Layer]) -> Iterator[str]:

@@ -11,7 +11,7 @@ import yaml
 
 from finetune.config.limits import MAX_BYTES, refuse_oversized_yaml
 from finetune.errors import ConfigError, suggest
-from finetune.files import bundled
+from finetune.files import bundled, expanded
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "timestamp", "value")}
 
@@ -26,7 +26,7 @@ class SearchPath:
     def of(cls, given: Any) -> SearchPath:
         """From one folder or a list, with or without Hydra's `file://`."""
         names = given if isinstance(given, list | tuple) else [given] if given else []
-        folders = tuple(Path(str(name).removeprefix("file://")).expanduser() for name in names)
+        folders = tuple(expanded(str(name).removeprefix("file://")) for name in names)
         for folder in folders:
             if not folder.is_dir():
                 fix = "Name the folder that holds your recipes and your model/ and hardware/ folders."
@@ -46,7 +46,7 @@ class SearchPath:
         """All that a name or a path could mean, in the order of preference."""
         own = [path for folder in self._recipe_folders() for path in _spellings(folder / name.lstrip("/"))]
         shipped = _files_in([bundled("recipes")]).get(name.lstrip("/"))
-        candidates = [*own, *filter(None, [shipped]), *_spellings(beside / Path(name).expanduser())]
+        candidates = [*own, *filter(None, [shipped]), *_spellings(beside / expanded(name))]
         return [path.resolve() for path in candidates if path.is_file()]
 
     def find_recipe(self, name: str, beside: Path = Path(), extending: Sequence[Path] = ()) -> Path:

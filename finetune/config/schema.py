@@ -29,12 +29,22 @@ def _listed(value: Any) -> Any:
     return tuple(item.strip().strip("'\"") for item in value.split(",") if item.strip())
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_boolean)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_boolean)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)]
+def _split(value: Any) -> Any:
+    """At spaces, since a value may hold commas. Hydra's `[a,b]` is a list too."""
+    if isinstance(value, str):
+        return _listed(value) if value.startswith("[") else tuple(value.split())
+    return () if value is None else value
+
+
+# Far above any real setting, and low enough for every product of settings to stay a number.
+_MOST = 10**12
+Count = Annotated[int, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
+Whole = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_a_boolean)]
+Positive = Annotated[float, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
+NonNegative = Annotated[float, Field(ge=0, le=_MOST), BeforeValidator(_not_a_boolean)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Auto = Literal["auto"]
 Method = Literal["qlora", "lora", "lora8bit", "full"]
 Strategy = Literal["single", "ddp", "zero2", "zero3", "zero3_offload"]
@@ -117,8 +127,9 @@ class Source(Frozen):
     @classmethod
     def _known_encoding(cls, value: str | None) -> str | None:
         try:
+            b"\xff".decode(value or "utf-8", "replace")  # hex and idna are codecs too
             return value and codecs.lookup(value).name
-        except LookupError:
+        except (LookupError, ValueError):
             raise ValueError("Input should be an encoding such as utf-8 or cp1252") from None
 
     @field_validator("delimiter")
@@ -269,6 +280,10 @@ class Slurm(Frozen):
     """The partition for `finetune submit`."""
     account: str | None = None
     """The account to charge."""
+    gpu_type: str | None = None
+    """The type of card to ask for, as `sinfo -o %G` names it, such as `a100`."""
+    options: Words = ()
+    """More directives for sbatch, such as `--qos=high --constraint=nvlink`."""
     time: str = "04:00:00"
     """The time limit of each attempt; the job requeues itself until it is done."""
     signal_seconds: Count | Auto = "auto"

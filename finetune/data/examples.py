@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from finetune.config.schema import Frozen
 from finetune.data.tokens.cache import TokenStore
+from finetune.errors import ConfigError
 
 Integers = NDArray[np.integer[Any]]
 IGNORED = -100
+_MOST_REPEATED = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,5 +162,10 @@ def _mixed(everything: Examples, rows: Integers, seed: int) -> Integers:
     groups = np.split(rows, np.searchsorted(rows, everything.bounds[1:-1]))
     weighted = [(group, part.weight or 1) for group, part in zip(groups, everything.parts, strict=True) if len(group)]
     scale = max(len(group) / weight for group, weight in weighted)
+    if scale * sum(weight for _, weight in weighted) > max(_MOST_REPEATED * len(rows), 10**6):
+        what = f"The weights in data.mix would make an epoch over {_MOST_REPEATED} times as long as the data."
+        raise ConfigError(
+            what, "Bring the weights closer together.", "every example of each source is used at least once"
+        )
     repeated = [np.resize(group[shuffled(len(group), seed)], round(scale * weight)) for group, weight in weighted]
     return np.sort(np.concatenate(repeated))

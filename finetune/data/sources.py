@@ -16,8 +16,9 @@ from finetune.config.schema import Source
 from finetune.data.read.records import Note
 from finetune.data.rows.formats import format_named
 from finetune.errors import DataError, listing, nearest, refuse_if_replaced, suggest
-from finetune.files import cache_folder, digest, file_digest, read_json, redact, write_json
+from finetune.files import cache_folder, digest, expanded, file_digest, redact, write_json
 from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
+from finetune.stored import cached_record
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
@@ -37,7 +38,7 @@ def find_files(source: Source, note: Note) -> list[Path]:
     if source.path is None:
         note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
         return [SAMPLE]
-    path = Path(source.path).expanduser()
+    path = expanded(source.path)
     if path.is_file():
         files = [path]
     elif path.is_dir():
@@ -55,6 +56,8 @@ def find_files(source: Source, note: Note) -> list[Path]:
     if not files:
         raise DataError(f"No data files are at {source.path}.", "Check data.path.")
     for file in files:
+        if re.search(r"[\ud800-\udfff]", str(file.absolute())):
+            raise DataError(f"The name of {file.absolute()} is not valid UTF-8.", "Rename it.")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read.", "Give this user permission to read it.")
     return files
@@ -136,7 +139,7 @@ def _hub_files(name: str, source: Source) -> list[Path]:
 
     stored = cache_folder("hub-data") / f"{digest(name, source.subset, source.split)}.json"
     if offline():
-        files = [Path(file) for file in read_json(stored)] if stored.exists() else []
+        files = cached_record(stored, lambda names: [Path(name) for name in names])
         if not files or not all(file.exists() for file in files):
             fix = "Run `finetune fetch` with the same settings on a machine with network access."
             raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)

@@ -16,8 +16,7 @@ def describe_export(tuned: Tuned, folder: Path, is_adapter: bool) -> None:
     saved = tuned.saved.published()
     config = load_config(tuned.base_files().folder if is_adapter else folder, tuned.config.model.trust_remote_code)
     section = usage(is_wrapper(config), saved.base if is_adapter else None)
-    card = re.sub(
-        r"## Use\n\n(    .*\n)+", lambda _: section, (folder / "README.md").read_text(encoding="utf-8"), count=1
-    )
+    own = (folder / "README.md").read_text("utf-8", "replace") if (folder / "README.md").exists() else section
+    card = re.sub(r"## Use\n\n(    .*\n)+", lambda _: section, own, count=1)
     write_text(folder / "README.md", card if is_adapter else card.replace("name: peft", "name: transformers", 1))
     write_text(folder / "finetune.json", saved.model_dump_json(indent=2))

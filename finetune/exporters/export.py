@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
 
 from finetune.errors import GuardError, UsageError
 from finetune.exporters.card import describe_export
@@ -15,7 +19,7 @@ from finetune.exporters.merged import write_merged
 from finetune.exporters.ollama import modelfile
 from finetune.exporters.push import refuse_repository, upload
 from finetune.exporters.result import Export
-from finetune.files import atomic, read_json, remove, write_json, write_text
+from finetune.files import atomic, expanded, read_json, remove, write_json, write_text
 from finetune.findings import enforce
 from finetune.guards.saved import check_keys
 from finetune.infer.tuned import Tuned
@@ -32,8 +36,9 @@ def export(
     push: str | None,
     public: bool,
     llama_cpp: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any],
 ) -> Export:
-    path = Path(to).expanduser().absolute()
+    path = expanded(to).absolute()
     if form not in ("merged", "adapter", "gguf"):
         raise UsageError(f"There is no export format {form}.", "Use merged, adapter or gguf.")
     if (quantize or llama_cpp) and form != "gguf":
@@ -42,7 +47,7 @@ def export(
     if public and not push:
         raise UsageError("--public goes only with --push.", "Add --push USER/NAME, or remove --public.")
     _refuse_existing(path)
-    tuned, kind, tools = Tuned(folder), (quantize or "f16").lower(), LlamaCpp.at(llama_cpp)
+    tuned, kind, tools = Tuned(folder, overrides), (quantize or "f16").lower(), LlamaCpp.at(llama_cpp)
     if form == "gguf":
         refuse_unsupported(tuned, kind, tools)
     if form == "adapter" and not tuned.is_adapter:
@@ -51,7 +56,7 @@ def export(
         refuse_repository(push, public)
     values = 2 * tuned.plan.trainable_parameters if form == "adapter" else tuned.plan.parameters
     _refuse_small_disk(path, 2 * values * (3 if form == "gguf" else 1))
-    with atomic(path) as partial:
+    with _as_refusal(path), atomic(path) as partial:
         if form == "gguf":
             result = _as_gguf(tuned, partial, path, kind, tools)
         else:
@@ -63,14 +68,27 @@ def export(
     return result.replace(url=upload(result, push, public)) if push else result
 
 
+@contextmanager
+def _as_refusal(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, SafetensorError) and "I/O" not in str(error):
+            raise
+        fix = "Give --to a place that you can write to, and that has room."
+        raise UsageError(f"The export to {path} could not be written.", fix, str(error)[:300]) from None
+
+
 def _as_adapter(tuned: Tuned, folder: Path, is_published: bool) -> Export:
     base, trusted = tuned.base_files().folder, tuned.config.model.trust_remote_code
     shutil.copytree(tuned.adapter, folder, ignore=shutil.ignore_patterns(*side_files.TOKENIZER_FILES))
     side_files.write_processors(base, folder, tuned.tokenizer, trusted)
     describe_export(tuned, folder, is_adapter=True)
-    if is_published:  # otherwise peft finds a local base by its path
-        settings = read_json(folder / "adapter_config.json")
-        write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": tuned.saved.published().base})
+    # Unless it is published, peft finds a local base by its path.
+    name = tuned.saved.published().base if is_published else tuned.base_files().name
+    write_json(
+        folder / "adapter_config.json", read_json(folder / "adapter_config.json") | {"base_model_name_or_path": name}
+    )
     enforce(check_keys(folder, base, trusted), (), GuardError)
     mended = "The run's own adapter has keys that stock peft does not match to the base; in this one they are mended."
     return Export(format="adapter", path=folder, dtype="fp32", notes=(mended,) * (tuned.adapter != tuned.folder.model))

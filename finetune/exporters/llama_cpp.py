@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from finetune.errors import FinetuneError, UsageError
-from finetune.files import redact
+from finetune.files import expanded, redact
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _SHOWN_CHARACTERS = 800
@@ -23,7 +23,7 @@ class LlamaCpp:
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str] | None) -> Self:
-        checkout = Path(folder).expanduser().absolute() if folder else None
+        checkout = expanded(folder).absolute() if folder else None
         if checkout and not (checkout / _CONVERTER).is_file():
             raise UsageError(
                 f"{checkout} has no {_CONVERTER}.", "Give --llama-cpp the top folder of a llama.cpp checkout."

@@ -62,6 +62,8 @@ def _original_of_whole(tuned: Tuned) -> Path:
 
     That is the saved model, except that format 1's first release rewrote them. So the base is used while it is there.
     """
+    if tuned.saved.files:
+        return tuned.folder.model
     try:
         base = locate(tuned.saved.base, tuned.saved.revision).folder
     except UsageError:

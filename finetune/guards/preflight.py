@@ -29,6 +29,10 @@ def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
         yield Finding("learning_rate", f"train.lr={rate:g} would destroy the model.", "it is above 1e-2", fix)
     elif rate > 1e-3 and config.method == "full":
         yield Finding("learning_rate", f"train.lr={rate:g} may erase pretraining.", "it is above 1e-3", fix, False)
+    if (decay := rate * config.train.weight_decay) > 0.01:
+        what = f"train.weight_decay={config.train.weight_decay:g} would wipe out what is trained."
+        evidence = f"at the peak rate it takes {min(decay, 1):.0%} off each weight in every step"
+        yield Finding("learning_rate", what, evidence, "Set train.weight_decay=0.1 or less.", fatal=False)
     context, length = plan.facts.context, plan.workload.max_length
     if context and length > context:
         what = f"data.max_length={length} is beyond the model's context."

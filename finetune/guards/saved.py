@@ -21,13 +21,16 @@ from finetune.model.weights.names import destinations, lora_layers, saved_name
 from finetune.model.weights.shards import Checkpoint
 
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
+# Adam moves a value by about the learning rate in each step, and no useful rate is near these.
+_NO_UPDATE, _SLIGHT_UPDATE = 1e-9, 1e-6
+_WIPED = 0.25
 
 
 def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Callable[[], None]) -> Iterator[Finding]:
     is_adapter = (folder / "adapter_config.json").exists()
     expected = {saved_name(name): tensor for name, tensor in trained.items()}
     sizes: dict[str, int] = {}
-    changed = False
+    changed, largest_b, shrunk = False, 0.0, list[bool]()
     try:
         saved, original = Checkpoint(folder), Checkpoint(base)
         changed = not is_adapter and _differs_from(original, saved)
@@ -35,7 +38,10 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Call
             beat()
             tensor = saved[name]
             sizes[name] = tensor.numel()
-            changed |= ".lora_B." in name and bool(tensor.any())
+            if ".lora_B." in name and tensor.numel():
+                largest_b = max(largest_b, float(tensor.abs().max()))
+            elif not is_adapter and tensor.ndim > 1 and name in original and original[name].element_size() > 1:
+                shrunk.append(bool(_size(tensor) < _WIPED * _size(original[name])))
             is_usable = tensor.numel() and tensor.isfinite().all()
             # Some towers have infinite bounds to clip at.
             if not (is_usable or (name in original and torch.equal(original[name].float(), tensor.float()))):
@@ -52,9 +58,22 @@ def check_files(folder: Path, trained: dict[str, Tensor], base: Path, beat: Call
     values = sum({tensor.data_ptr(): tensor.numel() for tensor in trained.values()}.values())
     if sum(sizes.values()) < values:
         yield _bad("lacks tensors", f"it holds {sum(sizes.values()):,} of {values:,} values")
-    if not changed:
-        fix = "Raise train.lr or train for longer."
-        yield Finding("saved_model", "The saved model is the same as its base.", "no weight has changed", fix)
+    fix = "Raise train.lr, lower train.weight_decay, or train for longer."
+    evidence = f"no value of LoRA's B is above {largest_b:.1g}" if is_adapter else "no weight has changed"
+    if not changed and largest_b < _NO_UPDATE:
+        yield Finding("saved_model", "The saved model is the same as its base.", evidence, fix)
+    elif is_adapter and largest_b < _SLIGHT_UPDATE:
+        yield Finding("saved_model", "The saved model hardly differs from its base.", evidence, fix, fatal=False)
+    if 2 * sum(shrunk) > len(shrunk):
+        evidence = f"{sum(shrunk)} of {len(shrunk)} matrices are under {_WIPED:.0%} of their size in the base"
+        yield Finding(
+            "saved_model", "Training has wiped out the model's weights.", evidence, "Lower train.weight_decay."
+        )
+
+
+def _size(matrix: Tensor) -> float:
+    """From its first rows, which tell as much as all."""
+    return float(matrix.flatten()[: 1 << 16].float().norm())
 
 
 def check_keys(folder: Path, base: Path, trust_remote_code: bool) -> Iterator[Finding]:

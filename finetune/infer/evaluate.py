@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from rich.progress import track
 
-from finetune.config.compose import compose
 from finetune.data.corpus import prepare_data
 from finetune.data.examples import Example
 from finetune.data.packs import pack_all
@@ -39,7 +38,8 @@ _QUIET_SECONDS = 20
 
 
 def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
-    examples, notes, name = _examples(tuned, overrides)
+    examples, notes, name = _examples(tuned, {key: value for key, value in overrides.items() if key != "model.name"})
+    tuned.base_files()  # so that a wrong base is refused before any work
     pairs = [example.last_answer() for example in examples] if tuned.saved.is_chat else []
     expected = [_text(tuned, answer) for _, answer in pairs]
     scores: dict[str, Any] = {}
@@ -61,13 +61,17 @@ def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
              "base_prediction": base, "correct": found == wanted}
             for example, (prompt, _), wanted, found, base in rows
         )  # fmt: skip
-        write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        try:
+            write_text(path, text)
+        except OSError as error:
+            notes, path = (*notes, f"The predictions could not be written to {path.parent}: {error.strerror}."), None
     return Evaluation(examples=len(examples), predictions=path, notes=notes, **scores)
 
 
 def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example], tuple[str, ...], str]:
     if foreign := [key for key in overrides if not key.startswith("data.")]:
-        raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", "Only data.* keys apply.")
+        raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", "Only data.* keys and model.name apply.")
     if "data.path" not in overrides:
         if overrides:
             raise ConfigError(f"{next(iter(overrides))} does not apply to the held-out split.", "Add data.path=FILE.")
@@ -76,7 +80,7 @@ def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example]
         return examples, (), "held-out"
     own = {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
     saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
-    config = compose(tuned.folder.path / "config.yaml", {**own, **saved_tokenizer, **overrides})
+    config = tuned.folder.config({**own, **saved_tokenizer, **overrides})
     length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
     data = prepare_data(
         config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length, tuned.plan.facts.context

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
+from finetune.config.keys import flatten
 from finetune.display import Displayable, fields
-from finetune.errors import UsageError
+from finetune.errors import ConfigError, Damaged, UsageError
+from finetune.files import expanded
 from finetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -21,8 +25,8 @@ class Run(Displayable):
     """Holds no model: each method that needs one loads it, and frees it afterwards."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        path = Path(path).expanduser().absolute()
-        self.path = path.parent if (path / "finetune.json").exists() else path
+        path = expanded(path).absolute()
+        self.path = path.parent if (path / "finetune.json").exists() and path.name == "model" else path
         self._folder = RunFolder(self.path)
 
     @property
@@ -46,18 +50,25 @@ class Run(Displayable):
     def plan(self) -> Plan:
         return existing_folder(self).plan()
 
-    def load(self) -> tuple[Any, Any]:
-        """The model and its tokenizer."""
+    def load(self, *, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        """The model and its tokenizer. `model.name` in `overrides` says where the base model is, if it has moved."""
         from finetune.infer.tuned import Tuned
 
-        tuned = Tuned(existing_folder(self))
+        tuned = Tuned(existing_folder(self), only_base(overrides))
         return tuned.load(towers=True), tuned.tokenizer
 
-    def generate(self, prompt: str | list[dict[str, Any]], *, max_new_tokens: int = 256, base: bool = False) -> str:
+    def generate(
+        self,
+        prompt: str | list[dict[str, Any]],
+        *,
+        max_new_tokens: int = 256,
+        base: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> str:
         """The greedy answer to a prompt or a list of messages; with `base`, that of the model before training."""
         from finetune.infer.tuned import Tuned
 
-        tuned = Tuned(existing_folder(self))
+        tuned = Tuned(existing_folder(self), only_base(overrides))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         with tuned.loaded(tuned=not base) as model:
             return tuned.answer(model, messages, max_new_tokens, None)
@@ -71,10 +82,21 @@ class Run(Displayable):
 
 def existing_folder(run: Run) -> RunFolder:
     folder = RunFolder(run.path)
-    if not (run.path / "plan.json").exists():
+    if not any((run.path / name).exists() for name in ("plan.json", "model/finetune.json", "checkpoints")):
         raise UsageError(f"{run.path} is not a run folder.", "Give the folder that training printed as its output.")
-    folder.summary()  # refuses a format from the future
+    folder.record()
+    with suppress(Damaged):  # no verb needs the summary
+        folder.summary()  # refuses a format from the future
     return folder
+
+
+def only_base(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    given = flatten(overrides or {}, "")
+    if foreign := [key for key in given if key != "model.name"]:
+        raise ConfigError(
+            f"{foreign[0]} has no effect here.", "Only model.name applies; it says where the base is now."
+        )
+    return given
 
 
 def describe(run: Run) -> list[tuple[str, str]]:
@@ -83,11 +105,11 @@ def describe(run: Run) -> list[tuple[str, str]]:
         return [("Run", str(run.path)), ("Status", run.status), *([("Cause", summary["error"])] if summary else [])]
     losses = [line["loss"] for line in run.metrics if line.get("loss") is not None]
     held_out = [line["eval_loss"] for line in run.metrics if line.get("eval_loss") is not None]
-    loss = f"{losses[0]:.3f} → {losses[-1]:.3f}"
-    loss += f"; held out {held_out[0]:.3f} → {summary['eval_loss']:.3f}" if summary["eval_loss"] is not None else ""
+    loss = f"{losses[0]:.3f} → {losses[-1]:.3f}" if losses else "not known"
+    loss += f"; held out {held_out[0]:.3f} → {summary['eval_loss']:.3f}" if held_out and summary["eval_loss"] else ""
     best = f"; the model is that of step {summary['saved_step']}" if summary["saved_step"] != summary["steps"] else ""
     rows = [
-        ("Finished", f"{summary['steps']:,} steps at {summary['tokens_per_second']:,.0f} tokens/s{best}"),
+        ("Finished", f"{summary['steps']:,} steps at {summary['tokens_per_second'] or 0:,.0f} tokens/s{best}"),
         ("Loss", loss),
     ]
     for sample in summary["samples"][:1]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +14,11 @@ from typing import Any
 import torch
 import transformers
 
-from finetune.config.compose import compose
 from finetune.data.rows.conversations import Message
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.errors import UsageError
-from finetune.hub import ModelFiles, fetch_weights, locate
+from finetune.errors import Damaged, UsageError
+from finetune.hub import BASE_FIX, ModelFiles, check_digests, fetch_weights, find_base, locate
 from finetune.model.build import load_saved, release
 from finetune.model.families.structure import load_config, outline, silence_libraries
 from finetune.model.generate import complete
@@ -25,16 +26,17 @@ from finetune.model.weights import format1
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder
-from finetune.run.model_card import SavedModel
 
 
 class Tuned:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> None:
+        """Of the `overrides`, it takes `model.name`: where the base is now."""
         if not folder.model.is_dir():
             raise UsageError(f"{folder.path} has no trained model yet.", "Run its command again, which finishes it.")
         silence_libraries()
-        self.folder, self.plan, self.saved = folder, folder.plan(), SavedModel.read(folder.model)
-        self.config = compose(folder.path / "config.yaml")
+        self.folder, self.plan, self.saved, self.config = folder, folder.plan(), folder.saved_model(), folder.config()
+        self._base_name: str | None = (overrides or {}).get("model.name")
+        self._base: ModelFiles | None = None
         self.is_adapter = self.plan.method != "full"
         self.tokenizer = load_tokenizer(folder.model, self.config.model.trust_remote_code)
         self.hardware = hardware = detect()
@@ -43,9 +45,28 @@ class Tuned:
         self.precision = plan_precision(self.plan.method, "single", hardware, self.plan.facts, compute)
 
     def base_files(self) -> ModelFiles:
-        files = locate(self.saved.base, self.saved.revision)
+        """Refused unless they are the ones that it was trained on."""
+        if self._base is None and self._base_name:
+            self._check_base(files := locate(os.fspath(self._base_name), self.saved.revision))
+            self._base = files
+        self._base = self._base or find_base(self.saved.base, self.saved.revision, self.folder.path, self._check_base)
+        return self._base
+
+    def _check_base(self, files: ModelFiles) -> None:
         fetch_weights(files)
-        return files
+        check_digests(files, self.saved.base_files)
+        if self.saved.base_files or (self.saved.revision and not files.commit):
+            return
+        # The first release kept only a mark, from samples of the base and of any adapter that the run went on from.
+        adapter = None
+        if Path(self.config.model.name).name != Path(self.saved.base).name:
+            folders = (Path(self.config.model.name), Path(self.config.model.name) / "model")
+            if not any(folder.exists() for folder in folders):
+                return
+            adapter = next((folder for folder in folders if (folder / "adapter_config.json").exists()), None)
+        mark = dataclasses.replace(files, adapter=adapter).weights_digest()
+        if mark != self.folder.record().identity["model.name (weights)"]:
+            raise Damaged(files.folder, "its weights are not those that the run was trained on", BASE_FIX)
 
     @cached_property
     def adapter(self) -> Path:

@@ -5,66 +5,31 @@ from __future__ import annotations
 import math
 import os
 import re
-import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
-import yaml
 from rich.console import RenderableType
 
 from finetune.config.schema import Config, Frozen, Slurm
-from finetune.data.sources import SAMPLE
 from finetune.display import Displayable, fields
 from finetune.errors import ConfigError, UsageError
-from finetune.files import cache_folder, write_text
+from finetune.files import write_text
 from finetune.findings import enforce
 from finetune.guards.preflight import check_disk, check_versions
 from finetune.hub import fetch_weights
 from finetune.launch.progress import Reporter
-from finetune.plan.hardware import cores
+from finetune.launch.sbatch import batch_script, own_directives
 from finetune.plan.schema import Plan
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
+from finetune.run import recovery
 from finetune.run.folder import RunFolder
-from finetune.run.job import Job
 
-_CORES_PER_GPU = 4
-_RAM_MARGIN = 1.25
 _LEAST_SIGNAL_SECONDS, _MOST_SIGNAL_SECONDS = 300, 65535  # the second is SLURM's limit
 # Assumed: one rank gathers, writes and checksums it, on a shared file system.
 _CHECKPOINT_GIB_PER_SECOND = 0.2
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
-
-# The warning goes to the batch shell and is passed on, since a step that has not started yet would miss it.
-_SCRIPT = """\
-#!/bin/bash
-{directives}
-
-export HF_HUB_OFFLINE=1  # all was fetched at submission, for compute nodes that have no network
-export HF_HOME={hub}
-export FINETUNE_CACHE={cache}
-cd {directory} || exit 2
-
-mkdir -p {folder}
-recipe={folder}/recipe.yaml
-printf %s {recipe} >"$recipe"
-
-warned=0
-trap 'warned=1; kill -USR1 "$step"' USR1
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {program} "recipe=$recipe" &
-step=$!
-while kill -0 "$step" 2>/dev/null; do wait "$step"; done
-wait "$step"
-code=$?
-
-# 0 is done; 2 and 3 are refusals and guards, which would only happen again.
-if [ "$warned" = 1 ] && [ "$code" -gt 128 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$code"
-"""
 
 
 class Submission(Displayable, Frozen):
@@ -91,7 +56,7 @@ def submit(config: Config, dry_run: bool) -> Submission:
         raise ConfigError(what, "Name one node's cards, as in hardware=8xa100_80gb, or set hardware=cpu.")
     folder = RunFolder(job.output)
     folder.refuse_if_foreign(job.identity)
-    if folder.is_finished():
+    if not recovery.needs_ranks(folder, job.replace(id=folder.id_for(job))):
         raise UsageError(f"This job has already finished in {job.output}.", "To repeat it, set output.")
     versions = [] if config.slurm.container else list(check_versions(job.plan))
     enforce([*versions, *check_disk(job.plan, job.files, job.output)], config.guards.skip, UsageError)
@@ -101,7 +66,7 @@ def submit(config: Config, dry_run: bool) -> Submission:
         what = f"slurm.signal_seconds={signal_seconds} may end the job before its checkpoint is written"
         size = f"a step and {job.plan.memory.checkpoint_gib:.0f} GiB take about {needed} s"
         Reporter(stderr=True).say(f"Warning: {what}; {size}. Set slurm.signal_seconds=auto.", "yellow")
-    script, path = _script(job, config), job.output / "launch" / "job.sbatch"
+    script, path = batch_script(job, config, signal_seconds), job.output / "launch" / "job.sbatch"
     if dry_run:
         return Submission(job_id=None, script=script, output=job.output)
     Reporter().introduce(prepared, job.output)
@@ -109,7 +74,8 @@ def submit(config: Config, dry_run: bool) -> Submission:
     with folder.locked():
         folder.logs.mkdir(exist_ok=True)
         write_text(path, script)
-    done = subprocess.run(["sbatch", "--parsable", path], capture_output=True, text=True, check=False)
+    # SBATCH_EXPORT in the environment would overrule the script's own directive.
+    done = subprocess.run(["sbatch", "--parsable", "--export=ALL", path], capture_output=True, text=True, check=False)
     if done.returncode:
         raise UsageError(
             "SLURM refused the job.", f"Check the slurm.* keys and hardware; see {path}.", done.stderr.strip()
@@ -117,59 +83,10 @@ def submit(config: Config, dry_run: bool) -> Submission:
     return Submission(job_id=done.stdout.strip().partition(";")[0], script=script, output=job.output)
 
 
-def _script(job: Job, config: Config) -> str:
-    from huggingface_hub.constants import HF_HOME
-
-    plan, slurm = job.plan, config.slurm
-    ranks, on_gpu = plan.world_size // plan.nodes, plan.hardware.kind == "cuda"
-    directives = {
-        "job-name": re.sub(r"[^\w.-]+", "-", job.output.name),
-        "nodes": plan.nodes,
-        "ntasks-per-node": 1,
-        "gpus-per-node": on_gpu and ranks,
-        "cpus-per-task": _CORES_PER_GPU * ranks if on_gpu else max(min(cores(), 8), ranks),
-        "mem": f"{_ram_gib(plan)}G",
-        "time": slurm.time,
-        "partition": slurm.partition,
-        "account": slurm.account,
-        "signal": f"B:USR1@{_signal_seconds(config, plan)}",
-        "output": '"' + str(job.output / "logs").replace("%", "%%") + '/slurm-%j.log"',
-        "open-mode": "append",
-    }
-    lines = [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
-    cache = cache_folder("")
-    program = [sys.executable, "-P", "-m", "finetune"]
-    if slurm.container:
-        used = [Path.cwd(), job.output, cache, Path(HF_HOME), job.files.folder, *_data_folders(job)]
-        binds = [f"--bind={path}" for path in dict.fromkeys(used)]
-        variables = [f"--env=HF_HOME={HF_HOME}", f"--env=FINETUNE_CACHE={cache}"]  # over the image's own
-        program = ["apptainer", "run", *["--nv"] * on_gpu, *binds, *variables, slurm.container]
-    unused = {"slurm", "lora"} if config.method == "full" else {"slurm"}
-    recipe = config.replace(output=str(job.output)).model_dump(mode="json", exclude_defaults=True, exclude=unused)
-    texts = {
-        "hub": HF_HOME,
-        "cache": cache,
-        "directory": Path.cwd(),
-        "folder": job.output / "launch",
-        "recipe": yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True),
-    }
-    quoted = {name: shlex.quote(str(text)) for name, text in texts.items()}
-    return _SCRIPT.format(directives="\n".join([*lines, "#SBATCH --requeue"]), program=shlex.join(program), **quoted)
-
-
-def _data_folders(job: Job) -> list[Path]:
-    parts = filter(None, (*job.corpus.train, job.corpus.held_out))
-    return [Path(file).absolute().parent for part in parts for file in part.files if Path(file) != SAMPLE]
-
-
-def _ram_gib(plan: Plan) -> int:
-    return math.ceil(plan.memory.host_gib * _RAM_MARGIN + 2)
-
-
 def _refuse_bad_settings(config: Config) -> None:
     """sbatch reads its directives itself, with no quoting that could make any text safe."""
-    slurm = config.slurm
-    for key in ("partition", "account"):
+    own_directives(slurm := config.slurm)
+    for key in ("partition", "account", "gpu_type"):
         if not re.fullmatch(r"[\w.,@:+-]*", getattr(slurm, key) or ""):
             raise ConfigError(
                 f"slurm.{key} has characters that SLURM does not allow.", "Use its name as sinfo prints it."

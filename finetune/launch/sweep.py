@@ -13,7 +13,7 @@ from finetune.config.keys import flatten
 from finetune.config.schema import Config, Frozen
 from finetune.display import Displayable, table
 from finetune.errors import FinetuneError, Stopped
-from finetune.files import digest, redact
+from finetune.files import digest, expanded, redact
 from finetune.launch.progress import Reporter
 from finetune.launch.training import train
 
@@ -84,5 +84,5 @@ def _folder(config: Config, values: dict[str, Any]) -> Path:
     fixed = {key: value for key, value in given.items() if key not in (*values, "train.kernels")}
     name = "+".join(f"{key}={value}" for key, value in values.items())
     safe = re.sub(r"[^\w.=+-]+", "_", name)[:100]
-    root = Path(config.output or f"runs/sweep-{digest(fixed)[:8]}").expanduser()
+    root = expanded(config.output or f"runs/sweep-{digest(fixed)[:8]}")
     return root / (name if name and safe == name else f"{safe}-{digest(values)[:8]}")

@@ -7,13 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from finetune.config.schema import Config, Lora, Model
 from finetune.errors import ConfigError
-from finetune.files import atomic, cache_folder, digest, read_json, write_text
+from finetune.files import cache_folder, digest, read_json
 from finetune.hub import ModelFiles, locate
 from finetune.plan.facts import Facts
+from finetune.stored import cached_folder, cached_record, read_record, write_record
 
 _FORMAT = 1
 _DEFAULT_LENGTH = 2048
@@ -28,11 +27,12 @@ def shape_of(model: Model) -> Shape:
 
 def facts_of(shape: Shape, model: Model) -> Facts:
     path = cache_folder("facts") / f"{_key(shape, model, sorted(Facts.model_fields))}.json"
-    if not path.exists():
-        from finetune.model.read_facts import read_facts
+    if facts := cached_record(path, Facts.model_validate):
+        return facts
+    from finetune.model.read_facts import read_facts
 
-        write_text(path, read_facts(shape, model.trust_remote_code).model_dump_json())
-    return Facts.model_validate_json(path.read_bytes())
+    write_record(path, read_facts(shape, model.trust_remote_code).model_dump(mode="json"))
+    return read_record(path, "Run the command again.", Facts.model_validate)
 
 
 def miniature_of(shape: Shape, model: Model) -> Path:
@@ -44,14 +44,12 @@ def random_weights_of(shape: Shape, model: Model) -> Path:
 
 
 def _random_checkpoint(shape: Shape, model: Model, shrunk: bool) -> Path:
-    folder = cache_folder("random") / _key(shape, model, shrunk)
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            from finetune.model.weights.random_init import write_full_size, write_miniature
+    def write(partial: Path) -> None:
+        from finetune.model.weights.random_init import write_full_size, write_miniature
 
-            with atomic(folder) as partial:
-                (write_miniature if shrunk else write_full_size)(shape, partial, model.trust_remote_code)
-    return folder
+        (write_miniature if shrunk else write_full_size)(shape, partial, model.trust_remote_code)
+
+    return cached_folder(cache_folder("random") / _key(shape, model, shrunk), write)
 
 
 def max_length_of(config: Config, shape: Shape) -> int:

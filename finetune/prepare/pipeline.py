@@ -8,14 +8,13 @@ import os
 import re
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Order
 from finetune.errors import DataError, UsageError
-from finetune.files import digest
+from finetune.files import digest, expanded
 from finetune.findings import Finding, enforce
 from finetune.guards import preflight
 from finetune.hub import ModelFiles, locate
@@ -29,7 +28,7 @@ from finetune.prepare.model_source import context_of, continuing, facts_of, max_
 from finetune.prepare.rates import measured_rates
 from finetune.prepare.topology import Topology, find_topology
 from finetune.run.folder import RunFolder
-from finetune.run.identity import learning_settings
+from finetune.run.identity import WHOLE_WEIGHTS, folder_mark, job_id, learning_settings
 from finetune.run.job import Job
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
@@ -48,7 +47,7 @@ class Prepared:
     def job(self) -> Job:
         config, identity = self.problem.config, self.identity()
         name = re.sub(r"[^\w.-]+", "-", self.requested.model.name.rstrip("/").rpartition("/")[2]).lower()
-        output = self.requested.output or f"runs/{name}-{config.method}-{digest(identity)[:8]}"
+        output = self.requested.output or f"runs/{name}-{config.method}-{folder_mark(identity)}"
         return Job(
             config=config,
             plan=self.plan,
@@ -58,7 +57,8 @@ class Prepared:
             is_chat=self.data.report.kind == "chat",
             is_templated=self.data.is_templated,
             identity=identity,
-            output=Path(output).expanduser().absolute(),
+            id=job_id(identity),
+            output=expanded(output).absolute(),
         )
 
     def identity(self) -> dict[str, Any]:
@@ -69,6 +69,7 @@ class Prepared:
             "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
             "data.path (content)": self.data.content,
             "model.name (weights)": self.files.weights_digest(),
+            WHOLE_WEIGHTS: self.files.commit or digest(self.files.digests()),
             "model.chat_template (with the tokenizer)": self.data.setup.identity,
         }
 

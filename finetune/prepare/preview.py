@@ -13,7 +13,7 @@ from finetune.data.corpus import PreparedData
 from finetune.data.examples import Examples
 from finetune.data.report import DataReport, show
 from finetune.errors import DataError, UsageError
-from finetune.files import atomic
+from finetune.files import atomic, expanded
 from finetune.findings import enforce
 from finetune.hub import ModelFiles, fetch_weights
 from finetune.plan.hardware import detect
@@ -27,7 +27,7 @@ def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown:
     warnings = enforce(data.report.findings, config.guards.skip, DataError)
     examples = data.corpus.everything()
     if dump is not None:
-        _dump(examples, Path(dump).expanduser())
+        _dump(examples, expanded(dump))
     spread = np.unique(np.linspace(0, len(examples) - 1, examples_shown, dtype=int))
     shown = tuple(show(examples[int(index)], data.setup.tokenizer) for index in spread)
     return data.report.replace(notes=(*config.notes, *data.report.notes), shown=shown, findings=tuple(warnings))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+
+import psutil
 
 from finetune.config.schema import Launch
 from finetune.errors import ConfigError
+from finetune.files import expanded
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Topology:
     port: int = 0
     """0 takes a free one."""
     slots: int | None = None
-    """Ranks on each node, if a host file says."""
+    """Ranks on each node, if a host file or an operator says."""
     rank: int | None = None
     """Set, with the next two, when another launcher started one of us per rank."""
     ranks: int | None = None
@@ -36,18 +39,13 @@ class Topology:
 
 
 def find_topology(launch: Launch, env: Mapping[str, str]) -> Topology:
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        meeting = Topology(address=env["MASTER_ADDR"], port=int(env["MASTER_PORT"]))
-        if "LOCAL_RANK" not in env:  # a Kubernetes operator starts one pod per node
-            return replace(meeting, nodes=size, node_rank=rank)
-        nodes = max(size // int(env.get("LOCAL_WORLD_SIZE", size)), 1)
-        return replace(meeting, nodes=nodes, rank=rank, ranks=size, local_rank=int(env["LOCAL_RANK"]))
-    if {"PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR"} <= env.keys():
-        port = int(env.get("PET_MASTER_PORT", launch.port))
-        return Topology(int(env["PET_NNODES"]), int(env["PET_NODE_RANK"]), env["PET_MASTER_ADDR"], port)
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return _from_slurm(env)
+    try:
+        placed = _from_launcher(launch, env)
+    except (ValueError, KeyError, ZeroDivisionError) as error:
+        what = "The variables of a launcher or a scheduler do not say where this process stands."
+        raise ConfigError(what, "Mend or unset them; docs/clusters.md lists them.", repr(error)) from None
+    if placed:
+        return placed
     if launch.hostfile:
         return _from_hostfile(launch)
     if launch.nodes == 1:
@@ -56,6 +54,40 @@ def find_topology(launch: Launch, env: Mapping[str, str]) -> Topology:
         fix = f"On each, set launch.address=FIRST_HOST and launch.node_rank, from 0 to {launch.nodes - 1}."
         raise ConfigError(f"launch.nodes={launch.nodes} needs to know where the machines meet.", fix)
     return Topology(launch.nodes, launch.node_rank, launch.address, launch.port)
+
+
+def _from_launcher(launch: Launch, env: Mapping[str, str]) -> Topology | None:
+    has_meeting = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys()
+    if has_meeting and "LOCAL_RANK" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        nodes = max(size // int(env.get("LOCAL_WORLD_SIZE", size)), 1)
+        return Topology(nodes, 0, env["MASTER_ADDR"], int(env["MASTER_PORT"]), None, rank, size, int(env["LOCAL_RANK"]))
+    if has_meeting or {"PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR"} <= env.keys():
+        return _from_operator(launch, env)
+    if int(env.get("PET_NNODES", "1").partition(":")[0]) > 1:
+        fix = "Run it without an elastic policy, or through `torchrun -m finetune`."
+        raise ConfigError("PET_NNODES asks for several nodes, and nothing says which one this is.", fix)
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_in_sruns_shell(env):
+        return _from_slurm(env)
+    return None
+
+
+def _from_operator(launch: Launch, env: Mapping[str, str]) -> Topology:
+    """A Kubernetes operator starts one pod per node. Kubeflow's WORLD_SIZE counts every process of every pod."""
+    per_node = env.get("PET_NPROC_PER_NODE", "")
+    slots = int(per_node) if per_node.isdecimal() else None
+    counted = int(env.get("WORLD_SIZE", 0)) // (slots or 1)
+    least, _, most = env.get("PET_NNODES", str(counted)).partition(":")
+    nodes = counted if int(least) <= counted <= int(most or least) else int(most or least)
+    address = env.get("PET_MASTER_ADDR") or env["MASTER_ADDR"]
+    port = int(env.get("PET_MASTER_PORT") or env.get("MASTER_PORT") or launch.port)
+    return Topology(max(nodes, 1), int(env.get("PET_NODE_RANK") or env["RANK"]), address, port, slots)
+
+
+def _is_in_sruns_shell(env: Mapping[str, str]) -> bool:
+    """Under `srun -n4 --pty bash`, only one task has the shell. An srun typed there starts tasks with no terminal."""
+    is_started_by_hand = "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid())
+    return is_started_by_hand and psutil.Process().terminal() is not None
 
 
 def first_host(nodelist: str) -> str:
@@ -74,7 +106,7 @@ def _from_slurm(env: Mapping[str, str]) -> Topology:
 
 
 def _from_hostfile(launch: Launch) -> Topology:
-    path = Path(launch.hostfile or "").expanduser()
+    path = expanded(launch.hostfile or "")
     if not path.is_file():
         raise ConfigError(f"launch.hostfile={path} is not a file.", "List one host a line, as in `node1 slots=8`.")
     lines = [line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]

@@ -1,25 +1,28 @@
-"""Checkpoint folders: what describes one, which is the newest sound one, and which to delete."""
+"""Checkpoint folders: what describes one, whether it is whole, and which to delete."""
 
 from __future__ import annotations
 
 import re
-import time
 import zlib
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from finetune.errors import UsageError
+from finetune.errors import Damaged
 from finetune.files import remove
 from finetune.guards.watchdog import Watchdog
 from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
+from finetune.stored import read_record, set_aside
 
 FORMAT = 1
+METRICS = "metrics.jsonl"
+RESTORE = "Restore it, or use another checkpoint."
+WITHOUT_BEST = "It holds the best weights. Restore it, or set eval.keep_best=false to keep the last ones."
 
 
-class Progress(BaseModel):
+class Progress(BaseModel, extra="forbid"):
     """`state.json`. The order of examples and all randomness follow from the step, so neither is stored."""
 
     format: int = FORMAT
@@ -32,6 +35,9 @@ class Progress(BaseModel):
     best_step: int | None = None
     best_loss: float | None = None
     evaluations_since_best: int = 0
+    keeps_best: bool = False
+    """Whether the checkpoint of `best_step` was kept."""
+    job: str | None = None
     layout: str = ""
     checksums: dict[str, int] = {}
 
@@ -55,44 +61,40 @@ def checksum(path: Path) -> int:
 
 def listed(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    found = {int(path.name[5:]): path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)}
+    found = {
+        int(path.name[5:]): path
+        for path in folder.glob("step-*")
+        if re.fullmatch(r"step-\d+", path.name) and path.is_dir()
+    }
     return dict(sorted(found.items()))
 
 
 def read_progress(checkpoint: Path) -> Progress:
-    return Progress.model_validate_json((checkpoint / "state.json").read_bytes())
+    return read_record(checkpoint / "state.json", RESTORE, Progress.model_validate, FORMAT)
 
 
-def newest_sound(folder: Path, layout: str, note: Callable[[str], None]) -> Path | None:
-    damaged: list[Path] = []
-    for checkpoint in reversed(listed(folder).values()):
-        if not _is_sound(checkpoint):
-            damaged.append(checkpoint)
-            continue
-        progress = read_progress(checkpoint)
-        if progress.format > FORMAT:
-            raise UsageError(f"{checkpoint} was written by a newer finetune.", "Upgrade finetune.")
-        if progress.layout != layout:
-            what = f"The optimizer state in {checkpoint} can be resumed only with {progress.layout}."
-            raise UsageError(what, "Resume as it ran. With train.optimizer=adamw a run resumes under any strategy.")
-        for path in damaged:
-            aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
-            note(f"{path.name} is damaged, and is set aside as {aside.name}; resuming from {checkpoint.name}.")
-        return checkpoint
-    if damaged:
-        raise UsageError(f"Every checkpoint in {folder} is damaged.", "To start again, move that folder away.")
-    return None
+def verified(checkpoint: Path) -> Progress:
+    progress = read_progress(checkpoint)
+    if checkpoint.name != f"step-{progress.step}" or progress.updates > progress.step or not progress.checksums:
+        raise Damaged(checkpoint / "state.json", f"it describes step {progress.step}", RESTORE)
+    for name, expected in progress.checksums.items():
+        if not (checkpoint / name).is_file():
+            raise Damaged(checkpoint / name, None, RESTORE)
+        if checksum(checkpoint / name) != expected:
+            raise Damaged(checkpoint / name, "its checksum has changed", RESTORE)
+    return progress
 
 
-def prune(folder: Path, keep: int, best_step: int | None) -> None:
+def prune(folder: Path, keep: int, best_step: int | None, job: str) -> None:
+    """A checkpoint that holds anything but this job's own files is set aside, and not deleted."""
     for step, checkpoint in list(listed(folder).items())[:-keep]:
-        if step != best_step:
+        if step == best_step:
+            continue
+        ours = set()
+        with suppress(Damaged):
+            if (progress := read_progress(checkpoint)).job in (job, None):
+                ours = {"state.json", *progress.checksums}
+        if {path.name for path in checkpoint.iterdir()} <= ours:
             remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.partial")))  # never half a checkpoint
-
-
-def _is_sound(checkpoint: Path) -> bool:
-    try:
-        sums = read_progress(checkpoint).checksums
-        return bool(sums) and all(checksum(checkpoint / name) == expected for name, expected in sums.items())
-    except (OSError, ValidationError):
-        return False
+        else:
+            set_aside(checkpoint, "kept")

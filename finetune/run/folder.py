@@ -1,27 +1,57 @@
-"""The run folder: whose it is, and the files in it."""
+"""The run folder: whose it is, and the files in it.
+
+`job.json` is the folder's record. It says which job this is, and holds the digests of the files beside it.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import hashlib
+import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
+from pydantic import BaseModel
 
+from finetune.config.compose import compose
 from finetune.config.schema import Config
 from finetune.data.examples import Example, Examples
-from finetune.errors import UsageError
-from finetune.files import atomic, cache_folder, read_json, remove, write_json, write_text
+from finetune.errors import Damaged, UsageError
+from finetune.files import atomic, cache_folder, expanded, leftovers, remove
 from finetune.plan.schema import Plan
-from finetune.run.identity import differences
+from finetune.run import checkpoints, metrics
+from finetune.run.identity import differences, job_id
+from finetune.run.job import Job
+from finetune.run.model_card import SavedModel
+from finetune.saved_files import REBUILD
+from finetune.stored import Digests, check_files, read_record, set_aside, write_record
 
 FORMAT = 1
+_SUMMARY_FIELDS = ("status", "steps", "saved_step", "eval_loss", "tokens_per_second", "error", "samples")
+
+
+class Record(BaseModel, extra="forbid"):
+    """`job.json`. The first release wrote only the format and the identity."""
+
+    format: int
+    identity: dict[str, Any]
+    job: str | None = None
+    """The id that its checkpoints and its model carry."""
+    recipe: str | None = None
+    """`config.yaml` as it was written, since people edit that to start a variant."""
+    files: Digests = {}
+    unmarked_steps: list[int] = []
+    """The checkpoints that the first release left, which carry no id."""
 
 
 class RunFolder:
@@ -30,33 +60,105 @@ class RunFolder:
         self.model, self.checkpoints, self.logs = path / "model", path / "checkpoints", path / "logs"
         self.metrics_file, self.summary_file = path / "metrics.jsonl", path / "summary.json"
 
+    # Reading. Each raises Damaged for a file that is not as it was written.
+
+    def record(self) -> Record:
+        return read_record(self.path / "job.json", REBUILD, Record.model_validate, FORMAT)
+
     def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = read_json(self.summary_file) if self.summary_file.exists() else {}
-        if summary.get("format", FORMAT) > FORMAT:
-            raise UsageError(f"{self.path} was written by a newer finetune.", "Upgrade finetune.")
+        """Empty while the run is going."""
+        if not self.summary_file.exists():
+            return {}
+        summary = read_record(self.summary_file, REBUILD, dict, FORMAT)
+        self._check("summary.json")
+        if lacking := [key for key in _SUMMARY_FIELDS if key not in summary]:
+            raise Damaged(self.summary_file, f"it has no {lacking[0]}", REBUILD)
         return summary
 
     def metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""
-        return [json.loads(line) for line in text.rpartition("\n")[0].splitlines()]  # a kill can leave half a line
+        lines, bad = metrics.read(self.metrics_file)
+        if bad:
+            raise Damaged(self.metrics_file, f"line {bad[0]} cannot be read", REBUILD)
+        return lines
 
     def plan(self) -> Plan:
-        return Plan.model_validate_json((self.path / "plan.json").read_bytes())
+        self._check("plan.json")
+        return read_record(self.path / "plan.json", REBUILD, lambda plan: Plan.model_validate_json(json.dumps(plan)))
+
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        """As the run was trained, whatever has become of `config.yaml`."""
+        if (recipe := self.record().recipe) is None:
+            if not (self.path / "config.yaml").is_file():
+                raise Damaged(self.path / "config.yaml", None, REBUILD)
+            return compose(self.path / "config.yaml", overrides)
+        with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+            Path(file.name).write_text(recipe, encoding="utf-8")
+            return compose(file.name, overrides)
+
+    def saved_model(self) -> SavedModel:
+        saved, job = SavedModel.read(self.model), self.record().job
+        if saved.job and job and saved.job != job:
+            raise Damaged(self.model, "it is another job's model", REBUILD)
+        return saved
+
+    def held_out(self) -> list[Example]:
+        self._check("held_out.npz")
+        if not (path := self.path / "held_out.npz").exists():
+            return []
+        try:
+            with np.load(path) as stored:
+                ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
+                return list(map(Example, ids, supervised, stored["origins"].tolist()))
+        except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, OSError, RuntimeError) as error:
+            raise Damaged(path, str(error)[:200], REBUILD) from None
 
     def is_finished(self) -> bool:
-        return self.summary().get("status") == "finished"
+        with suppress(Damaged):
+            return self.summary().get("status") == "finished"
+        return False
+
+    def has_work(self) -> bool:
+        has_steps = any("loss" in line for line in metrics.read(self.metrics_file)[0])
+        return self.model.exists() or bool(checkpoints.listed(self.checkpoints)) or has_steps
+
+    def _check(self, name: str) -> None:
+        files = self._record_if_any().files
+        check_files(self.path, {name: files[name]} if name in files else {}, REBUILD)
+
+    def _record_if_any(self) -> Record:
+        with suppress(Damaged):
+            return self.record()
+        return Record(format=FORMAT, identity={})
+
+    # Claiming.
 
     def refuse_if_foreign(self, identity: dict[str, Any]) -> None:
         """Reads only. A run that failed before its first step has nothing to lose, so another job may replace it."""
-        marker = self.path / "job.json"
-        if self.path.is_file() or (not marker.exists() and any(map(_is_content, self._entries()))):
-            raise UsageError(f"{self.path} exists and is not a run folder.", "Set output to a new or empty folder.")
-        if not (marker.exists() and self.has_work()):
-            return
-        if differing := differences(read_json(marker)["identity"], identity):
+        try:
+            stored = self.record().identity
+        except Damaged as damage:
+            if job_id(identity) in self._ids_found() or not (self.path.is_file() or any(self._contents())):
+                return
+            if checkpoints.listed(self.checkpoints) or (self.model / "finetune.json").exists():
+                fix = "Nothing else shows whose run this is. Restore the file, or set output to a new folder."
+                raise UsageError(damage.what, fix, damage.evidence) from None
+            what = f"{self.path} exists and is not a run folder."
+            raise UsageError(what, "Set output to a new or empty folder.") from None
+        if self.has_work() and (differing := differences(stored, identity)):
             evidence = "\n".join(f"{key}: {there} there, {here} here" for key, (there, here) in differing.items())
             fix = "Set output to a new folder, or restore these settings to resume."
             raise UsageError(f"{self.path} holds another job.", fix, evidence)
+
+    def id_for(self, job: Job) -> str:
+        """For a folder that is not foreign."""
+        stored = self._record_if_any().job
+        return stored if stored and self.has_work() else job_id(job.identity)
+
+    def unmarked_steps(self) -> list[int]:
+        record = self._record_if_any()
+        return (
+            record.unmarked_steps if record.job or not record.identity else list(checkpoints.listed(self.checkpoints))
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -74,43 +176,85 @@ class RunFolder:
                 raise UsageError(what, "Wait for it or stop it, or set output to another folder.") from None
             yield
 
-    def begin(self, config: Config, identity: dict[str, Any], held_out: Examples, step: int) -> None:
-        """Record the job, and forget whatever happened after `step`, which is about to happen again."""
-        write_json(self.path / "job.json", {"format": FORMAT, "identity": identity})
-        write_text(self.path / "config.yaml", yaml.safe_dump(self._recipe(config), sort_keys=False, allow_unicode=True))
-        kept = [line for line in self.metrics() if step and line["step"] <= step]
-        write_text(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
-        for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial"), self.summary_file):
+    def _ids_found(self) -> Iterator[str | None]:
+        with suppress(Damaged):
+            yield SavedModel.read(self.model).job
+        for checkpoint in checkpoints.listed(self.checkpoints).values():
+            with suppress(Damaged):
+                yield checkpoints.read_progress(checkpoint).job
+
+    def _contents(self) -> Iterator[Path]:
+        """Another node or the scheduler may have started logging before the first node arrives."""
+        for entry in self.path.iterdir() if self.path.is_dir() else ():
+            if entry.name == "launch" and entry.is_dir() and not (self.path / ".lock").exists():
+                yield from (file for file in entry.iterdir() if "accelerate-node" not in file.name)
+            elif entry.name not in ("logs", "launch", "lost+found") and not entry.name.startswith("."):
+                yield entry
+
+    # Writing, for the holder of the lock.
+
+    def write_job(self, job: Job, names: tuple[str, ...] = ("config.yaml", "plan.json", "held_out.npz")) -> list[str]:
+        """The record, and those of the job's own files that are named. Returns a note for each that was in the way."""
+        old, recipe = (
+            self._record_if_any(),
+            yaml.safe_dump(self._recipe(job.config), sort_keys=False, allow_unicode=True),
+        )
+        makers = {
+            "config.yaml": recipe.encode,
+            "plan.json": job.plan.model_dump_json(indent=2).encode,
+            "held_out.npz": lambda: _as_npz(job.corpus.split()[1]),
+        }
+        record = Record(
+            format=FORMAT,
+            identity=job.identity,
+            job=job.id,
+            recipe=recipe if "config.yaml" in names or not old.recipe else old.recipe,
+            files=old.files,
+            unmarked_steps=self.unmarked_steps(),
+        )
+        notes = [] if old.identity or not (self.path / "job.json").exists() else [self._set_aside("job.json")]
+        return notes + self.write({name: makers[name]() for name in names}, record)
+
+    def write(self, contents: Mapping[str, bytes | None], record: Record | None = None) -> list[str]:
+        """Replace files, or with None remove them. One that has changed since we wrote it is set aside."""
+        record, notes = record or self.record(), []
+        for name, content in contents.items():
+            if name in record.files and (self.path / name).exists():
+                with suppress(FileNotFoundError):
+                    if _digest((self.path / name).read_bytes()) not in (record.files[name], _digest(content or b"")):
+                        notes.append(self._set_aside(name))
+            if content is None:
+                remove(self.path / name)
+        files = {name: found for name, found in record.files.items() if name not in contents}
+        files |= {name: _digest(content) for name, content in contents.items() if content is not None}
+        # The record comes first: a kill then leaves files that are rebuilt, and never a folder without an owner.
+        write_record(self.path / "job.json", record.model_dump() | {"files": files})
+        for name, content in contents.items():
+            if content is not None:
+                with atomic(self.path / name) as partial:
+                    partial.write_bytes(content)
+        return notes
+
+    def rewind(self, checkpoint: Path | None) -> list[str]:
+        """Forget whatever happened after this checkpoint, which is about to happen again."""
+        for leftover in (*leftovers(self.path), *leftovers(self.checkpoints)):
             remove(leftover)
-        self._write_held_out(list(held_out))
+        lines, notes = metrics.as_of(self.metrics_file, checkpoint)
+        notes += self.write({"summary.json": None, "metrics.jsonl": None})
+        with atomic(self.metrics_file) as partial:  # it grows, so it has a digest only once the run has ended
+            partial.write_bytes(metrics.as_bytes(lines))
+        return notes
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        with self.metrics_file.open("ab") as file:
+            file.write(metrics.as_bytes([line]))
 
     def sync_metrics(self) -> None:
         with self.metrics_file.open("a") as file:
             os.fsync(file.fileno())
 
-    def held_out(self) -> list[Example]:
-        if not (self.path / "held_out.npz").exists():
-            return []
-        with np.load(self.path / "held_out.npz") as stored:
-            ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
-            return list(map(Example, ids, supervised, stored["origins"].tolist()))
-
-    def _write_held_out(self, examples: list[Example]) -> None:
-        """Kept with the run, so that `finetune eval` needs neither the data file nor the token cache."""
-        remove(self.path / "held_out.npz")
-        if examples:
-            with atomic(self.path / "held_out.npz") as partial, partial.open("wb") as file:
-                np.savez_compressed(
-                    file,
-                    ids=np.concatenate([example.ids for example in examples]),
-                    supervised=np.concatenate([example.supervised for example in examples]),
-                    ends=np.cumsum([len(example.ids) for example in examples]),
-                    origins=np.array([example.origin for example in examples]),
-                )
+    def _set_aside(self, name: str) -> str:
+        return f"{name} is not as it was written, and is set aside as {set_aside(self.path / name, 'changed').name}."
 
     def _recipe(self, config: Config) -> dict[str, Any]:
         """Every key, so that a later release's defaults cannot change it, with paths that work from anywhere."""
@@ -119,7 +263,7 @@ class RunFolder:
         data = tree["data"]
         places = [(tree["model"], "name"), (tree["model"], "chat_template"), (data, "path"), (data, "eval_path")]
         for section, key in (*places, *((source, "path") for source in data["mix"])):
-            path = Path(section[key] or "").expanduser().absolute()
+            path = expanded(section[key] or "").absolute()
             if section[key] and path.parent == cache_folder("rows"):  # given from Python, so it has no other home
                 section[key] = str(self.path / path.name)
                 with suppress(shutil.SameFileError):
@@ -128,13 +272,20 @@ class RunFolder:
                 section[key] = str(path)
         return tree
 
-    def _entries(self) -> list[Path]:
-        return list(self.path.iterdir()) if self.path.is_dir() else []
 
-    def has_work(self) -> bool:
-        return self.model.exists() or any(self.checkpoints.glob("step-*")) or any("loss" in m for m in self.metrics())
+def _as_npz(held_out: Examples) -> bytes | None:
+    """Kept with the run, so that `finetune eval` needs neither the data file nor the token cache."""
+    if not (examples := list(held_out)):
+        return None
+    np.savez_compressed(
+        buffer := io.BytesIO(),
+        ids=np.concatenate([example.ids for example in examples]),
+        supervised=np.concatenate([example.supervised for example in examples]),
+        ends=np.cumsum([len(example.ids) for example in examples]),
+        origins=np.array([example.origin for example in examples]),
+    )
+    return buffer.getvalue()
 
 
-def _is_content(entry: Path) -> bool:
-    """Another node or the scheduler may have started logging before the first node arrives."""
-    return entry.name not in ("logs", "launch", "lost+found") and not entry.name.startswith(".")
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

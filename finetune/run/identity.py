@@ -11,6 +11,10 @@ from typing import Any
 
 from finetune.config.keys import flatten
 from finetune.config.schema import Config
+from finetune.files import digest
+
+WHOLE_WEIGHTS = "model.name (all of its weights)"
+"""Format 1 knew a local model only by samples of its files. Those still name the folder, and this guards it."""
 
 # What may change when a run resumes. Paths are here because content, not location, identifies a job.
 _NOT_IDENTITY = re.compile(
@@ -43,7 +47,18 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, tu
     values = {key: tuple(each.get(key, defaults.get(key)) for each in (stored, current)) for key in stored | current}
     if values["method"] == ("full", "full"):  # these keys do nothing there, and the run's own config omits them
         values = {key: pair for key, pair in values.items() if not key.startswith("lora.")}
+    if WHOLE_WEIGHTS not in stored:
+        values.pop(WHOLE_WEIGHTS, None)
     return {key: (there, here) for key, (there, here) in values.items() if there != here}
+
+
+def folder_mark(identity: dict[str, Any]) -> str:
+    return digest({key: value for key, value in identity.items() if key != WHOLE_WEIGHTS})[:8]
+
+
+def job_id(identity: dict[str, Any]) -> str:
+    is_full = identity["method"] == "full"
+    return digest({key: value for key, value in identity.items() if not (is_full and key.startswith("lora."))})
 
 
 def _defaults() -> dict[str, Any]:

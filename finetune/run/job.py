@@ -23,5 +23,9 @@ class Job(Frozen):
     is_templated: bool = False
     """Trained as plain text, which was already in the chat template."""
     identity: dict[str, Any]
+    id: str
+    """Marks its checkpoints and its model."""
     output: Path
     resume: Path | None = None
+    best: tuple[int, float] | None = None
+    """On resuming under `eval.keep_best`: the step and the held-out loss of the best checkpoint."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 import yaml
+from pydantic import Field
 
 from finetune.config.schema import Dtype, Frozen
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.files import write_text
 from finetune.guards.preflight import versions
 from finetune.run.job import Job
+from finetune.saved_files import DESCRIPTION, REBUILD, describe_files, recorded
+from finetune.stored import Digests, read_record, write_record
 
 
 class SavedModel(Frozen):
@@ -23,10 +26,18 @@ class SavedModel(Frozen):
     stop_ids: tuple[int, ...]
     compute: Dtype
     vocabulary: Vocabulary
+    job: str | None = None
+    step: int | None = None
+    """Whose weights these are."""
+    base_files: Digests = Field(default_factory=dict)
+    files: Digests = Field(default_factory=dict)
+    adapter_settings: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> SavedModel:
-        saved = cls.model_validate_json((folder / "finetune.json").read_bytes())
+        """Raises Damaged unless the whole folder is as it was written."""
+        recorded(folder)
+        saved = read_record(folder / DESCRIPTION, REBUILD, cls.model_validate)
         return saved.replace(vocabulary=saved.vocabulary.replace(folder=folder))
 
     @property
@@ -36,10 +47,13 @@ class SavedModel(Frozen):
     def published(self) -> SavedModel:
         """Without the paths of the machine that trained it."""
         vocabulary = self.vocabulary.replace(folder=Path(), template=Path(self.vocabulary.template).name)
-        return self.replace(base=self.base if self.revision else Path(self.base).name, vocabulary=vocabulary)
+        base = self.base if self.revision else Path(self.base).name
+        return self.replace(base=base, vocabulary=vocabulary, files={}, adapter_settings=None)
 
 
-def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
+def describe_model(folder: Path, job: Job, stop_ids: list[int], step: int) -> None:
+    """Last of all, since it records the other files."""
+    write_text(folder / "README.md", _card(job))
     saved = SavedModel(
         base=job.files.name,
         revision=job.files.commit,
@@ -49,10 +63,12 @@ def describe_model(folder: Path, job: Job, stop_ids: list[int]) -> SavedModel:
         stop_ids=tuple(stop_ids),
         compute=job.plan.precision.compute,
         vocabulary=job.vocabulary.replace(folder=Path()),
+        job=job.id,
+        step=step,
+        base_files=job.files.digests(),
+        **describe_files(folder),
     )
-    write_text(folder / "finetune.json", saved.model_dump_json(indent=2))
-    write_text(folder / "README.md", _card(job))
-    return saved
+    write_record(folder / DESCRIPTION, saved.model_dump(mode="json"))
 
 
 def usage(has_towers: bool, base: str | None) -> str:

@@ -9,12 +9,11 @@ from typing import Any
 import jinja2
 
 from finetune.display import duration
-from finetune.files import write_text
 from finetune.run import charts
 from finetune.run.folder import RunFolder
 
 
-def write_report(folder: RunFolder, summary: dict[str, Any]) -> None:
+def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     metrics = folder.metrics()
 
     def series(name: str) -> charts.Points:
@@ -27,7 +26,7 @@ def write_report(folder: RunFolder, summary: dict[str, Any]) -> None:
         charts.chart("Learning rate", {"rate": series("lr")}),
         charts.chart("Throughput", {"tokens a second": speed}),
     ]
-    page = _template().render(
+    return _template().render(
         name=folder.path.name,
         summary=summary,
         plan=folder.plan(),
@@ -36,7 +35,6 @@ def write_report(folder: RunFolder, summary: dict[str, Any]) -> None:
         first_eval=next((loss for _, loss in series("eval_loss")), None),
         time=duration(sum(seconds for _, seconds in series("seconds"))),
     )
-    write_text(folder.path / "report.html", page)
 
 
 @cache

@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from finetune.data.packs import Pack, make_pack
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.tokenizer import load_tokenizer
@@ -31,6 +33,7 @@ from finetune.run import events
 from finetune.run.model_card import describe_model
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
+from finetune.train.model_folder import replacing
 
 _SAMPLE_TOKENS = 48
 _TEXT_PROMPT_TOKENS = 24
@@ -48,30 +51,37 @@ def finish(context: Context, engine: Engine) -> None:
     context.end_collectives()
     if not context.group.leads:
         return
-    remove(context.folder.model)  # from an attempt that was killed between this save and its summary
+    with replacing(context.folder.model, lambda text: context.tell(events.Noted(text))):
+        stop_ids = _write(context, engine, state)
+        try:
+            with _keeping_the_model(context, "its files could not be checked"):
+                context.enforce(check_files(context.folder.model, state, job.files.folder, context.heartbeat))
+                context.enforce(check_keys(context.folder.model, job.files.folder, trusted))
+            del state
+            with _keeping_the_model(context, "it could not be run"):
+                engine.release()
+                _run_saved(context, execution, probe, in_memory, stop_ids)
+        except GuardError:
+            remove(context.folder.model)
+            raise
+
+
+def _write(context: Context, engine: Engine, state: dict[str, Tensor]) -> list[int]:
+    """Returns the ids on which generation stops."""
+    job, progress = context.job, engine.progress
     with atomic(context.folder.model) as folder, context.beating_while_growing(folder):
         stop_ids = write_model(
             folder,
-            network.model,
+            engine.network.model,
             state,
             job.files,
             job.vocabulary,
             job.is_chat or job.is_templated,
-            plan.precision.compute,
-            trusted,
+            context.plan.precision.compute,
+            job.config.model.trust_remote_code,
         )
-        describe_model(folder, job, stop_ids)
-    try:
-        with _keeping_the_model(context, "its files could not be checked"):
-            context.enforce(check_files(context.folder.model, state, job.files.folder, context.heartbeat))
-            context.enforce(check_keys(context.folder.model, job.files.folder, trusted))
-        del state
-        with _keeping_the_model(context, "it could not be run"):
-            engine.release()
-            _run_saved(context, execution, probe, in_memory, stop_ids)
-    except GuardError:
-        remove(context.folder.model)
-        raise
+        describe_model(folder, job, stop_ids, (job.config.eval.keep_best and progress.best_step) or progress.step)
+    return stop_ids
 
 
 @contextmanager

@@ -8,14 +8,16 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from finetune.data.examples import Example, Order
+from finetune.errors import Damaged, UsageError
 from finetune.guards.watchdog import scale_collapsed, weights_stuck
-from finetune.run import checkpoints, events
+from finetune.run import checkpoints, events, recovery
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
 from finetune.train.engines.optimizer import schedule
@@ -60,6 +62,8 @@ class Loop:
                 return int(signal)
         if self.config.eval.keep_best and progress.best_step not in (None, progress.step):
             best = self.context.folder.checkpoints / f"step-{progress.best_step}"
+            if self.group.leads:
+                self._verify_best(best)
             load_checkpoint(self.engine, best, weights_only=True)
         return 0
 
@@ -107,10 +111,11 @@ class Loop:
         if self.group.leads:
             folder.sync_metrics()  # so that no checkpoint is ahead of the log
         layout = checkpoints.optimizer_layout(self.config.train.optimizer, self.context.plan)
-        save_checkpoint(self.engine, folder.checkpoints / f"step-{progress.step}", layout)
+        marks = {"layout": layout, "job": self.context.job.id, "keeps_best": self.config.eval.keep_best}
+        save_checkpoint(self.engine, folder.checkpoints / f"step-{progress.step}", marks, folder.metrics_file)
         if self.group.leads:
             best_step = progress.best_step if self.config.eval.keep_best else None
-            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best_step)
+            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best_step, self.context.job.id)
         self._saved_at = time.monotonic()
         self.context.report_peak_memory()
 
@@ -142,6 +147,12 @@ class Loop:
         return is_overdue or (every is not None and progress.step % every == 0)
 
     # Guards.
+
+    def _verify_best(self, checkpoint: Path) -> None:
+        try:
+            recovery.verify(self.context.folder, checkpoint, self.context.job)
+        except Damaged as damage:
+            raise UsageError(damage.what, checkpoints.WITHOUT_BEST, damage.evidence) from None
 
     def _check_numbers(self, step: int, result: StepResult, examples: Sequence[Example]) -> None:
         origins = [example.origin for example in examples]

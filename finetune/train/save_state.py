@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from safetensors import safe_open
 from torch import Tensor
@@ -14,13 +15,16 @@ from torch import Tensor
 from finetune.files import atomic
 from finetune.model.weights.format1 import stored_name
 from finetune.model.weights.shards import write_shards
-from finetune.run.checkpoints import Progress, checksum, read_progress
+from finetune.run.checkpoints import METRICS, Progress, checksum, read_progress
+from finetune.stored import write_record
 from finetune.train.engines.base import Engine
 
 T = TypeVar("T")
 
 
-def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
+def save_checkpoint(engine: Engine, folder: Path, marks: dict[str, Any], metrics: Path | None = None) -> None:
+    """`marks` are fields of its `state.json`, and `metrics` is the log to keep a copy of."""
+
     def beating(items: Iterable[T]) -> Iterator[T]:
         for item in items:
             engine.heartbeat()
@@ -34,9 +38,9 @@ def save_checkpoint(engine: Engine, folder: Path, layout: str) -> None:
     with atomic(folder) as partial:
         partial.mkdir()
         files = write_shards(masters, partial, "weights") + write_shards(moments, partial, "optimizer")
+        files += [Path(shutil.copyfile(metrics, partial / METRICS))] if metrics else []
         sums = {file.name: checksum(file) for file in beating(files)}
-        progress = engine.progress.model_copy(update={"layout": layout, "checksums": sums})
-        (partial / "state.json").write_text(progress.model_dump_json(indent=2))
+        write_record(partial / "state.json", engine.progress.model_dump(mode="json") | marks | {"checksums": sums})
 
 
 def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = False) -> bool:
@@ -46,7 +50,7 @@ def load_checkpoint(engine: Engine, folder: Path | None, weights_only: bool = Fa
     if progress is None:
         return False
     with ExitStack() as stack:
-        paths = [folder / name for name in progress.checksums] if folder and group.leads else []
+        paths = [folder / name for name in progress.checksums if name != METRICS] if folder and group.leads else []
         files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 

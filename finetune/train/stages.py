@@ -53,7 +53,9 @@ def ready_engine(context: Context) -> Engine:
 
 def _train(context: Context, engine: Engine) -> int:
     """Returns the number of the signal that stopped it, or 0."""
-    load_checkpoint(engine, context.job.resume)
+    if load_checkpoint(engine, context.job.resume) and context.config.eval.keep_best:
+        best = context.group.all_gather_object(context.job.best)[0]
+        engine.progress.best_step, engine.progress.best_loss = best or (None, None)
     trackers = Trackers(context)
     context.enter("training")
     try:

@@ -226,10 +226,10 @@ def test_an_all_reduce_that_adds_wrongly():
 
 
 def test_a_failed_all_reduce_is_retried_once_without_peer_to_peer(monkeypatch):
-    from finetune.launch import training
+    from finetune.launch import session
 
-    run_ranks, envs = training.run_ranks, []
-    monkeypatch.setattr(training, "run_ranks", lambda *args: (envs.append(args[3]), run_ranks(*args))[1])
+    run_ranks, envs = session.run_ranks, []
+    monkeypatch.setattr(session, "run_ranks", lambda *args: (envs.append(args[3]), run_ranks(*args))[1])
 
     def failing(_context):
         raise finetune.GuardError("No sum.", "Fix.", "Evidence.", "all_reduce")

@@ -104,7 +104,7 @@ def test_saving_keeps_the_heart_beating(monkeypatch):
     context, engine = engine_for(settings(guards__stall_minutes=0.001, guards__skip="rehearsal"))
     beats = []
     engine.heartbeat = lambda: beats.append(None)
-    save_checkpoint(engine, Path("checkpoint"), "any strategy")
+    save_checkpoint(engine, Path("checkpoint"), {})
     assert len(beats) > 3 * len(engine.network.trainable())
 
     def heard():

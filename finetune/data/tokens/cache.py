@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from rich.progress import track
 
 from finetune.config.schema import Config, Source
@@ -23,8 +22,9 @@ from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.display import Terminal
-from finetune.files import atomic, cache_folder, digest, file_digest, remove
+from finetune.files import cache_folder, digest, file_digest
 from finetune.lifeline import die_with_parent
+from finetune.stored import cached_folder, is_cached
 
 _FORMAT = 2
 _BATCHES_WORTH_WORKERS = 8
@@ -48,20 +48,21 @@ class CacheEntry:
         self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
 
     def scan(self, stack: ExitStack) -> None:
-        if not self.folder.exists():
-            self._spool = stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
-            self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool)
+        self._stack = stack
+        if not is_cached(self.folder):
+            self._scan()
+
+    def _scan(self) -> None:
+        self._spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
+        self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool)
 
     def encode(self) -> Tally:
-        with FileLock(f"{self.folder}.lock"):
-            if not self.folder.exists():
-                for abandoned in self.folder.parent.glob(f".{self.folder.name}.*"):
-                    remove(abandoned)
-                with atomic(self.folder) as partial:
-                    self._write(partial)
+        cached_folder(self.folder, self._write)
         return Tally.model_validate_json((self.folder / "tally.json").read_bytes())
 
     def _write(self, folder: Path) -> None:
+        if not hasattr(self, "_spool"):  # it was whole a moment ago
+            self._scan()
         folder.mkdir()
         console = Terminal(stderr=True)
         shown = self._batches > 2 and (console.is_terminal or console.is_jupyter)

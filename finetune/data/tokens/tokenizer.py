@@ -8,13 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from finetune.config.schema import Frozen, Model
 from finetune.data.tokens.chat import CHATML, PLAIN, ChatFormat, added_bos
 from finetune.errors import ConfigError, UsageError
-from finetune.files import atomic, cache_folder, digest, write_text
+from finetune.files import cache_folder, digest, expanded, write_text
 from finetune.hub import ModelFiles
+from finetune.stored import cached_folder
 
 _FORMAT = 1
 
@@ -46,11 +45,10 @@ class TokenizerSetup:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        folder = cache_folder("tokenizers") / self.key
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                with atomic(folder) as partial:
-                    write_text(partial / "vocabulary.json", self._build(partial / "files").model_dump_json())
+        def write(partial: Path) -> None:
+            write_text(partial / "vocabulary.json", self._build(partial / "files").model_dump_json())
+
+        folder = cached_folder(cache_folder("tokenizers") / self.key, write)
         return Vocabulary.model_validate_json((folder / "vocabulary.json").read_bytes()).replace(
             folder=folder / "files"
         )
@@ -99,7 +97,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
         # Where mistral_common is installed, the default is its tokenizer, which has no offsets and no Jinja template.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # tokenizers raises nothing more specific for a damaged file
         fix = "Put the tokenizer's files beside the model. If it brings its own code, set model.trust_remote_code=true."
         raise UsageError(f"The tokenizer in {folder} does not load.", fix, str(error).strip()[:400]) from None
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:  # transformers makes an empty one when files are missing
@@ -110,6 +108,6 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 def _template_text(name: str | None) -> str | None:
     if name is None or name in ("chatml", "plain"):
         return name and {"chatml": CHATML, "plain": PLAIN}[name]
-    if not Path(name).expanduser().is_file():
+    if not expanded(name).is_file():
         raise ConfigError(f"model.chat_template={name} is not a file.", "Give chatml, plain or a Jinja file's path.")
-    return Path(name).expanduser().read_text(encoding="utf-8-sig")
+    return expanded(name).read_text(encoding="utf-8-sig")

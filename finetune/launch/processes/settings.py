@@ -78,7 +78,9 @@ def environment(job: Job, topology: Topology) -> dict[str, str]:
         env = {name: value for name, value in env.items() if name not in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")}
         env["HF_HUB_OFFLINE"] = "1"
     if topology.rank is not None or (plan.world_size == 1 and is_zero(plan.strategy)):
-        place = (topology.rank or 0, topology.local_rank, plan.world_size, local_ranks, topology.address, topology.port)
+        # Libraries take LOCAL_RANK for the device's index, and `srun --gpus-per-task=1` shows each task only its own.
+        device = topology.local_rank % plan.hardware.count if plan.hardware.kind == "cuda" else topology.local_rank
+        place = (topology.rank or 0, device, plan.world_size, local_ranks, topology.address, topology.port)
         env |= dict(zip(_RENDEZVOUS, map(str, place), strict=True))
     own = {"FINETUNE_PARENT": str(os.getpid()), "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return defaults | env | own

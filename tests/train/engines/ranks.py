@@ -82,7 +82,7 @@ def run_case(job, case, group):
     result["curve"] = []
     if "save" in case:
         result["curve"] = curve(context, engine, 2)
-        save_checkpoint(engine, Path(case["save"]), optimizer_layout(job.config.train.optimizer, job.plan))
+        save_checkpoint(engine, Path(case["save"]), {"layout": optimizer_layout(job.config.train.optimizer, job.plan)})
     result["curve"] += curve(context, engine)
     result["eval_loss"] = loss_on(engine, context.objective, [list(context.examples)[:3]])
     if case.get("poison"):

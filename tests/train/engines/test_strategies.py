@@ -162,7 +162,7 @@ def group(tmp_path_factory):
     launch = Launch(tmp_path_factory.mktemp("ranks"), 2)
     context, engine = engine_for(alone("ddp-lora"))
     curve(context, engine, 2)
-    save_checkpoint(engine, launch.folder / "None.checkpoint", optimizer_layout("adamw", context.plan))
+    save_checkpoint(engine, launch.folder / "None.checkpoint", {"layout": optimizer_layout("adamw", context.plan)})
     saved = {source for source, _ in RESUMES}
     for name in CASES:
         save = {"save": str(launch.folder / f"{name}.checkpoint")} if name in saved else {}
