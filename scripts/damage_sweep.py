@@ -1,9 +1,10 @@
-"""Damage every stored file in every way, and see what each verb does: python scripts/damage_sweep.py [SEED]
+"""Damage every stored file in every way, and see what each verb does: python scripts/damage_sweep.py [SEED] [METHOD]
 
 Each file of a stopped and of a finished run, of their base and of their cache is deleted, cut in half, or has one byte
 changed. Resuming, `eval`, `generate` and `export` must then give the undamaged result, or refuse with exit 2.
 """
 
+import gc
 import io
 import os
 import random
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import chdir, redirect_stdout
+from contextlib import ExitStack, chdir, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -84,8 +85,6 @@ class Project:
         return "right" if found == self.expected[verb] else f"wrong: {found} is not {self.expected[verb]}"
 
     def _inside(self):
-        from contextlib import ExitStack
-
         stack = ExitStack()
         stack.enter_context(chdir(self.work))
         stack.enter_context(redirect_stdout(io.StringIO()))
@@ -116,8 +115,6 @@ class Project:
 
 
 if __name__ == "__main__":
-    import gc
-
     seed, counts = int(sys.argv[1]) if len(sys.argv) > 1 else 0, Counter()
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch), *sys.argv[2:3])

@@ -44,6 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
             raise
         fix = "Free some space or grant access, or point output, FINETUNE_CACHE and HF_HOME at a writable disk."
+        fix = "Check that path." if error.errno == errno.ENAMETOOLONG else fix
         return _fail(UsageError(f"{error.strerror}: {error.filename or 'while writing'}.", fix))
     finally:
         for number, handler in previous.items():

@@ -38,6 +38,7 @@ def _split(value: Any) -> Any:
 
 # Far above any real setting, and low enough for every product of settings to stay a number.
 _MOST = 10**12
+_MOST_RANKS = 8192
 Count = Annotated[int, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
 Whole = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_a_boolean)]
 Positive = Annotated[float, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
@@ -81,7 +82,7 @@ class Model(Frozen):
 
 
 class Lora(Frozen):
-    r: Count = 16
+    r: Annotated[Count, Field(le=2**16)] = 16
     """The rank."""
     alpha: Positive = 32
     """The update is scaled by `alpha / r`."""
@@ -376,6 +377,11 @@ class Config(Frozen):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        per_node = self.launch.processes if self.launch.processes != "auto" else 1
+        if max(per_node, parse_hardware(self.hardware)[0]) * self.launch.nodes > _MOST_RANKS:
+            raise ConfigError(
+                f"This job would have over {_MOST_RANKS:,} ranks.", "Check hardware, launch.processes and launch.nodes."
+            )
         several_ranks = self.launch.processes not in ("auto", 1) or self.launch.nodes > 1
         if self.strategy == "single" and several_ranks:
             raise ConfigError("strategy=single contradicts launching several ranks.", "Set strategy=auto.")

@@ -82,7 +82,7 @@ def _as_refusal(path: Path) -> Iterator[None]:
 def _as_adapter(tuned: Tuned, folder: Path, is_published: bool) -> Export:
     base, trusted = tuned.base_files().folder, tuned.config.model.trust_remote_code
     shutil.copytree(tuned.adapter, folder, ignore=shutil.ignore_patterns(*side_files.TOKENIZER_FILES))
-    side_files.write_processors(base, folder, tuned.tokenizer, trusted)
+    side_files.write_processors(tuned.processor_files(base), folder, tuned.tokenizer, trusted)
     describe_export(tuned, folder, is_adapter=True)
     # Unless it is published, peft finds a local base by its path.
     name = tuned.saved.published().base if is_published else tuned.base_files().name

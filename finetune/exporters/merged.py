@@ -42,7 +42,7 @@ def write_merged(tuned: Tuned, folder: Path) -> Export:
     shutil.copytree(tuned.folder.model, folder, ignore=_WRITTEN_ANEW)
     original = source if tuned.is_adapter else _original_of_whole(tuned)
     side_files.write_config(original, folder, dtype, merger.rows, trusted)
-    side_files.write_processors(original, folder, tuned.tokenizer, trusted)
+    side_files.write_processors(tuned.processor_files(original), folder, tuned.tokenizer, trusted)
     describe_export(tuned, folder, is_adapter=False)
     write_checkpoint(merger.tensors(TORCH[dtype]), folder)
 

@@ -52,6 +52,10 @@ class Tuned:
         self._base = self._base or find_base(self.saved.base, self.saved.revision, self.folder.path, self._check_base)
         return self._base
 
+    def processor_files(self, original: Path) -> Path:
+        """The folder to copy the tokenizer's files from. The first release rewrote them, so there it is `original`."""
+        return self.folder.model if self.saved.files else original
+
     def _check_base(self, files: ModelFiles) -> None:
         fetch_weights(files)
         check_digests(files, self.saved.base_files)

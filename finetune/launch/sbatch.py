@@ -147,7 +147,7 @@ def _directives(job: Job, config: Config, signal_seconds: int) -> dict[str, obje
         "job-name": re.sub(r"[^\w.-]+", "-", job.output.name),
         "nodes": plan.nodes,
         "ntasks-per-node": 1,
-        # Unlike --gpus-per-node, this works under every select plugin.
+        # Unlike --gpus-per-node, this does not need the cons_tres plugin.
         "gres": on_gpu and ":".join(filter(None, ("gpu", slurm.gpu_type, str(ranks)))),
         "cpus-per-task": "cpus-per-gpu" not in own
         and (_CORES_PER_GPU * ranks if on_gpu else max(min(cores(), 8), ranks)),

@@ -1,3 +1,4 @@
+import random
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import finetune
+from finetune.cli.main import main
 from finetune.config.compose import compose
 from finetune.config.keys import all_keys, parse_overrides
 from finetune.config.schema import Config, Data, Frozen, Source
@@ -177,3 +179,40 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
 
     unread = {key for key in all_keys() if (owner(key), key.rpartition(".")[2]) not in read}
     assert sorted(unread - READ_ANOTHER_WAY) == []
+
+
+ODD = [
+    "1e308",
+    "1e-300",
+    "-1",
+    "9" * 23,
+    "999999999999",
+    "nan",
+    "hex",
+    "~nobody-here/a.csv",
+    "a\0b",
+    "\udcff",
+    "[",
+    "x" * 300,
+]
+
+
+@pytest.mark.slow
+def test_any_value_of_any_key_plans_or_is_refused(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("finetune.hub._download", lambda name, *_: finetune.hub.locate(f"./{name}"))
+    monkeypatch.setattr("finetune.prepare.pipeline.measured_rates", lambda *_: None)
+    rng, common = random.Random(0), support.settings(train__max_steps=None)
+    mixes = [f"[{{path: {common['data.path']}, weight: {w}}}, {{path: {common['data.path']}}}]" for w in ODD[:5]]
+    numbers = ["0", "1", "0.999999", "1e-9", *(f"1e{rng.randint(-40, 14)}" for _ in range(2))]
+    failures = []
+    cases = [(key, text) for key in all_keys() for text in rng.sample(ODD + numbers, 4)]
+    cases += [("train.epochs", "1e308"), ("train.epochs", "1e-9"), ("train.seed", "9" * 23), ("data.encoding", "hex")]
+    cases += [("data.path", "~nobody-here/a.csv"), ("data.system", "\udcff"), ("hardware", "99999999xt4")]
+    for key, text in [*cases, *(("data.mix", mix) for mix in mixes)]:
+        others = {name: value for name, value in common.items() if (name, key) != ("data.path", "data.mix")}
+        try:
+            assert main(["plan", *support.words(others), f"{key}={text}"]) in (0, 2)
+        except Exception as error:
+            failures.append(f"{key}={text[:30]!r}: {error!r:.100}")
+    assert not failures, "\n".join(failures)

@@ -1,3 +1,4 @@
+import os
 import socket
 from pathlib import Path
 
@@ -15,6 +16,8 @@ SLURM = {
     "SLURM_JOB_ID": "1",
     "SLURM_STEP_ID": "0",
 }
+KUBEFLOW = MEETING | {"RANK": "1", "WORLD_SIZE": "8", "PET_NPROC_PER_NODE": "4"}
+NODE_1 = Topology(2, 1, "gpu03", 20007)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,10 @@ SLURM = {
         ),
         (MEETING | {"RANK": "2", "WORLD_SIZE": "3"}, Topology(3, 2, "head", 7)),
         ({"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "head"}, Topology(2, 1, "head", 29500)),
+        (KUBEFLOW | {"PET_NNODES": "2"}, Topology(2, 1, "head", 7, slots=4)),
+        (KUBEFLOW | {"PET_NNODES": "1:3"}, Topology(2, 1, "head", 7, slots=4)),
+        (KUBEFLOW | {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "auto"}, Topology(2, 1, "head", 7)),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "9", "SLURM_TASK_PID": str(os.getpid())}, NODE_1),
         (SLURM | {"SLURM_STEP_NUM_TASKS": "2"}, Topology(2, 1, "gpu03", 20007)),
         (
             SLURM | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"},
@@ -36,6 +43,22 @@ SLURM = {
 )
 def test_the_environment_places_this_process(env, expected):
     assert find_topology(Launch(), env) == expected
+
+
+@pytest.mark.parametrize("env", [{"PET_NNODES": "2:4"}, MEETING | {"RANK": "one", "WORLD_SIZE": "2"}])
+def test_variables_that_place_nothing_are_refused(env):
+    with pytest.raises(finetune.ConfigError):
+        find_topology(Launch(), env)
+
+
+@pytest.mark.parametrize(("visible", "device"), [(1, "0"), (4, "3")])
+def test_a_task_that_sees_only_its_own_card_uses_the_first(visible, device):
+    from finetune.launch.processes.settings import environment
+    from tests import support
+
+    job = support.job_for(support.settings())
+    plan = job.plan.replace(world_size=4, hardware=job.plan.hardware.replace(kind="cuda", count=visible))
+    assert environment(job.replace(plan=plan), Topology(rank=3, ranks=4, local_rank=3))["LOCAL_RANK"] == device
 
 
 def test_a_host_file_places_this_machine():

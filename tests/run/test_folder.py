@@ -8,27 +8,10 @@ import pytest
 
 import finetune
 from finetune.run.folder import RunFolder
-from finetune.run.mailbox import Mailbox
+from tests.run.running import stop_after, train
 from tests.support import assert_same_curve, pairs, settings, steps_of, write_csv
 
 pytestmark = pytest.mark.usefixtures("inline")
-
-
-def train(**overrides):
-    return finetune.train(overrides=settings(**{"output": "run", "guards__skip": "rehearsal"} | overrides), quiet=True)
-
-
-@pytest.fixture
-def stop_after(monkeypatch):
-    def stop(step, **overrides):
-        with monkeypatch.context() as patch, pytest.raises(finetune.Stopped) as stopped:
-            patch.setattr(
-                Mailbox, "stop_requested", lambda _: 15 * (len(steps_of(finetune.Run("run").metrics)) == step)
-            )
-            train(**overrides)
-        assert (stopped.value.exit_code, finetune.Run("run").status) == (143, "stopped")
-
-    return stop
 
 
 def snapshot():
@@ -79,7 +62,7 @@ def test_a_second_process_is_refused():
         train()
 
 
-def test_how_a_job_runs_may_change_on_resume(stop_after):
+def test_how_a_job_runs_may_change_on_resume():
     stop_after(2)
     moved = shutil.copy(settings()["data.path"], "moved.csv")
     run = train(train__pack_tokens=30, train__recompute="all", train__save_every=1, data__path=moved)
@@ -88,7 +71,7 @@ def test_how_a_job_runs_may_change_on_resume(stop_after):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "no state"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(stop_after, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage):
     stop_after(3, train__save_every=1)
     path = next(Path("run/checkpoints/step-3").glob("state.json" if damage == "no state" else "weights*"))
     path.write_bytes(path.read_bytes()[:-1] + b"\x55" if damage == "flipped" else path.read_bytes()[:100])
@@ -99,7 +82,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stop_after, damage):
     assert steps_of(run.metrics) == steps_of(train(output="whole").metrics)
 
 
-def test_8bit_optimizer_state_refuses_another_layout(stop_after):
+def test_8bit_optimizer_state_refuses_another_layout():
     stop_after(2, train__optimizer="adamw_8bit")
     with pytest.raises(finetune.UsageError, match="only with strategy=single or ddp"):
         train(train__optimizer="adamw_8bit", strategy="zero2")

@@ -110,3 +110,24 @@ def test_a_model_that_the_release_got_wrong_opens_in_every_verb_and_an_export_me
         more = finetune.train("recipe.yaml", overrides=keys, quiet=True)
         assert more.metrics[0]["eval_loss"] == pytest.approx(run.summary["eval_loss"], rel=1e-4)
     assert stored == {path: path.read_bytes() for path in run.model_path.iterdir()}
+
+
+@pytest.mark.fast
+def test_the_releases_files_are_checked_as_far_as_they_can_be():
+    def refused(what, verb=lambda: finetune.train("recipe.yaml", overrides={"output": "stopped"})):
+        with pytest.raises(finetune.UsageError, match=what):
+            verb()
+
+    state = read_json(path := Path("stopped/checkpoints/step-2/state.json"))
+    write_json(path, state | {"step": 3})
+    refused("describes step 3")
+    write_json(path, state | {"watchdog": {"first_losses": [1.0]}})
+    refused("another job's checkpoint")
+    for name in ("finished/held_out.npz", "finished/model/adapter_model.safetensors", "finished/plan.json"):
+        sound = Path(name).read_bytes()
+        Path(name).write_bytes(sound[:-40])
+        refused(f"{name} is damaged", lambda: finetune.eval("finished"))
+        Path(name).write_bytes(sound)
+    weights = Path("base/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+    refused("not those that the run was trained on", lambda: finetune.eval("finished"))

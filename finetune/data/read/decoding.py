@@ -47,7 +47,7 @@ def guess_encoding(path: Path, note: Note) -> str:
             sample = first + b"".join(itertools.islice((line for line in rest if not line.isascii()), 200))
     guess = chardet.detect(sample, include_encodings=_UNICODE + _GUESSED, compat_names=False)["encoding"] or "utf-8"
     if "\0" in sample.decode(guess, "replace")[:2048]:
-        fix = "Remove them, or save the data as CSV, JSONL, JSON, Parquet or xlsx."
+        fix = "Save it as text, CSV, JSONL, Parquet or xlsx. In a folder, a glob such as 'docs/*.md' leaves it out."
         raise Malformed("this is not a text file: it holds NUL bytes", fix)
     accented = [line for line in sample.splitlines() if not line.isascii()]
     if 2 * sum("\ufffd" not in line.decode(errors="replace") for line in accented) >= len(accented) > 1:

@@ -123,7 +123,10 @@ def _line(text: str, number: int) -> Row:
 
 
 def _record(line: int, value: Any) -> Row:
-    if type(value) in (dict, list, str):
+    if type(value) is str and re.match(r'\[\{".*\}\]$', value, re.S):
+        return Malformed("the row is JSON inside a JSON string", "Write it out once, without json.dumps.", line)
+    is_unnamed = type(value) is list and not any(isinstance(item, dict | list) for item in value)
+    if not (is_unnamed and value) and type(value) in (dict, list, str):
         return Record(line, value if type(value) is dict else {"messages" if type(value) is list else "text": value})
     return Malformed("the row is not a JSON object", 'Write it as {"prompt": "…", "response": "…"}.', line)
 

@@ -6,7 +6,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 
-from finetune.data.read.records import MAX_RECORD, Malformed, too_large
+from finetune.data.read.records import MAX_RECORD, Malformed, Note, too_large
 
 Cells = tuple[int, list[str]]
 """A row, with its line."""
@@ -56,8 +56,10 @@ def cells(source: Iterable[str], delimiter: str, padded: bool = False) -> Iterat
                 yield line, row
 
 
-def markdown_cells(source: Iterable[str]) -> Iterator[Cells]:
+def markdown_cells(source: Iterable[str], note: Note) -> Iterator[Cells]:
     for line, text in enumerate(source, 1):
-        if text.strip(" |\t\r\n") and not MARKDOWN_RULE.match(text):
+        if re.fullmatch(r"#+ [^|]*", text):
+            note("its headings are skipped")
+        elif text.strip(" |\t\r\n") and not MARKDOWN_RULE.match(text):
             row = re.split(r"(?<!\\)\|", re.sub(r"^\||(?<!\\)\|$", "", text.strip()))
             yield line, [cell.strip().replace("\\|", "|") for cell in row]

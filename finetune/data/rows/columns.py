@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from finetune.config.schema import Source
@@ -33,7 +34,20 @@ _LIKELY_PROMPTS = (
     "message",
     "src",
 )
-_LIKELY_RESPONSES = (*_RESPONSES, "chosen", "label", "category", "class", "sentiment", "intent", "summary", "tgt")
+_LIKELY_RESPONSES = (
+    *_RESPONSES,
+    "outputs",
+    "ideal",
+    "choices",
+    "chosen",
+    "label",
+    "category",
+    "class",
+    "sentiment",
+    "intent",
+    "summary",
+    "tgt",
+)
 _METADATA = re.compile(
     r"(.*_)?(id|idx|index|url|source|meta|metadata|date|timestamp|language|lang)|#|no|_index_.*|unnamed:_\d+|.*_\(repeated\)"
 )
@@ -51,6 +65,11 @@ class Columns:
     template: str | None = None
     placeholders: frozenset[str] = frozenset()
     response: str | None = None
+
+    @cached_property
+    def named(self) -> frozenset[str]:
+        given = (self.text, self.messages, self.response, *self.prompts, *self.placeholders)
+        return frozenset(canonical(name) for name in given if name)
 
     def describe(self) -> str:
         if self.text or self.messages:
@@ -103,7 +122,15 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
         has_turns = {name for name in ("contents", *_MESSAGES) if _holds_turns(rows, found.get(name))}
         could_be_pairs = any(name in found for name in _RESPONSES) and not has_turns
         if not could_be_pairs and (messages := usual("messages", sorted(has_turns) or _MESSAGES)):
+            if _ends_unanswered(rows, messages) and (response := usual("response", _RESPONSES)):
+                return Columns(prompts=(messages,), response=response)
             return Columns(messages=messages)
+        if {"a", "b", "answer"} <= found.keys() and (question := usual("prompt", _PROMPTS)):
+            options = "".join(
+                f" {name}) {{{name}}}" for key, name in found.items() if len(key) == 1 and name != question
+            )
+            keys = f"data.prompt_template={shlex.quote(f'{{{question}}}{options}')} data.response={found['answer']}"
+            raise DataError(f"{file} seems to hold questions with options.", f"Add {keys}.")
 
     parts = [source.prompt] if source.prompt and exists(source.prompt) else (source.prompt or "").split("+")
     prompts, late = tuple(named("prompt", part) for part in parts if source.prompt), tuple[str, ...]()
@@ -139,26 +166,39 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
 
 
 def _holds_turns(rows: Sequence[dict[str, Any]], name: str | None) -> bool:
+    is_usual = canonical(name or "") in (*_MESSAGES, "history", "chat_history")  # elsewhere, bare pairs may be a table
+
     def are_turns(value: Any) -> bool:
         if isinstance(value, str):
             return (
                 re.match(r"""\s*\[\s*(\{.{0,20000}?["'](role|from|author|human|user)["']\s*:|\[\s*["'])""", value, re.S)
                 is not None
             )
-        return isinstance(value, list) and any(role_of(turn) or is_pair(turn) for turn in value[:2])
+        return isinstance(value, list) and any(
+            role_of(turn) or (is_pair(turn) and (is_usual or isinstance(turn, dict))) for turn in value[:2]
+        )
 
     return name is not None and any(are_turns(row.get(name)) for row in rows)
+
+
+def _ends_unanswered(rows: Sequence[dict[str, Any]], name: str) -> bool:
+    return all(isinstance(row.get(name), list) and row[name] and role_of(row[name][-1]) == "user" for row in rows)
 
 
 def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
     """Keys that give the right result as they stand, as far as names and values can tell."""
     if any(len(name) > 40 or name.endswith(("?", ".", "!")) for name in rows[0]):
         return "Its first row seems to be data. Add a header row, such as question,answer, or set data.delimiter."
+    if all(map(role_of, rows)):
+        return 'Each row is one turn. Gather the turns of each conversation into one row: {"messages": [TURN, …]}.'
     flat = [dict(_leaves(row)) for row in rows]
     paths = [path for path in _paths(rows) if not _METADATA.fullmatch(spelling(path.rpartition(".")[2]))]
-    chats = [path for path in paths if _holds_turns(flat, path) and path != "rejected"]
-    if len(chats) == 1 or "chosen" in chats:
-        return f"Add data.messages={shlex.quote('chosen' if 'chosen' in chats else chats[0])}."
+    paths = [path for path in paths if path != "rejected"]
+    chats = [path for path in paths if _holds_turns(flat, path)]
+    unanswered = [path for path in chats if _ends_unanswered(flat, path) or path.endswith("history")]
+    if whole := [path for path in chats if path not in unanswered]:
+        return f"Add data.messages={shlex.quote('chosen' if 'chosen' in whole else whole[0])}."
+    paths = [path for path in paths if not path.endswith("history")]
 
     def likeliest(names: Sequence[str], among: list[str]) -> str | None:
         by_word = {word: path for path in reversed(among) for word in map(spelling, path.split("."))}
@@ -168,15 +208,15 @@ def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
     labels = [path for path, seen in values.items() if 2 * len(set(seen)) <= len(seen) and max(map(len, seen)) < 60]
     response = source.response or likeliest(_LIKELY_RESPONSES, paths)
     others = [path for path in paths if path != response]
-    prompt = (
-        source.prompt
-        or likeliest(_LIKELY_PROMPTS, others)
-        or next((path for path in others if path not in labels), None)
-    )
+    prompt = source.prompt or next((path for path in unanswered if path in paths), None)
+    prompt = prompt or likeliest(_LIKELY_PROMPTS, others) or next((path for path in others if path not in labels), None)
     prompt = prompt or next(iter(others), "PROMPT_COLUMN")
     response = response or next((path for path in paths if path != prompt), "ANSWER_COLUMN")
-    prompt, response = shlex.quote(prompt), shlex.quote(response)
-    plain = "" if source.names_columns or source.system else f", or data.text={prompt} for plain text"
+    contexts = [path for path in others if canonical(path) in _CONTEXTS and path != prompt and not source.prompt]
+    plain = (
+        "" if source.names_columns or source.system or chats else f", or data.text={shlex.quote(prompt)} for plain text"
+    )
+    prompt, response = shlex.quote("+".join([prompt, *contexts])), shlex.quote(response)
     return (
         f"Add data.prompt={prompt} data.response={response} to learn answers{plain}. "
         "If these are not column names, add a header row or set data.delimiter."

@@ -64,12 +64,28 @@ def read_conversation(turns: Any) -> Conversation:
         tools += read_tools(take_json(turn, "tools", "functions"))
         for message in _messages(turn):
             _append(messages, message)
-    return Conversation(messages, tools or None)
+    return Conversation(_in_order_of_calls(messages), tools or None)
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place says which call a result answers."""
+    for place, message in enumerate(messages):
+        if len(ids := [call.get("id") for call in message.get("tool_calls", ())]) > 1:
+            results = messages[place + 1 : place + 1 + len(ids)]
+            by_id = {result.get("tool_call_id"): result for result in results if result["role"] == "tool"}
+            if len(by_id) == len(ids) and by_id.keys() == set(ids):
+                messages[place + 1 : place + 1 + len(ids)] = map(by_id.__getitem__, ids)
+    return messages
 
 
 def _unpaired(turns: list[Any]) -> list[Any]:
     if all(type(turn) is str for turn in turns):  # the speakers take turns
         return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(turns)]
+    speakers = [str(turn[0]) for turn in turns if isinstance(turn, list) and is_pair(turn)]
+    # In a pair of a question and its answer, the questions would not be a word or two that keep coming back.
+    are_names = len(speakers) > max(len(set(speakers)), 2) and not any(" " in speaker for speaker in speakers)
+    if len(speakers) == len(turns) and (are_names or spelling(speakers[0]) in _ROLES):
+        return [{"role": role, "content": text} for role, text in turns]
     found: list[Any] = []
     for turn in turns:
         if not is_pair(turn):
@@ -89,7 +105,9 @@ def _messages(turn: dict[str, Any]) -> Iterator[Message]:
     """Several, where a vendor puts tools' results into a user's turn."""
     speaker, kind = take(turn, *_SPEAKER), take(turn, "type")
     if speaker is None:  # LangChain, and OpenAI's Responses
-        speaker, data = kind, turn.get("data")
+        speaker, data = kind, turn.get("kwargs" if kind == "constructor" else "data")
+        if kind == "constructor" and isinstance(turn.get("id"), list):
+            speaker = str(turn.pop("id")[-1:]).strip("[']").removesuffix("Message")
         if isinstance(data, dict):
             take(turn := data, "type")
     speaker = take(speaker, "role") if isinstance(speaker, dict) else speaker
@@ -123,6 +141,8 @@ def _content(turn: dict[str, Any], role: str) -> Content:
         value = take(turn, *_CONTENT)
         is_strings = isinstance(value, list) and value and all(type(part) is str for part in value)
         content = read_content({"parts": value} if isinstance(value, list) and (is_parts or is_strings) else value)
+    for key in [key for key, value in turn.items() if spelling(key) in _CONTENT and value == content.text]:
+        del turn[key]  # some exports give the text twice
     if role in ("assistant", "call"):
         content.text = content.text or words(take(turn, "refusal"))
         for name in ("tool_calls", "function_call"):

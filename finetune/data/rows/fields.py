@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from finetune.data.read.jsonfiles import Number, parse
 from finetune.data.read.records import Malformed, canonical
-from finetune.data.rows.values import as_text, is_blank
+from finetune.data.rows.values import as_text, is_blank, spelt_out
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def leftovers(value: Any, path: str = "") -> Iterator[tuple[str, bool]]:
     """The path of each value that is still there, and whether it could be something that was said."""
     if isinstance(value, dict):
         for key, item in value.items():
-            if item is not None and not (_is(_HARMLESS, key) and _is_flat(item)):
+            if item is not None and not (_is(_HARMLESS, key) and _is_mere_label(item)):
                 for found, is_text in leftovers(item, f"{path}.{key}" if path else str(key)):
                     yield found, is_text and not _is(_DESCRIPTIVE, key)
     elif isinstance(value, list | tuple):
@@ -84,7 +84,10 @@ def leftovers(value: Any, path: str = "") -> Iterator[tuple[str, bool]]:
         yield path, type(value) in (str, bytes)
 
 
-def _is_flat(value: Any) -> bool:
+def _is_mere_label(value: Any) -> bool:
+    """Whatever its name, a field with words in it is no id."""
+    if isinstance(value, str):
+        return " " not in value or not re.search(r"[^\W\d]{2} [^\W\d]{2}", value)
     return not any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value]))
 
 
@@ -164,6 +167,6 @@ class Fields:
                 return holder, key
             if isinstance(holder[key], str) and holder[key].startswith(("{", "[")):
                 with suppress(Malformed):
-                    holder[key] = parse(holder[key])
+                    holder[key] = spelt_out(holder[key])
             holder, path = holder[key], path[len(step) + 1 :]
         return None

@@ -27,9 +27,9 @@ _JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*([{\[]|"[^\n]*",?\s*["\]]|\]\s*$))|.*[
 _FAILED_DOWNLOADS = {
     "a Git LFS or git-annex pointer": r"version https://git-lfs|\S*annex/objects/\S+\s*$",
     "a web page": r"(<!--.*?-->\s*)?<(!doctype html|html|head|\?xml|error>)",
-    "a server's error message": r'(\{\s*"(error|detail)"[^{}]{,300}\}|((error:? )?[45]\d\d\W+)?(\w+ )?(not found|'
-    r"forbidden|unauthorized|access (denied|to .* restricted)|invalid (username|credentials)|too many requests|"
-    r"server error|bad gateway|(found|redirect)\. redirecting)[^\n]{,300})\s*$",
+    "a server's error message": r'(\{\s*"(error|detail|message": ?"not found)"[^{}]{,300}\}|'
+    r"((error:? )?[45]\d\d\W+)?(\w+ )?(not found|forbidden|unauthorized|access (denied|to .* restricted)|"
+    r"invalid (username|credentials)|too many requests|server error|bad gateway|found\. redirecting)[^\n]{,300})\s*$",
 }
 
 
@@ -81,7 +81,7 @@ def _read_text(file: TextIO, named: str | None, source: Source, known: headers.K
     delimiter, padded = ("|", False) if is_markdown else headers.dialect_of(head, source.delimiter, known)
 
     def split(text: Iterable[str]) -> Iterator[tables.Cells | Malformed]:
-        return tables.markdown_cells(text) if is_markdown else tables.cells(text, delimiter, padded)
+        return tables.markdown_cells(text, note) if is_markdown else tables.cells(text, delimiter, padded)
 
     if is_markdown:
         is_prose = any(line.strip() and line[0] != "#" and not re.search("[|+]", line) for line in head.splitlines())

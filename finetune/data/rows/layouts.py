@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from finetune.config.schema import Source
@@ -58,15 +59,20 @@ def _pandas_table(table: dict[str, Any], known: Known) -> list[dict[str, Any]] |
     if values and all(isinstance(value, dict) and value for value in values):
         inner = list(dict.fromkeys(key for value in values for key in value))
         if all(map(str.isdigit, inner)) or (known(table) and all(len(value) == len(inner) > 1 for value in values)):
-            return [{name: column.get(key) for name, column in table.items()} for key in inner]
-        return values if all(map(str.isdigit, table)) or (len(values) > 1 and all(map(known, values))) else None
+            return [_named(key) | {name: column.get(key) for name, column in table.items()} for key in inner]
+        is_indexed = all(map(str.isdigit, table)) or (len(values) > 1 and all(map(known, values)) and not known(table))
+        return [_named(key) | row for key, row in table.items()] if is_indexed else None
+    if table.keys() == {"range", "majorDimension", "values"} and table["values"]:  # Google Sheets
+        header, *rows = table["values"]
+        return [by_name(list(zip_longest(map(str, header), row, fillvalue=""))) for row in rows]
     if not values or not all(isinstance(value, list) for value in values):
         return None
     if {"columns", "data"} <= table.keys() <= {"columns", "data", "index"}:
         names = list(map(str, table["columns"]))
         if not all(isinstance(row, list) and len(row) == len(names) for row in table["data"]):
             raise Malformed("a row of its data is not as long as its columns", "Export it again.")
-        return [by_name(list(zip(names, row, strict=True))) for row in table["data"]]
+        indexed: Iterator[tuple[Any, Any]] = zip_longest(table.get("index", []), table["data"], fillvalue=[])
+        return [_named(str(key)) | by_name(list(zip(names, row, strict=False))) for key, row in indexed]
     is_one_row = any(isinstance(item, dict) for value in values for item in value[:1])
     if (
         is_one_row
@@ -75,6 +81,11 @@ def _pandas_table(table: dict[str, Any], known: Known) -> list[dict[str, Any]] |
     ):
         return None
     return [dict(zip(table, row, strict=True)) for row in zip(*values, strict=True)]
+
+
+def _named(index: str) -> dict[str, Any]:
+    """An index of sentences, such as questions, is a column."""
+    return {"row name": index} if " " in index else {}
 
 
 def _is_squad(article: dict[str, Any]) -> bool:

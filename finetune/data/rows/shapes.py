@@ -20,6 +20,7 @@ _TOOLS = ("tools", "functions", "tool_config", "toolconfig")
 _HISTORIES = ("history", "chat_history", "conversation_history")
 _ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
 _EXCELS_LONGEST_CELL = 32_767
+_SQUAD_CELL = re.compile(r"""\[?\{\s*["'](text|answer_start)["']|\[(["'].*["'])?\]$""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _SYSTEM_BLOCKS = re.compile(r"""\[\{["'](type|text)["']: |\{(["']role["']: ["']\w+["'], )?["']parts["']: """)
 
@@ -30,7 +31,7 @@ class Empty(Exception):
 
 def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
     """`system` is for a conversation that has none."""
-    additions = fields.among(_ADDITIONS)
+    additions = fields.among(_ADDITIONS) - columns.named
     if columns.text:
         if not (text := _plain_text(fields, columns.text)).strip():
             raise Empty("empty text")
@@ -44,11 +45,21 @@ def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conv
         parts.append(_answer(fields, columns.response))
     if not messages and (system := _system(fields, additions) or system):
         messages.append({"role": "system", "content": system})
-    messages += [message for part in parts for message in part.messages]
+    for part in parts:
+        messages += _without_repeat(messages, part.messages)
     tools = [tool for name in _TOOLS if name in additions for tool in _tools(fields, name)]
     tools += [tool for part in parts for tool in part.tools or () if tool not in tools]
     _refuse_if_empty(messages)
     return Conversation(messages, tools or None)
+
+
+def _without_repeat(before: list[Message], turns: list[Message]) -> list[Message]:
+    """A history may end with the question, and a column of answers may hold the whole conversation."""
+    if before and turns and before[-1]["role"] == "user" and turns[0]["role"] != "assistant":
+        for size in range(min(len(before), len(turns)), 0, -1):
+            if turns[:size] == before[-size:]:
+                return turns[size:]
+    return turns
 
 
 def _refuse_if_empty(messages: list[Message]) -> None:
@@ -83,17 +94,24 @@ def _prompt(fields: Fields, columns: Columns) -> Conversation:
     first = columns.prompts[0]
     if turns := _as_turns(fields.peek(first)):
         return fields.consume(first, turns, read_conversation)
-    texts = [_said(fields, name, "the prompt") for name in columns.late or columns.prompts if name in fields]
-    return Conversation([{"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}])
+    earlier, texts = Conversation([]), []
+    for name in columns.late or columns.prompts:
+        if name in fields and name != first and not earlier.messages and (turns := _as_turns(fields.peek(name))):
+            earlier = fields.consume(name, turns, read_conversation)
+        elif name in fields and (text := _said(fields, name, "the prompt")).strip():
+            texts.append(text)
+    return Conversation([*earlier.messages, {"role": "user", "content": "\n\n".join(texts)}], earlier.tools)
 
 
 def _answer(fields: Fields, name: str) -> Conversation:
     value = fields.peek(name)
+    if isinstance(value, dict) and f"{name}.choices.0.message" in fields:  # a logged reply of OpenAI's API
+        value = fields.peek(name := f"{name}.choices.0.message")
     turns = _as_turns(value)
     # Text that spells out a whole conversation is what the model is to write.
     if turns and (not isinstance(value, str) or role_of(turns[0]) in ("assistant", "call")):
         return fields.consume(name, turns, read_conversation)
-    if canonical(name) == "answers" and (path := _first_alternative(fields, name, value)) is not None:
+    if canonical(name) in ("answers", "answers.text") and (path := _first_alternative(fields, name, value)) is not None:
         text = fields.text(path, "the answer") if path else ""
     else:
         text = _said(fields, name, "the answer")
@@ -102,8 +120,9 @@ def _answer(fields: Fields, name: str) -> Conversation:
 
 def _first_alternative(fields: Fields, name: str, answers: Any) -> str | None:
     """SQuAD lists every accepted answer. The first one's path; nothing if there is none; None if this is no list."""
-    if isinstance(answers, str) and re.match(r"""\[?\{\s*["'](text|answer_start)["']""", answers):
-        answers = fields.put(name, spelt_out(answers))
+    if isinstance(answers, str) and _SQUAD_CELL.match(answers):
+        with suppress(Malformed):
+            answers = fields.put(name, spelt_out(answers))
     if answers == [] or (isinstance(answers, dict) and answers.get("text") == []):
         return ""
     paths = (f"{name}.{step}" for step in ("text.0", "0.text", "0") if isinstance(answers, dict | list))

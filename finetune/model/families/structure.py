@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ def silence_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", "The PEFT config's `base_model_name_or_path`")  # we know a moved base by content
 
 
 def load_config(source: Path | dict[str, Any], trust_remote_code: bool = False) -> Any:

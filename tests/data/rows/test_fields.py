@@ -70,6 +70,7 @@ def test_the_report_has_each_unused_path_with_its_first_line(read):
         "messages.*.model (line 121)"
     )
     Path("rows.csv").write_text(",q,a,,z\n0,Q,A,,\n1,Q,A,aside,\n")
+    assert "Unnamed: 0 (line 2)" in read(write_csv("indexed.csv", [{"": "Why is it?", "answer": "So"}])).notes
     assert "not used: Unnamed: 3 (line 3)" in read("rows.csv").notes
 
 
@@ -117,6 +118,8 @@ def suggested(error):
         {"id": "1", "frage": "Q\n\nC{}", "antwort": "A{}"},
         {"prompt": "Q", "instruction": "other", "input": "C", "output": "A"},
         {"row_idx": 0, "row": {"answer": "A", "question": "Q\n\nC"}},
+        {"input": [turn("user", "Q\n\nC")], "ideal": "A"},
+        {"question": "Q", "context": "C", "answers.text": "['A', 'a']"},
         {"score": 3, "log": {"turns": [turn("user", "Q\n\nC"), ANSWERED]}},
         {"rejected": [turn("user", "Q\n\nC"), turn("assistant", "Bad")], "chosen": [turn("user", "Q\n\nC"), ANSWERED]},
     ],

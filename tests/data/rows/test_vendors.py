@@ -100,6 +100,11 @@ CHATS = {
     "history of pairs": PAIR | {"history": [["Q0", "A0"]]},
     "history of turns": PAIR | {"chat_history": CHAT[0][1:3]},
     "history before turns": {"history": [["Q0", "A0"]], "messages": [SYSTEM, ASKED, ANSWERED]},
+    "roles in pairs": {"messages": [["system", "S"], ["human", "Q0"], ["ai", "A0"], ["human", "Q"], ["ai", "A"]]},
+    "only a history": {"chat_history": CHAT[0]},
+    "history with the question": PAIR | {"history": CHAT[0][1:4]},
+    "context as turns": PAIR | {"context": CHAT[0][1:3]},
+    "text twice": {"messages": [m | {"text": m["content"]} for m in CHAT[0]]},
     "prompt as turns": {"prompt": CHAT[0][:-1], "completion": [ANSWERED]},
 }  # fmt: skip
 
@@ -170,6 +175,33 @@ def test_a_block_that_cannot_be_learned_is_refused_with_its_line(block):
     rows = [{"messages": [ASKED, ANSWERED]}, {"messages": [turn("user", [block, {"text": "Q"}]), ANSWERED]}]
     with pytest.raises(finetune.DataError, match="line 2: a (part of a )?turn"):
         conversations(write_jsonl("rows.jsonl", rows))
+
+
+def test_results_follow_the_order_of_their_calls():
+    called = turn("assistant", tool_calls=[CALL | {"id": name} for name in "ab"])
+    results = [turn("tool", name, tool_call_id=name) for name in "ba"]
+    assert texts(write_jsonl("rows.jsonl", [{"messages": [ASKED, called, *results, ANSWERED]}])) == [
+        ("Q", "", "a", "b", "A")
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "response": [ASKED, ANSWERED]},
+        {"messages": [ASKED], "response": "A"},
+        {"prompt": "Q", "response": {"object": "chat.completion", "choices": [{"message": ANSWERED}]}},
+        {"range": "A1:B2", "majorDimension": "ROWS", "values": [["question", "answer"], ["Q", "A"]]},
+    ],
+)
+def test_a_question_and_its_answer_are_each_read_once(row):
+    assert texts(write_jsonl("rows.json", [row])) == [("Q", "A")]
+
+
+@pytest.mark.parametrize("content", [[["1", "Why?", "So", "faq"]], json.dumps([{"q": "Q"}]), [ASKED, ANSWERED]])
+def test_json_that_is_no_list_of_rows_is_refused(content):
+    with pytest.raises(finetune.DataError, match="not a JSON object|inside a JSON string|one turn"):
+        conversations(write_jsonl("rows.json", [content]))
 
 
 def texts(path, **keys):
