@@ -11,6 +11,8 @@ from finetune.errors import FinetuneError, explain
 GUARDS: dict[str, tuple[str, str]] = {
     "answers_cut": ("data", "`data.max_length` cuts over half of the conversations, or a quarter of the answer tokens"),
     "unread_fields": ("data", "text in an unknown field of a turn or a content block, which would be left out"),
+    "objective": ("data", "pairs, or answers that are labelled as bad, under `objective=sft`"),
+    "one_sided": ("data", "warns when the longer answer is nearly always chosen, or every label is the same"),
     "control_tokens": ("data", "warns of control-token text, such as `</s>`, inside a cell"),
     "duplicates": ("data", "warns when over a tenth of the examples repeat another"),
     "overlap": ("data", "warns of evaluation prompts that are also in the training data"),
@@ -38,6 +40,8 @@ GUARDS: dict[str, tuple[str, str]] = {
         "running out of memory, or failing to evaluate or save; skipping it skips the above two",
     ),
     "weights_move": ("in flight", "a first update that changes nothing"),
+    "reference": ("in flight", "a first DPO loss that is not ln 2, or a first KTO loss that is not ½"),
+    "collapse": ("in flight", "warns when the chosen and the rejected answers both become much less likely"),
     "non_finite": ("in flight", "three non-finite steps in a row or within twenty; a single one is never applied"),
     "divergence": ("in flight", "five steps in a row with twice the starting loss, and 2 above it"),
     "loss_scale": ("in flight", "fp16 gradients that overflow even at a loss scale of 1"),

@@ -78,19 +78,26 @@ def locate(name: str, revision: str | None = None) -> ModelFiles:
 
 def find_base(name: str, revision: str | None, near: Path, check: Callable[[ModelFiles], None]) -> ModelFiles:
     """The base of the model saved in `near`. If a project has moved, its base is now at the same place within it."""
-    parts = Path(name).parts[1:] if Path(name).is_absolute() else ()
-    moved = (parent.joinpath(*parts[start:]) for start in range(len(parts)) for parent in near.absolute().parents)
+    moved = (str(path) for path in places_of(name, near) if os.path.isfile(path / "config.json"))  # noqa: PTH113
     problem = None
-    for candidate in (name, *(str(path) for path in moved if os.path.isfile(path / "config.json"))):  # noqa: PTH113
+    for candidate in dict.fromkeys((name, *moved)):
         try:
             check(files := locate(candidate, revision))
             return files
         except UsageError as error:
             problem = problem or error
     assert problem
-    if parts and not Path(name).exists():
+    if Path(name).is_absolute() and not Path(name).exists():
         raise UsageError(f"The base model is no longer at {name}.", BASE_FIX)
     raise problem
+
+
+def places_of(name: str, near: Path) -> list[Path]:
+    """Where an absolute path may be now, if it has moved together with `near`: first of all, where it was."""
+    parts = Path(name).parts[1:] if Path(name).is_absolute() else ()
+    return [
+        parent.joinpath(*parts[start:]) for start in range(len(parts)) for parent in reversed(near.absolute().parents)
+    ]
 
 
 def check_digests(files: ModelFiles, expected: Digests) -> None:

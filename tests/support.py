@@ -180,6 +180,24 @@ def small_csv():
     return path
 
 
+def judged_csv(objective):
+    """`pairs`, each with another row's answer as the worse one."""
+    rows = pairs()
+    rows = [
+        {"prompt": row["prompt"], "chosen": row["response"], "rejected": f"no {rows[place - 1]['response']}"}
+        for place, row in enumerate(rows)
+    ]
+    if objective == "kto":
+        rows = [
+            {"prompt": row["prompt"], "response": row["chosen" if place % 3 else "rejected"], "label": bool(place % 3)}
+            for place, row in enumerate(rows)
+        ]
+    path = cache_folder("test-data") / f"{objective}.csv"
+    with atomic(path) as partial:
+        write_csv(partial, rows)
+    return str(path)
+
+
 def settings(kind="llama", **overrides):
     """Overrides for a quick, exact run. `train__lr=…` stands for `train.lr`."""
     defaults = {

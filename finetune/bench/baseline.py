@@ -1,4 +1,4 @@
-"""trl's SFTTrainer as a baseline: at its defaults, and at the best setting that a short search finds."""
+"""trl's trainer as a baseline: at its defaults, and at the best setting that a short search finds."""
 
 from __future__ import annotations
 

@@ -1,13 +1,14 @@
-"""SFTTrainer on a job's own examples, adapter and precision: `python -m finetune.bench.trl_trainer FOLDER REQUEST`."""
+"""trl on a job's own examples, adapter and precision: `python -m finetune.bench.trl_trainer FOLDER REQUEST`."""
 
 from __future__ import annotations
 
 import gc
+import itertools
 import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from finetune.bench.result import Trial
-from finetune.data.examples import Order
+from finetune.bench.trl_preferences import preference_trainer
+from finetune.data.examples import Example, Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.lifeline import die_with_parent
 from finetune.model.adapters import make_trainable
@@ -38,11 +40,13 @@ _OPTIMIZERS = {
 class _Clock(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.marks: list[float] = []
+        self.at_mark: Callable[[], None] = lambda: None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.marks.append(time.perf_counter())
+        self.at_mark()
 
     on_step_end = on_train_begin
 
@@ -77,21 +81,25 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     }
     torch.backends.cuda.enable_cudnn_sdp(options.pop("cudnn_attention", True))
     options.setdefault("gradient_accumulation_steps", config.train.batch_size // options["per_device_train_batch_size"])
-    arguments = SFTConfig(
-        job.output,
-        **{"max_length": plan.workload.max_length, "num_train_epochs": 1} | options,
-        learning_rate=config.learning_rate,
-        optim=_OPTIMIZERS[config.train.optimizer],
-        bf16=plan.precision.compute == "bf16",
-        fp16=plan.precision.compute == "fp16",
-        use_cpu=device.type == "cpu",
-        report_to="none",
-        save_strategy="no",
-        disable_tqdm=True,
-    )
+    options = {
+        "output_dir": str(job.output),
+        "max_length": plan.workload.max_length,
+        "num_train_epochs": 1,
+        **options,
+        "learning_rate": config.learning_rate,
+        "optim": _OPTIMIZERS[config.train.optimizer],
+        "bf16": plan.precision.compute == "bf16",
+        "fp16": plan.precision.compute == "fp16",
+        "use_cpu": device.type == "cpu",
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
     clock, tokenizer = _Clock(), load_tokenizer(job.vocabulary.folder, config.model.trust_remote_code)
+    if config.objective != "sft":
+        return _run_preferences(job, model, tokenizer, [each for batch in batches for each in batch], options, warm_up)
     data, seen = Dataset.from_list(rows), list[tuple[int, int]]()
-    trainer = SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
+    trainer = SFTTrainer(model, SFTConfig(**options), train_dataset=data, processing_class=tokenizer, callbacks=[clock])
 
     def count(_module: Any, _args: Any, inputs: dict[str, Any]) -> None:
         mask = inputs.get("attention_mask")  # packing and grouping move examples between steps, so tokens are counted
@@ -107,6 +115,27 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     return Trial(seconds, sum(int(tokens) for step, tokens in seen if step > first), peak_memory_gib(device))
 
 
+def _run_preferences(
+    job: Job, model: Any, tokenizer: Any, examples: list[Example], options: dict[str, Any], warm_up: int
+) -> Trial:
+    """If the reference is computed ahead, each timed token bears its share of that, as with us."""
+    clock, tokens, started = _Clock(), list[int](), time.perf_counter()
+    try:
+        trainer = preference_trainer(job.config, model, tokenizer, examples, options)
+        trainer.add_callback(clock)
+        clock.at_mark = lambda: tokens.append(trainer.tokens_seen)
+        trainer.train()
+    finally:
+        release(model)
+    first, ahead = (
+        min(warm_up, len(clock.marks) - 2),
+        (clock.marks[0] - started) * options.get("precompute_ref_log_probs", 0),
+    )
+    steps = zip(itertools.pairwise(clock.marks[first:]), itertools.pairwise(tokens[first:]), strict=True)
+    seconds = [end - start + ahead * (after - before) / tokens[-1] for (start, end), (before, after) in steps]
+    return Trial(seconds, tokens[-1] - tokens[first], peak_memory_gib(torch.device(job.plan.hardware.kind)))
+
+
 def search(job: Job) -> list[tuple[dict[str, Any], float]]:
     """One change at a time, each kept if it is faster."""
     tried: list[tuple[dict[str, Any], float]] = []
@@ -120,7 +149,8 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
         return tried[-1][1]
 
     sizes = _divisors(job.config.train.batch_size)
-    smallest = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    sizes = sizes[job.config.objective == "kto" :]  # it takes its z from the micro-batch
+    smallest = {"per_device_train_batch_size": sizes[0], "gradient_checkpointing": False}
     if not attempt(smallest) or job.plan.execution.recompute:
         attempt(smallest | {"gradient_checkpointing": True})
     if job.plan.hardware.kind == "cuda" and find_spec("liger_kernel"):  # early, as it lets larger batches fit
@@ -129,6 +159,8 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
         attempt(best() | {"cudnn_attention": False})
     for size in sizes[1:]:
         grouped = {"per_device_train_batch_size": size, "train_sampling_strategy": "group_by_length"}
+        if job.config.objective != "sft":  # those trainers cannot group by length
+            del grouped["train_sampling_strategy"]
         if attempt(best() | grouped) < 0.95 * max(speed for _, speed in tried):
             break
     for change in _other_changes(job, best()):
@@ -137,6 +169,9 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
 
 
 def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if job.config.objective != "sft":
+        yield from [{"precompute_ref_log_probs": True}] * bool(job.config.traits.reference_passes)
+        return
     workload, batch = job.plan.workload, job.config.train.batch_size
     if (size := min(max(best["per_device_train_batch_size"], 2), batch)) > 1 and batch % size == 0:
         yield {"per_device_train_batch_size": size, "padding_free": True, "max_length": None}

@@ -96,7 +96,7 @@ def _parser(command: str) -> _Parser:
         add("--dump", metavar="FILE", help="write each example's input_ids and labels as JSON Lines")
     elif command == "bench":
         parser.epilog = "Comma-separated values are compared side by side: method=lora,qlora launch.processes=1,2"
-        add("--baseline", choices=["trl"], help="also time SFTTrainer, at its defaults and at its best")
+        add("--baseline", choices=["trl"], help="also time trl's trainer, at its defaults and at its best")
         add("--steps", type=_positive, default=8, help="timed steps, after the warm-up (default: 8)")
         add("--repeats", type=_positive, default=1, help="alternating runs, whose median is reported (default: 1)")
         add("--random-weights", action="store_true", help="the real shape, with no download")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
+from finetune.config.objectives import TRAITS, ObjectiveName, Traits
 from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
 
@@ -109,6 +110,12 @@ class Source(Frozen):
     """The column of answers."""
     messages: str | None = None
     """The column of conversations."""
+    chosen: str | None = None
+    """The column of the better answers of pairs."""
+    rejected: str | None = None
+    """The column of their worse answers."""
+    label: str | None = None
+    """The column that says whether an answer is good. Under `sft`, only the good ones are then learned."""
     system: str | None = None
     """A system prompt for conversations that have none."""
     encoding: str | None = None
@@ -189,9 +196,9 @@ class Train(Frozen):
     max_steps: Count | None = None
     """Overrides `epochs`, and repeats the data as needed."""
     batch_size: Count = 16
-    """Examples per optimizer step, over all devices together."""
+    """Examples or pairs per optimizer step, over all devices together."""
     lr: Positive | Auto = "auto"
-    """The peak learning rate. `auto` is 2e-4 for adapters and 2e-5 for `full`."""
+    """The peak learning rate. Under `sft`, `auto` is 2e-4 for adapters and 2e-5 for `full`; otherwise it is lower."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup: NonNegative = 0.03
@@ -222,6 +229,15 @@ class Train(Frozen):
     """Write a checkpoint when the last is this old."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints to keep."""
+
+
+class Preference(Frozen):
+    beta: Positive | Auto = "auto"
+    """How sharply the loss tells the answers apart. `auto` is 2 for `simpo`, and otherwise 0.1."""
+    margin: NonNegative = 0.5
+    """For `simpo`: the margin by which the chosen answer should win, γ."""
+    sft_weight: NonNegative = 0
+    """The weight of a likelihood term on the good answers, which keeps them from becoming unlikely."""
 
 
 class Eval(Frozen):
@@ -327,6 +343,8 @@ class Config(Frozen):
     """One line for `finetune recipes`."""
     method: Method = "qlora"
     """Adapters on 4-, 16- or 8-bit weights, or all weights."""
+    objective: ObjectiveName = "sft"
+    """What is learned: the answers themselves, or [which of them are better](preferences.md)."""
     precision: Dtype | Auto = "auto"
     """The compute dtype. Every other dtype follows from it."""
     strategy: Strategy | Auto = "auto"
@@ -343,6 +361,7 @@ class Config(Frozen):
     lora: Lora = Lora()
     data: Data = Data()
     train: Train = Train()
+    preference: Preference = Preference()
     eval: Eval = Eval()
     track: Track = Track()
     guards: Guards = Guards()
@@ -359,7 +378,15 @@ class Config(Frozen):
     def learning_rate(self) -> float:
         if self.train.lr != "auto":
             return self.train.lr
-        return 2e-5 if self.method == "full" else 2e-4
+        return self.usual_learning_rate
+
+    @property
+    def usual_learning_rate(self) -> float:
+        return self.traits.full_lr if self.method == "full" else self.traits.adapter_lr
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.objective]
 
     def updated(self, values: dict[str, Any]) -> Config:
         """A validated copy with some dotted keys changed."""
@@ -397,4 +424,29 @@ class Config(Frozen):
                 raise ConfigError(f"eval.{key} needs held-out data.", "Set data.eval_fraction or data.eval_path.")
         if self.eval.patience and not (self.eval.every or self.eval.per_epoch):
             raise ConfigError("eval.patience needs evaluations during training.", "Set eval.every or eval.per_epoch.")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_objective(self) -> Self:
+        rows, usual = self.traits.rows, Preference()
+
+        def names(key: str) -> bool:
+            return any(getattr(source, key) for source in (self.data, *self.data.mix))
+
+        without_effect = {
+            "data.chosen": rows != "pairs" and names("chosen"),
+            "data.rejected": rows != "pairs" and names("rejected"),
+            "data.label": rows == "pairs" and names("label"),
+            "data.response": rows == "pairs" and names("response"),
+            "data.text": rows != "examples" and names("text"),
+            "preference.beta": rows == "examples" and self.preference.beta != usual.beta,
+            "preference.sft_weight": rows == "examples" and self.preference.sft_weight,
+            "preference.margin": self.objective != "simpo" and self.preference.margin != usual.margin,
+            "train.router_loss": rows != "examples" and self.train.router_loss,
+        }
+        for key in (key for key, is_set in without_effect.items() if is_set):
+            fix = f"Remove it, or add '~{key}' if a recipe sets it; or choose another objective."
+            raise ConfigError(f"{key} does not go with objective={self.objective}.", fix)
+        if self.objective == "kto" and self.train.batch_size == 1:
+            raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
         return self

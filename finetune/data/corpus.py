@@ -15,7 +15,7 @@ from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
 from finetune.errors import DataError
 from finetune.hub import ModelFiles
 
-_COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages")
+_COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages", "chosen", "rejected", "label")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,10 @@ def prepare_data(config: Config, files: ModelFiles, max_length: int, context: in
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
     sources = _sources(config)
-    entries = [CacheEntry(find_files(source, notes.append), source, config, max_length, setup) for source in sources]
+    entries = [
+        CacheEntry(find_files(source, notes.append, config.traits.rows), source, config, max_length, setup)
+        for source in sources
+    ]
     with ExitStack() as stack:
         for entry in entries:
             entry.scan(stack)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,17 +24,31 @@ _MOST_REPEATED = 1000
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One sequence of tokens. By itself it is also a `Row`."""
+    """One sequence of tokens, and for a pair the rejected one beside it. By itself it is also a `Row`."""
 
     ids: Integers
     supervised: NDArray[np.bool_]
     """For each token, whether the model learns to predict it. The first never is."""
     origin: str = ""
     """The file and line that it came from."""
+    rejected: Example | None = None
+    label: bool | None = None
+    """Whether its answer is a good one, if the data says so."""
 
     @property
-    def sequences(self) -> tuple[Example]:
-        return (self,)
+    def sequences(self) -> tuple[Example, ...]:
+        return (self, self.rejected) if self.rejected else (self,)
+
+    @property
+    def tokens(self) -> int:
+        """Of all its sequences, whatever they share."""
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @cached_property
+    def key(self) -> int:
+        """Of this one sequence's content."""
+        content = self.ids.astype("<i4").tobytes() + self.supervised.tobytes()
+        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
     @property
     def supervised_tokens(self) -> int:
@@ -110,7 +126,23 @@ class Examples:
         store, row = self.stores[part], int(self.rows[position] - self.bounds[part])
         span = slice(store.starts[row], store.starts[row + 1])
         origin = f"{self.parts[part].files[store.columns['file'][row]]}:{store.columns['line'][row]}"
-        return Example(np.array(store.ids[span]), np.array(store.mask[span]), origin)
+        ids, mask, label = np.array(store.ids[span]), np.array(store.mask[span]), store.columns["label"][row]
+        if cut := store.columns["chosen"][row]:
+            return Example(ids[:cut], mask[:cut], origin, rejected=Example(ids[cut:], mask[cut:], origin))
+        return Example(ids, mask, origin, label=None if label < 0 else bool(label))
+
+    def batches(self, size: int) -> Iterator[list[Example]]:
+        for start in range(0, len(self), size):
+            yield [self[index] for index in range(start, min(start + size, len(self)))]
+
+    def sequence_lengths(self) -> Integers:
+        """Of each example's longest sequence."""
+        lengths: Integers = np.maximum(self.column("chosen"), self.column("length") - self.column("chosen"))
+        return lengths
+
+    def pass_lengths(self) -> Integers:
+        """The tokens that each example takes in a pass, with a pair's prompt counted once."""
+        return self.column("length") - np.where(self.column("chosen"), self.column("lead"), 0)
 
     def uses(self, candidates: tuple[int, ...]) -> list[int]:
         """Those of the token ids that occur in the sources."""

@@ -14,7 +14,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from finetune.config.schema import Config, Frozen
-from finetune.data.examples import Corpus, Example
+from finetune.data.examples import Corpus, Example, Examples
 from finetune.data.rows.tally import Reasons, Tally, total
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.display import Displayable, count, fields
@@ -24,6 +24,7 @@ from finetune.findings import Finding
 
 _FILE_NOTES_SHOWN = 8
 _REASONS_SHOWN = 24
+_ENOUGH_PAIRS, _NEARLY_ALWAYS = 20, 0.85
 _CHARACTERS_SHOWN = 600
 
 
@@ -127,9 +128,9 @@ def build_report(
         tally.absorb(reading.tally)
     everything = corpus.everything()
     train, held_out = corpus.split() if len(everything) else (everything, everything)
-    lengths = everything.column("length")
+    lengths = everything.sequence_lengths()
     tops, sizes = np.unique(np.minimum(2 ** np.ceil(np.log2(lengths)), max_length), return_counts=True)
-    is_chat = any(reading.tally.conversations for reading in readings)
+    is_chat = any(reading.tally.conversations > reading.tally.transcripts for reading in readings)
     notes = [*notes, *_notes(readings)]
     if is_chat and vocabulary.template == "plain":
         notes.append("Chats use the plain format ('### User:', '### Assistant:'), which is saved with the model.")
@@ -140,7 +141,7 @@ def build_report(
         dropped=total(tally.dropped),
         truncated=total(tally.truncated),
         examples=len(everything),
-        tokens=int(lengths.sum()),
+        tokens=int(everything.column("length").sum()),
         supervised_tokens=int(everything.column("supervised").sum()),
         train_examples=len(train),
         eval_examples=len(held_out),
@@ -151,7 +152,8 @@ def build_report(
         notes=tuple(notes),
         findings=(),
     )
-    return report.replace(findings=tuple(_findings(report, tally, readings, vocabulary, context)))
+    findings = (*_preference_findings(everything, readings), *_findings(report, tally, readings, vocabulary, context))
+    return report.replace(findings=findings)
 
 
 def room_for(longest: int, context: int | None) -> str:
@@ -160,10 +162,19 @@ def room_for(longest: int, context: int | None) -> str:
     return f"The longest has {longest:,} tokens, and the model reads {context:,}. Split or remove what is longer."
 
 
-def show(example: Example, tokenizer: Any) -> Shown:
+def show(example: Example, tokenizer: Any) -> list[Shown]:
+    if example.rejected:
+        return [
+            _shown(each, tokenizer, f", {name}")
+            for each, name in zip(example.sequences, ("chosen", "rejected"), strict=True)
+        ]
+    return [_shown(example, tokenizer, {None: "", True: ", good", False: ", bad"}[example.label])]
+
+
+def _shown(example: Example, tokenizer: Any, verdict: str) -> Shown:
     edges = [0, *(np.flatnonzero(np.diff(example.supervised)) + 1), len(example.ids)]
     spans = [(tokenizer.decode(example.ids[a:b]), bool(example.supervised[a])) for a, b in itertools.pairwise(edges)]
-    return Shown(origin=example.origin, spans=tuple(spans))
+    return Shown(origin=example.origin + verdict, spans=tuple(spans))
 
 
 def _notes(readings: list[Reading]) -> Iterator[str]:
@@ -177,6 +188,24 @@ def _notes(readings: list[Reading]) -> Iterator[str]:
         yield from (f"dropped {text}" for text in reading.describe(reading.tally.dropped))
         yield from (f"truncated {text}" for text in reading.describe(reading.tally.truncated))
         yield from reading.describe(reading.tally.remarks)
+
+
+def _preference_findings(examples: Examples, readings: list[Reading]) -> Iterator[Finding]:
+    for what, fix in filter(None, (reading.tally.other_objective for reading in readings)):
+        yield Finding("objective", what, "objective=sft learns every answer that it is given, and no other", fix)
+    chosen, labels = examples.column("chosen"), examples.column("label")
+    rejected = examples.column("length") - chosen
+    if (
+        len(examples) >= _ENOUGH_PAIRS
+        and chosen.all()
+        and (share := float((chosen > rejected).mean())) >= _NEARLY_ALWAYS
+    ):
+        what = "The longer answer is nearly always the chosen one, so the model may learn only to write more."
+        fix = "Add pairs in which the shorter answer wins, or set objective=simpo, which averages over tokens."
+        yield Finding("one_sided", what, f"it is in {share:.0%} of {len(examples):,} pairs", fix, False)
+    if len(labels) and 0 <= labels.min() == labels.max():
+        what = f"Every answer is labelled as {'good' if labels[0] else 'bad'}."
+        yield Finding("one_sided", what, f"all {len(labels):,} of them", "Add answers of the other kind.", False)
 
 
 def _findings(
@@ -208,7 +237,11 @@ def _findings(
         evidence = f"{report.overlap:,} of {report.eval_examples:,} held-out prompts"
         fix = "Remove them from one side, or evaluation will flatter the model."
         yield Finding("overlap", "Held-out prompts are also trained on.", evidence, fix, False)
-    if report.kind == "text" and vocabulary.was_chat_model and 2 * tally.templated <= report.examples:
+    if tally.transcripts and vocabulary.was_chat_model:
+        what = "This is an instruct model, but the transcripts are scored as plain text, without its chat template."
+        fix = "To use the template, store each as a list of turns, or give the data a `prompt` column."
+        yield Finding("text_on_chat_model", what, f"{tally.transcripts:,} pairs", fix, False)
+    elif report.kind == "text" and vocabulary.was_chat_model and 2 * tally.templated <= report.examples:
         yield Finding(
             "text_on_chat_model",
             "This is an instruct model, but plain text is trained, and later continued, without its chat template.",

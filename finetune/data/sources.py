@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import glob
 import json
 import os
@@ -12,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
 from finetune.data.read.records import Note
 from finetune.data.rows.formats import format_named
@@ -34,10 +36,10 @@ _OUR_FOLDERS = (
 _SPLIT_NAME = re.compile(r"(^|[-._/ ])(train|training|test|validation|valid|val|dev|eval)([-._/ 0-9]|$)")
 
 
-def find_files(source: Source, note: Note) -> list[Path]:
+def find_files(source: Source, note: Note, kind: RowKind = "examples") -> list[Path]:
     if source.path is None:
         note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
-        return [SAMPLE]
+        return [SAMPLE if kind == "examples" else _judged_sample(kind)]
     path = expanded(source.path)
     if path.is_file():
         files = [path]
@@ -81,6 +83,19 @@ def store_rows(data: Any) -> Path:
             row = {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
             file.write(json.dumps(row, default=_jsonable) + "\n")
     return partial.replace(partial.with_name(f"{file_digest(partial)}.jsonl"))
+
+
+def _judged_sample(kind: RowKind) -> Path:
+    """The sample, with each question's own answer as the good one, and its neighbour's as the bad one."""
+    _, *rows = csv.reader(SAMPLE.read_text(encoding="utf-8").splitlines(keepends=True))
+    triples = [(prompt, good, rows[place - 1][1]) for place, (prompt, good) in enumerate(rows)]
+    if kind == "pairs":
+        return store_rows({"prompt": prompt, "chosen": good, "rejected": bad} for prompt, good, bad in triples)
+    return store_rows(
+        {"prompt": prompt, "response": answer, "label": answer is good}
+        for prompt, good, bad in triples
+        for answer in (good, bad)
+    )
 
 
 def _jsonable(value: Any) -> Any:

@@ -23,8 +23,9 @@ _SHARED_MEMORY_PER_GPU = GIB // 4
 
 def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
     """These need nothing of the machine that will train, so a login node can run them."""
-    usual = "2e-5" if config.method == "full" else "2e-4"
-    rate, fix = config.learning_rate, f"Set train.lr={usual}, the usual rate for method={config.method}."
+    usual, rate = config.usual_learning_rate, config.learning_rate
+    fix = f"Set train.lr={usual:.0e}, the usual rate for method={config.method} and objective={config.objective}."
+    fix = fix.replace("e-0", "e-")
     if rate > 1e-2:
         yield Finding("learning_rate", f"train.lr={rate:g} would destroy the model.", "it is above 1e-2", fix)
     elif rate > 1e-3 and config.method == "full":

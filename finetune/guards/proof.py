@@ -35,11 +35,17 @@ _OWN_LENGTHS = (9, 14, 6)
 
 
 def probe_examples(source: Example, context: int | None = None) -> list[Example]:
-    """Short examples of the data's own tokens, of unequal length, with a common start."""
+    """Short examples of the data's own tokens, of unequal length, with a common start. A pair gives a pair too."""
     ids = np.resize(source.ids[-64:], _PREFIX + sum(_OWN_LENGTHS))
     tails = np.split(ids[_PREFIX:], np.cumsum(_OWN_LENGTHS)[:-1])
     whole = [np.concatenate([ids[:_PREFIX], tail])[:context] for tail in tails]
-    return [Example(each, np.arange(len(each)) > min(_PREFIX, len(each) - 2)) for each in whole]
+    examples = [Example(each, np.arange(len(each)) > min(_PREFIX, len(each) - 2)) for each in whole]
+    if source.rejected and (context or len(ids)) >= len(ids):
+        stem = whole[0]
+        chosen, rejected = (np.concatenate([stem, tail]) for tail in tails[1:])
+        other = Example(rejected, np.arange(len(rejected)) >= len(stem))
+        examples[1:] = [Example(chosen, np.arange(len(chosen)) >= len(stem), rejected=other)]
+    return examples
 
 
 def prove_fast_paths(
@@ -98,7 +104,7 @@ class _Proof:
     ) -> None:
         self._network, self._observe, self._examples = network, observe, examples
         self._compute, self._anywhere = compute, anywhere
-        self._separate = [make_pack([example]) for example in examples]
+        self._separate = [make_pack([replace(each, rejected=None)]) for row in examples for each in row.sequences]
         # All layers are recomputed, because autograd would keep every weight that ZeRO-3 gathers.
         self._own = own_code(network.execution).replace(recompute=network.facts.layers, fits_recomputing=())
 
@@ -126,7 +132,7 @@ class _Proof:
 
         But the gradient of the last example's loss must be exactly zero at every token before it.
         """
-        pack, last = make_pack(self._examples), self._examples[-1].supervised_tokens
+        pack, last = make_pack(self._examples), self._examples[-1].sequences[-1].supervised_tokens
         pack = replace(pack, rows=[], predicting=pack.predicting[-last:], targets=pack.targets[-last:])
         with input_gradients(self._network) as seen:
             self._observe([pack], self._loss_scale)
@@ -137,7 +143,7 @@ class _Proof:
         yield self._separate if trial.attention == "model" else [make_pack(self._examples)]
         if trial.share_prefix and trial.attention != "model":
             prefix = min(int(example.supervised.argmax()) for example in self._examples) - 1
-            yield [make_pack(self._examples, prefix)]
+            yield [make_pack(self._examples, prefix, share_within_rows=True)]
 
     def _disagreement(self, trial: Execution, packs: list[Pack]) -> str:
         lean = trial if "linear" in trial.kernels else trial.replace(recompute=self._own.recompute)

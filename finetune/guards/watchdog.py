@@ -13,6 +13,8 @@ from finetune.findings import Finding
 _BASELINE_STEPS = 3
 _NON_FINITE_LIMIT, _NON_FINITE_WINDOW = 3, 20
 _DIVERGED_STEPS = 5
+# In nats a token: each has become half as likely.
+_COLLAPSE = 0.7
 
 
 class Watchdog(BaseModel):
@@ -21,6 +23,9 @@ class Watchdog(BaseModel):
     first_losses: list[float] = []
     non_finite_steps: list[int] = []
     high_steps: int = 0
+    pair_log_probs: list[tuple[float, float]] = []
+    """Per token, of the chosen and the rejected answers: in the first steps, and then in the latest."""
+    has_collapsed: bool = False
 
     def trusts(self, step: int) -> bool:
         """Whether the weights after this step may replace an older checkpoint."""
@@ -45,6 +50,30 @@ class Watchdog(BaseModel):
         self.high_steps = self.high_steps + 1 if is_high else 0
         if self.high_steps >= (2 if last else _DIVERGED_STEPS):
             yield Finding("divergence", f"The run diverged from a loss of {start:.3g}.", where, "Lower train.lr.")
+
+    def observe_pair(self, step: int, chosen: float, rejected: float) -> Iterator[Finding]:
+        if self.has_collapsed or not math.isfinite(chosen + rejected):
+            return
+        first, latest = self.pair_log_probs[:_BASELINE_STEPS], self.pair_log_probs[_BASELINE_STEPS:]
+        latest = [*latest, (chosen, rejected)][-_DIVERGED_STEPS:]
+        self.pair_log_probs = first + latest
+        if len(latest) < _DIVERGED_STEPS:
+            return
+        before, now = ([statistics.mean(side) for side in zip(*steps, strict=True)] for steps in (first, latest))
+        if all(new < old - max(_COLLAPSE, -old / 4) for old, new in zip(before, now, strict=True)):
+            self.has_collapsed = True
+            what = "The chosen answers are becoming much less likely, along with the rejected ones."
+            evidence = f"by step {step} their log-probability fell from {before[0]:.2f} to {now[0]:.2f} a token"
+            fix = "Set preference.sft_weight=1, which holds them up, or lower train.lr."
+            yield Finding("collapse", what, evidence, fix, fatal=False)
+
+
+def check_first_margin(loss: float, margin: float, compute: str) -> Iterator[Finding]:
+    """Before any update the model is its own reference, which makes DPO's loss ln 2 and KTO's ½."""
+    if abs(margin) > (2e-3 if compute == "fp32" else 0.1):
+        evidence = f"step 1 has a margin of {margin:.4f} and a loss of {loss:.4f}"
+        fix = "Delete reference.npz in the run folder, and run it again with train.kernels=plain."
+        yield Finding("reference", "The model before any update does not match its reference.", evidence, fix)
 
 
 def scale_collapsed(step: int, rows: list[str]) -> Finding:

@@ -21,12 +21,14 @@ from finetune.files import digest, write_text
 from finetune.findings import enforce
 from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.hub import ModelFiles
+from finetune.infer.preferences import judge, token_scores
 from finetune.infer.scores import Evaluation
 from finetune.infer.tuned import Tuned
 from finetune.model.families.structure import find_blocks
 from finetune.model.generate import complete
 from finetune.model.network import Network
 from finetune.model.probe import observe
+from finetune.objectives.choose import objective_for
 from finetune.plan.attention import attention_kernel
 from finetune.plan.schema import INFERENCE_KERNELS
 
@@ -35,11 +37,14 @@ _TOKENS_PER_BATCH = 16384
 # Room for an answer to run past its reference, so that a longer one is seen to be wrong.
 _SLACK_TOKENS = 8
 _QUIET_SECONDS = 20
+_JUDGED = ("loss", "accuracy", "margin")
 
 
 def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
     examples, notes, name = _examples(tuned, {key: value for key, value in overrides.items() if key != "model.name"})
     tuned.base_files()  # so that a wrong base is refused before any work
+    if tuned.config.objective != "sft":
+        return Evaluation(examples=len(examples), predictions=None, notes=notes, **_judged(tuned, examples))
     pairs = [example.last_answer() for example in examples] if tuned.saved.is_chat else []
     expected = [_text(tuned, answer) for _, answer in pairs]
     scores: dict[str, Any] = {}
@@ -92,23 +97,45 @@ def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example]
     return list(data.corpus.everything()), data.report.notes, name
 
 
+def _judged(tuned: Tuned, examples: list[Example]) -> dict[str, Any]:
+    objective, size = objective_for(tuned.config, tuned.plan.workload.max_length), tuned.config.train.batch_size
+    batches = [examples[start : start + size] for start in range(0, len(examples), size)]
+    rows = [*examples, *(each for batch in batches for each in objective.scored_first(batch))]
+    groups = [rows[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(rows), _EXAMPLES_PER_PASS)]
+    found: dict[str, Any] = dict.fromkeys(("perplexity", "exact_match", "base_perplexity", "base_exact_match"))
+    for prefix in ("base_", ""):
+        with tuned.loaded(tuned=not prefix, as_started=bool(prefix)) as model:
+            network, scores = _network(tuned, model, examples), dict[int, torch.Tensor]()
+            for group in _shown(groups, "Start" if prefix else "Tuned"):
+                scores |= token_scores(network, group)
+        objective.reference = objective.reference or {key: tokens.sum().item() for key, tokens in scores.items()}
+        judged = judge(objective, batches, scores)
+        found |= {prefix + name: judged[name] if math.isfinite(judged[name]) else None for name in _JUDGED}
+    return found
+
+
 @torch.no_grad()
-def _score(
-    tuned: Tuned, model: Any, examples: list[Example], pairs: list[tuple[list[int], list[int]]], label: str
-) -> tuple[float, list[str]]:
+def _network(tuned: Tuned, model: Any, examples: list[Example]) -> Network:
     # A stored plan may be for the language model alone, whose blocks have another path.
     facts = tuned.plan.facts.replace(
         blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model)
     )
     kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
     execution = tuned.plan.execution.with_kernels(INFERENCE_KERNELS).replace(recompute=0, attention=kernel)
-    if facts.rope_threshold and max(len(example.ids) for example in examples) > facts.rope_threshold:
+    if facts.rope_threshold and max(len(each.ids) for row in examples for each in row.sequences) > facts.rope_threshold:
         execution = execution.replace(share_prefix=False)
     network = Network(model, facts, execution, tuned.device)
     network.calibrate(network)
     probe = probe_examples(examples[0], facts.context)
     list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, tuned.precision.compute))
-    network.eval()
+    return network.eval()
+
+
+@torch.no_grad()
+def _score(
+    tuned: Tuned, model: Any, examples: list[Example], pairs: list[tuple[list[int], list[int]]], label: str
+) -> tuple[float, list[str]]:
+    network = _network(tuned, model, examples)
     groups = [examples[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(examples), _EXAMPLES_PER_PASS)]
     packs = (pack for group in _shown(groups, f"{label}: loss") for pack in pack_all(group, network.execution.packing))
     loss = sum(network(pack).loss.item() for pack in packs) / sum(example.supervised_tokens for example in examples)

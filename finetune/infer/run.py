@@ -112,6 +112,8 @@ def describe(run: Run) -> list[tuple[str, str]]:
         ("Finished", f"{summary['steps']:,} steps at {summary['tokens_per_second'] or 0:,.0f} tokens/s{best}"),
         ("Loss", loss),
     ]
+    if accuracies := [line["eval_accuracy"] for line in run.metrics if line.get("eval_accuracy") is not None]:
+        rows.append(("Accuracy", f"held out {accuracies[0]:.0%} → {accuracies[-1]:.0%}"))
     for sample in summary["samples"][:1]:
         rows += [(key.capitalize(), _one_line(sample[key])) for key in ("prompt", "before", "after")]
     here = Path.cwd()

@@ -21,11 +21,17 @@ class Evaluation(Displayable, Frozen):
     base_loss: float | None
     base_perplexity: float | None
     base_exact_match: float | None
+    accuracy: float | None = None
+    """For preferences: the share of rows with a margin above 0. The base is then the model before step 1."""
+    margin: float | None = None
+    base_accuracy: float | None = None
+    base_margin: float | None = None
     predictions: Path | None
     notes: tuple[str, ...] = ()
 
     def __rich__(self) -> RenderableType:
         patterns = {"loss": ".4f", "perplexity": ",.2f", "exact_match": ".1%"}
+        patterns = patterns if self.accuracy is None else {"loss": ".4f", "accuracy": ".1%", "margin": ".3f"}
         rows = [
             [name.replace("_", " "), *("–" if value is None else format(value, pattern) for value in values)]
             for name, pattern in patterns.items()

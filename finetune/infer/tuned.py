@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +18,7 @@ from finetune.data.rows.conversations import Message
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import Damaged, UsageError
-from finetune.hub import BASE_FIX, ModelFiles, check_digests, fetch_weights, find_base, locate
+from finetune.hub import BASE_FIX, ModelFiles, check_digests, fetch_weights, find_base, locate, places_of
 from finetune.model.build import load_saved, release
 from finetune.model.families.structure import load_config, outline, silence_libraries
 from finetune.model.generate import complete
@@ -26,6 +26,7 @@ from finetune.model.weights import format1
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.run.folder import RunFolder
+from finetune.stored import check_files
 
 
 class Tuned:
@@ -83,12 +84,13 @@ class Tuned:
         format1.write_mended(self.folder.model, outline(config, trusted), Path(self._scratch.name))
         return Path(self._scratch.name)
 
-    def load(self, tuned: bool = True, towers: bool = False) -> Any:
-        """As it was trained: a QLoRA adapter sits on 4-bit weights."""
+    def load(self, tuned: bool = True, towers: bool = False, as_started: bool = False) -> Any:
+        """As it was trained: a QLoRA adapter sits on 4-bit weights. `as_started` is the model before step 1."""
+        earlier = self._earlier_adapter() if as_started else None
         vocabulary, whole = self.saved.vocabulary, tuned and not self.is_adapter
         model, _ = load_saved(
             self.folder.model if whole else self.base_files().folder,
-            self.adapter if tuned and self.is_adapter else None,
+            self.adapter if tuned and self.is_adapter else earlier,
             vocabulary.replace(new_ids=()) if whole else vocabulary,
             self.plan.facts,
             self.precision,
@@ -99,9 +101,21 @@ class Tuned:
         model.generation_config.eos_token_id = list(self.saved.stop_ids)
         return model
 
+    def _earlier_adapter(self) -> Path | None:
+        """The one that this run went on from, if it did."""
+        if not self.saved.earlier_adapter:
+            return None
+        path, digests = self.saved.earlier_adapter
+        for candidate in places_of(path, self.folder.path):
+            with suppress(Damaged):
+                check_files(candidate, digests, "")
+                return candidate
+        what = f"This run is measured against the adapter that it went on from, and that is no longer at {path}."
+        raise UsageError(what, "Put it back there, as it was.")
+
     @contextmanager
-    def loaded(self, tuned: bool = True) -> Iterator[Any]:
-        model = self.load(tuned)
+    def loaded(self, tuned: bool = True, as_started: bool = False) -> Iterator[Any]:
+        model = self.load(tuned, as_started=as_started)
         try:
             yield model
         finally:

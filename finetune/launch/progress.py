@@ -14,7 +14,12 @@ from finetune.findings import Finding
 from finetune.prepare.pipeline import Prepared
 from finetune.run import events
 
-_PHASES = {"loading": "Loading the model", "rehearsing": "Rehearsing", "saving": "Saving the model and reading it back"}
+_PHASES = {
+    "loading": "Loading the model",
+    "rehearsing": "Rehearsing",
+    "referring": "Scoring the reference",
+    "saving": "Saving the model and reading it back",
+}
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -59,7 +64,9 @@ class Reporter:
             case events.Stopping():
                 self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
             case events.Metrics(line) if "eval_loss" in line:
-                self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}")
+                self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}{_accuracy(line, 'eval_')}")
+            case events.Referred(share):
+                self.say(f"Scoring the reference: {share:.0%}", "dim")
             case events.Metrics(line):
                 self._advance(line)
 
@@ -73,7 +80,7 @@ class Reporter:
         step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
         speed = sum(line["tokens"] for line in self._recent) / seconds
         left = duration((self._steps - step) * seconds / len(self._recent))
-        status = f"loss {_number(metrics['loss'])}  {speed:,.0f} tokens/s  {left} left"
+        status = f"loss {_number(metrics['loss'])}{_accuracy(metrics)}  {speed:,.0f} tokens/s  {left} left"
         if self.console.is_jupyter and self._live:
             self._update_cell(
                 f"<progress value={step} max={self._steps}></progress> step {step}/{self._steps} {status}"
@@ -100,3 +107,8 @@ class Reporter:
 
 def _number(value: float | None) -> str:
     return "non-finite" if value is None else f"{value:.4f}"
+
+
+def _accuracy(line: dict[str, Any], prefix: str = "") -> str:
+    value = line.get(f"{prefix}accuracy")
+    return "" if value is None else f"  accuracy {value:.0%}"

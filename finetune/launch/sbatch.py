@@ -64,7 +64,10 @@ case $code in 0 | 138 | 143) exit 0 ;; esac
 sleep {linger}
 exit "$code"'
 
-newest() {{ ls "$folder/checkpoints" 2>/dev/null | grep '^step-' | sort -V | tail -n 1; }}
+newest() {{
+    ls "$folder/checkpoints" 2>/dev/null | grep '^step-' | sort -V | tail -n 1
+    stat -c %s "$folder/reference.npz" 2>/dev/null
+}}
 before=$(newest)
 
 # The warning comes to this shell, since a step that has not started yet would miss it.

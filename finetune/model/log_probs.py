@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from finetune.data.examples import Row
@@ -30,6 +31,12 @@ class LogProbs(Generic[R]):
         for row in self.rows:
             yield row, [next(by_sequence) for _ in row.sequences]
 
+    def by_sequence(self) -> tuple[Tensor, Tensor]:
+        """[sequences], in the rows' order: each one's sum over its supervised tokens, and its mean."""
+        counts = [sequence.supervised_tokens for row in self.rows for sequence in row.sequences]
+        sums = torch.stack([tokens.sum() for tokens in self.tokens.split(counts)])
+        return sums, sums / sums.new_tensor(counts)
+
 
 class Loss(NamedTuple):
     """Sums over the rows of one pass. The engine adds up the passes of all ranks, and then divides."""
@@ -43,3 +50,10 @@ LossFunction = Callable[[LogProbs[Any]], Loss]
 
 def negative_log_likelihood(log_probs: LogProbs[Any]) -> Loss:
     return Loss(-log_probs.total)
+
+
+def weighted_likelihood(log_probs: LogProbs[Any]) -> Loss:
+    """With unequal weights for the sequences, as a preference has them, to prove that path through the head."""
+    counts = [sequence.supervised_tokens for row in log_probs.rows for sequence in row.sequences]
+    sums = log_probs.by_sequence()[0]
+    return Loss(-(sums * sums.new_tensor([(2 + count % 3) / 3 for count in counts])).sum())

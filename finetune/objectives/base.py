@@ -7,7 +7,7 @@ whole rows, and the hardware decides which. So it must be a plain sum over them:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic
 
 from finetune.data.examples import Example
@@ -17,6 +17,22 @@ from finetune.model.log_probs import LogProbs, Loss, R
 class Objective(ABC, Generic[R]):
     metrics: tuple[str, ...] = ()
     """The names in `Loss.metrics`. Each is divided by the denominator, as the loss is, and logged with the step."""
+
+    def __init__(self) -> None:
+        self.reference: dict[int, float] = {}
+        """Summed log-probabilities under the model before step 1, by `Example.key`."""
+
+    def referred_to(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """For a step's examples: those whose sequences must be in `reference`."""
+        return ()
+
+    def scored_first(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """For a step's examples: sequences to score with the current weights, and no gradient, before `rows`."""
+        return ()
+
+    def rows(self, examples: Sequence[Example], scores: Mapping[int, float]) -> list[R]:
+        """A step's rows. `scores` are the summed log-probabilities of `scored_first`, by key."""
+        return [self.row(example) for example in examples]
 
     @abstractmethod
     def row(self, example: Example) -> R:

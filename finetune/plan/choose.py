@@ -200,12 +200,13 @@ def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
         [] if workload.examples else [f"No data was measured: examples of {workload.longest:,} tokens are assumed."]
     )
     speed = _speed(problem, chosen)
-    seconds = speed.step_seconds * (steps or 1) if speed else 0
+    seconds = (3600 * speed.hours if speed.hours else speed.step_seconds * (steps or 1)) if speed else 0
     lacking = problem.hardware.lacks_to_compile if config.train.kernels == "fused" else ""
     uncompiled = [f"The plain kernels are used, since fused ones are compiled and this machine lacks {lacking}."]
     return Plan(
         model=config.model.name,
         method=config.method,
+        objective=config.objective,
         fits=chosen.fits,
         strategy=chosen.precision.strategy,
         world_size=problem.world_size,

@@ -179,7 +179,11 @@ class Workload(Frozen):
 
     max_length: int
     longest: int
+    """Of one sequence."""
+    longest_row: int | None = None
+    """Of all that a row's sequences put into a pass, if it was measured."""
     mean: float
+    """Of all of a row's sequences together, where there is data."""
     supervised_share: float = 1
     examples: int | None = None
     """None when there is no data to measure, and full-length examples are assumed."""

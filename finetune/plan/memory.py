@@ -10,6 +10,7 @@ import math
 from bisect import bisect
 from functools import cached_property, partial
 
+from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
 from finetune.plan.hardware import CONTEXT_GIB, GIB
 from finetune.plan.precision import BYTES, is_zero, shards_weights
@@ -32,9 +33,11 @@ _PROCESS_GIB = {"cpu": 0.7, "cuda": 2.0}
 class MemoryModel(ActivationModel):
     def pass_tokens(self, execution: Execution) -> int:
         """The length of the heaviest pass: a full pack, if a rank's share of a step can fill one."""
-        longest = self.workload.longest
+        longest = self.workload.longest * self.config.traits.sequences
         if execution.attention == "model":
             return longest
+        if execution.share_prefix and self.config.traits.sequences > 1:  # a very short prompt is not shared
+            longest = min(longest, (self.workload.longest_row or longest) + MIN_PREFIX)
         return max(longest, min(execution.pack_tokens, self.examples_per_rank * longest))
 
     def estimate(self, execution: Execution) -> Memory:

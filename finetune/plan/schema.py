@@ -8,6 +8,7 @@ from typing import Literal
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from finetune.config.objectives import TRAITS, ObjectiveName
 from finetune.config.schema import Frozen, Method, Strategy
 from finetune.data.packs import Packing
 from finetune.display import Displayable, count, duration, fields
@@ -115,6 +116,7 @@ class Plan(Displayable, Frozen):
     format: int = 1
     model: str
     method: Method
+    objective: ObjectiveName = "sft"
     fits: bool
     strategy: Strategy
     world_size: int
@@ -147,6 +149,8 @@ class Plan(Displayable, Frozen):
     def brief(self) -> list[tuple[str, str]]:
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
+        row = "pair" if TRAITS[self.objective].rows == "pairs" else "example"
+        objective = "" if self.objective == "sft" else f" under {self.objective}"
         steps = f"{count(self.steps, 'step')} of " if self.steps else ""
         return [
             ("Model", f"{self.model} ({_short(self.parameters)} parameters)"),
@@ -154,7 +158,7 @@ class Plan(Displayable, Frozen):
             ("Dtypes", f"{frozen}{precision.compute} compute, {precision.gradients} gradients, fp32 master weights"),
             ("Devices", f"{self.hardware}; {self.strategy} on {count(self.world_size, 'rank')}"),
             ("Memory", f"{memory.required_gib:.1f} of {memory.usable_gib:.1f} GiB per device, predicted"),
-            ("Steps", f"{steps}{count(self.batch_size, 'example')}, peak rate {self.learning_rate:g}"),
+            ("Steps", f"{steps}{count(self.batch_size, row)}{objective}, peak rate {self.learning_rate:g}"),
         ]
 
     def __rich__(self) -> RenderableType:

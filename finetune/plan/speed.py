@@ -85,12 +85,18 @@ class SpeedModel:
         # The first steps stand for the rest by the token, since their examples may be longer or shorter.
         workload, config = self.problem.workload, self.problem.config
         per_epoch, total = workload.steps(config)
-        examples = workload.examples / per_epoch if workload.examples and per_epoch else config.train.batch_size
+        unmeasured = config.train.batch_size * config.traits.sequences
+        examples = workload.examples / per_epoch if workload.examples and per_epoch else unmeasured
         step_seconds = examples * workload.mean * seconds / tokens
+        # The reference is taken once for each row, or for each step if the objective scores more rows in it.
+        traits, first_epoch = config.traits, min((per_epoch or 1) / (total or 1), 1)
+        forward = sum(self._forward_seconds(shares) for _, shares in steps)
+        referred = (traits.reference_passes - traits.extra_passes) * first_epoch + traits.extra_passes
+        whole = 1 + referred * forward / seconds
         return Speed(
-            tokens_per_second=tokens / seconds,
+            tokens_per_second=tokens / seconds / whole,
             step_seconds=step_seconds,
-            hours=total * step_seconds / 3600 if total and workload.examples else None,
+            hours=total * step_seconds * whole / 3600 if total and workload.examples else None,
             rates="measured" if self.rates.measured else "assumed",
         )
 
@@ -112,9 +118,10 @@ class SpeedModel:
         problem, facts = self.problem, self.problem.facts
         for examples in problem.first_steps:
             shares = deal(examples, problem.world_size, self.execution.packing)
-            yield sum(len(each.ids) for each in examples), [[Pass.of(pack, facts) for pack in own] for own in shares]
+            yield sum(each.tokens for each in examples), [[Pass.of(pack, facts) for pack in own] for own in shares]
         if not problem.first_steps:
-            length, batch = max(problem.workload.mean, 1), problem.config.train.batch_size
+            length = max(problem.workload.mean, 1)
+            batch = problem.config.train.batch_size * problem.config.traits.sequences
             packing, share = self.execution.packing, math.ceil(batch / problem.world_size)
             each = max(int(packing.tokens // length), 1) if packing.together else 1
             counts = [min(each, share - start) for start in range(0, share, each)]
@@ -123,7 +130,23 @@ class SpeedModel:
 
     def _step_seconds(self, shares: list[list[Pass]]) -> float:
         slowest = max(sum(map(self.pass_seconds, own)) for own in shares)
+        if extra := self.problem.config.traits.extra_passes:
+            slowest += extra * self._forward_seconds(shares)
         return slowest + self._update_seconds + self._communication_seconds(max(map(len, shares)))
+
+    def _forward_seconds(self, shares: list[list[Pass]]) -> float:
+        """Of the slowest rank's passes, with no gradient. The head then does about half of its work."""
+
+        def seconds(one: Pass) -> float:
+            parts = [
+                (self.problem.facts.layers, self._forward(one)),
+                (0.5, self._head(one)),
+                *[*self._mixers(one, 0)][:1],
+            ]
+            device = sum(count * self._seconds(work) for count, work in parts)
+            return self.rates.with_launches(device, sum(count * work.launches for count, work in parts), self._on_gpu)
+
+        return max(sum(map(seconds, own)) for own in shares)
 
     def _seconds(self, work: Work) -> float:
         rates, bytes_per_second = self.rates, self.rates.memory_gbps * 1e9

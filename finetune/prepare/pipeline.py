@@ -78,7 +78,7 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
     """`on_this_machine=False` plans for the hardware that the config names, as a login node must."""
     config, hardware, notes = _settle(requested, topology, on_this_machine)
     config, files, data = read_data(config)
-    unread = [finding for finding in data.report.findings if finding.guard == "unread_fields"]
+    unread = [finding for finding in data.report.findings if finding.guard in ("unread_fields", "objective")]
     can_wait = unread if len(data.corpus.everything()) else []
     warnings = enforce([each for each in data.report.findings if each not in can_wait], config.guards.skip, DataError)
     problem = _problem(config, files.folder, _measured(data), hardware, topology, data)
@@ -155,11 +155,12 @@ def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[
 
 def _measured(data: PreparedData) -> Workload:
     train, held_out = data.corpus.split()
-    lengths = train.column("length")
+    both = (train, held_out)
     return Workload(
         max_length=data.report.max_length,
-        longest=int(lengths.max(initial=held_out.column("length").max(initial=2))),
-        mean=float(lengths.sum() / max(len(train), 1)),
+        longest=max(int(each.sequence_lengths().max(initial=2)) for each in both),
+        longest_row=max(int(each.pass_lengths().max(initial=2)) for each in both),
+        mean=float(train.column("length").sum() / max(len(train), 1)),
         supervised_share=data.report.supervised_tokens / max(data.report.tokens, 1),
         examples=len(train),
         trained_tokens=len(data.vocabulary.trained_ids),

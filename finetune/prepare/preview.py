@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData
-from finetune.data.examples import Examples
+from finetune.data.examples import Example, Examples
 from finetune.data.report import DataReport, show
 from finetune.errors import DataError, UsageError
 from finetune.files import atomic, expanded
@@ -29,7 +30,7 @@ def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown:
     if dump is not None:
         _dump(examples, expanded(dump))
     spread = np.unique(np.linspace(0, len(examples) - 1, examples_shown, dtype=int))
-    shown = tuple(show(examples[int(index)], data.setup.tokenizer) for index in spread)
+    shown = tuple(each for index in spread for each in show(examples[int(index)], data.setup.tokenizer))
     return data.report.replace(notes=(*config.notes, *data.report.notes), shown=shown, findings=tuple(warnings))
 
 
@@ -48,9 +49,16 @@ def _dump(examples: Examples, path: Path) -> None:
         raise UsageError(f"{path} exists, and is not an earlier dump.", "Choose another name for --dump.")
     with atomic(path) as partial, partial.open("w") as file:
         for example in examples:
-            file.write(json.dumps({"input_ids": example.ids.tolist(), "labels": example.labels.tolist()}) + "\n")
+            file.write(json.dumps(_as_line(example)) + "\n")
+
+
+def _as_line(example: Example) -> dict[str, Any]:
+    first, *others = ({"input_ids": each.ids.tolist(), "labels": each.labels.tolist()} for each in example.sequences)
+    if others:
+        return {"chosen": first, "rejected": others[0]}
+    return first if example.label is None else {**first, "label": example.label}
 
 
 def _is_dump(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(14) in (b"", b'{"input_ids": ')
+        return file.read(14) in (b"", b'{"input_ids": ', b'{"chosen": {"i')

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from finetune.findings import Finding
 from finetune.plan.schema import Execution
 
-Phase = Literal["starting", "loading", "rehearsing", "training", "saving"]
+Phase = Literal["starting", "loading", "rehearsing", "referring", "training", "saving"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class Proven(Event):
 class Metrics(Event):
     line: dict[str, Any]
     """Of `metrics.jsonl`."""
+
+
+@dataclass(frozen=True)
+class Referred(Event):
+    share: float
+    """Of the reference pass that is done."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,13 @@ class RunFolder:
         try:
             with np.load(path) as stored:
                 ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
-                return list(map(Example, ids, supervised, stored["origins"].tolist()))
+                sequences = list(map(Example, ids, supervised, stored["origins"].tolist()))
+                if "paired" in stored:
+                    return [
+                        replace(one, rejected=other) for one, other in zip(sequences[::2], sequences[1::2], strict=True)
+                    ]
+                labels = stored["labels"].tolist() if "labels" in stored else [None] * len(sequences)
+                return [replace(each, label=label) for each, label in zip(sequences, labels, strict=True)]
         except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, OSError, RuntimeError) as error:
             raise Damaged(path, str(error)[:200], REBUILD) from None
 
@@ -275,14 +282,17 @@ class RunFolder:
 
 def _as_npz(held_out: Examples) -> bytes | None:
     """Kept with the run, so that `finetune eval` needs neither the data file nor the token cache."""
-    if not (examples := list(held_out)):
+    if not (examples := [sequence for row in held_out for sequence in row.sequences]):
         return None
+    verdicts: dict[str, Any] = {"paired": True} if examples[0].rejected else {}
+    verdicts |= {} if examples[0].label is None else {"labels": [example.label for example in examples]}
     np.savez_compressed(
         buffer := io.BytesIO(),
         ids=np.concatenate([example.ids for example in examples]),
         supervised=np.concatenate([example.supervised for example in examples]),
         ends=np.cumsum([len(example.ids) for example in examples]),
         origins=np.array([example.origin for example in examples]),
+        **verdicts,
     )
     return buffer.getvalue()
 

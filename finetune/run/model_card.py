@@ -11,9 +11,10 @@ from finetune.config.schema import Dtype, Frozen
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.files import write_text
 from finetune.guards.preflight import versions
+from finetune.hub import weight_files
 from finetune.run.job import Job
 from finetune.saved_files import DESCRIPTION, REBUILD, describe_files, recorded
-from finetune.stored import Digests, read_record, write_record
+from finetune.stored import Digests, digests_of, read_record, write_record
 
 
 class SavedModel(Frozen):
@@ -32,6 +33,8 @@ class SavedModel(Frozen):
     base_files: Digests = Field(default_factory=dict)
     files: Digests = Field(default_factory=dict)
     adapter_settings: str | None = None
+    earlier_adapter: tuple[str, Digests] | None = None
+    """Where the adapter was that it went on from, and its weights' digests."""
 
     @classmethod
     def read(cls, folder: Path) -> SavedModel:
@@ -48,7 +51,7 @@ class SavedModel(Frozen):
         """Without the paths of the machine that trained it."""
         vocabulary = self.vocabulary.replace(folder=Path(), template=Path(self.vocabulary.template).name)
         base = self.base if self.revision else Path(self.base).name
-        return self.replace(base=base, vocabulary=vocabulary, files={}, adapter_settings=None)
+        return self.replace(base=base, vocabulary=vocabulary, files={}, adapter_settings=None, earlier_adapter=None)
 
 
 def describe_model(folder: Path, job: Job, stop_ids: list[int], step: int) -> None:
@@ -66,6 +69,7 @@ def describe_model(folder: Path, job: Job, stop_ids: list[int], step: int) -> No
         job=job.id,
         step=step,
         base_files=job.files.digests(),
+        earlier_adapter=(str(earlier), digests_of(weight_files(earlier))) if (earlier := job.files.adapter) else None,
         **describe_files(folder),
     )
     write_record(folder / DESCRIPTION, saved.model_dump(mode="json"))
@@ -92,7 +96,9 @@ def _card(job: Job) -> str:
     config, is_adapter = job.config, job.config.method != "full"
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     header |= {"base_model": job.files.name} if job.files.commit else {}
-    recipe = config.model_dump(mode="json", exclude_defaults=True, include={"method", "lora", "data", "train"})
+    recipe = config.model_dump(
+        mode="json", exclude_defaults=True, include={"method", "objective", "lora", "data", "train", "preference"}
+    )
     for source in (data := recipe.get("data", {}), *data.get("mix", [])):  # a card gets published; its paths need not
         source |= {key: Path(source[key]).name for key in ("path", "eval_path") if source.get(key, "").startswith("/")}
     settings = yaml.safe_dump({"method": config.method} | recipe, sort_keys=False, allow_unicode=True)

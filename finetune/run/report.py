@@ -22,6 +22,9 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     speed = [(line["step"], line["tokens"] / line["seconds"]) for line in metrics if "tokens" in line]
     plots = [
         charts.chart("Loss", {"training": series("loss"), "held out": series("eval_loss")}),
+        charts.chart("Margin", {"training": series("margin"), "held out": series("eval_margin")}),
+        charts.chart("Accuracy", {"training": series("accuracy"), "held out": series("eval_accuracy")}),
+        charts.chart("Log-probability a token", {"chosen": series("chosen_logp"), "rejected": series("rejected_logp")}),
         charts.chart("Gradient norm", {"before clipping": series("grad_norm")}),
         charts.chart("Learning rate", {"rate": series("lr")}),
         charts.chart("Throughput", {"tokens a second": speed}),

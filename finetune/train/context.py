@@ -17,7 +17,7 @@ import torch
 from finetune.errors import GuardError
 from finetune.findings import Finding, enforce
 from finetune.objectives.base import Objective
-from finetune.objectives.sft import Supervised
+from finetune.objectives.choose import objective_for
 from finetune.plan.hardware import GIB
 from finetune.run import events
 from finetune.run.folder import RunFolder
@@ -34,7 +34,7 @@ class Context:
         self.group = group
         self.mailbox = mailbox
         self.folder = RunFolder(job.output)
-        self.objective: Objective[Any] = Supervised()
+        self.objective: Objective[Any] = objective_for(job.config, job.plan.workload.max_length)
         self.examples, self.held_out = job.corpus.split()
         self._last_beat = 0.0
         self._beat_seconds = min(10, 6 * job.config.guards.stall_minutes)  # at least ten beats before a stall

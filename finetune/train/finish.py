@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,9 @@ _TEXT_PROMPT_TOKENS = 24
 
 def finish(context: Context, engine: Engine) -> None:
     job, plan, network = context.job, context.plan, engine.network
-    probe = [make_pack([example]) for example in probe_examples(context.examples[0], plan.facts.context)]
+    probe = [
+        make_pack([each]) for each in probe_examples(replace(context.examples[0], rejected=None), plan.facts.context)
+    ]
     execution, trusted = network.execution, job.config.model.trust_remote_code
     network.configure(own_code(execution))  # as the saved model will be run, so that no kernel's rounding is in the way
     in_memory = observe(network, engine.forward, probe)
@@ -126,7 +130,7 @@ def _reload(context: Context, saved: Path | None) -> tuple[Any, Keys]:
 
 def _sample(context: Context, model: Any, stop_ids: list[int]) -> None:
     source, job = context.held_out if len(context.held_out) else context.examples, context.job
-    examples = [source[index] for index in range(min(context.config.eval.samples, len(source)))]
+    examples = list(itertools.islice((each for each in source if each.label is not False), context.config.eval.samples))
     if not examples:
         return
     if job.is_chat:

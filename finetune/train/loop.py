@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from torch import Tensor
 
 from finetune.data.examples import Example, Order
 from finetune.errors import Damaged, UsageError
-from finetune.guards.watchdog import scale_collapsed, weights_stuck
+from finetune.guards.watchdog import check_first_margin, scale_collapsed, weights_stuck
 from finetune.run import checkpoints, events, recovery
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
 from finetune.train.engines.optimizer import schedule
 from finetune.train.save_state import load_checkpoint, save_checkpoint
-from finetune.train.steps import loss_on, train_on
+from finetune.train.steps import evaluate_on, train_on
 
 # Of each tensor, to see whether the first update changes it.
 _VALUES_WATCHED = 4096
@@ -80,7 +80,7 @@ class Loop:
         self.engine.progress.step = step
 
         seconds = time.perf_counter() - started
-        tokens = sum(len(example.ids) for example in examples)
+        tokens = sum(example.tokens for example in examples)
         self._log(
             step=step, loss=result.loss, grad_norm=result.grad_norm, lr=lr, tokens=tokens, seconds=seconds,
             **result.metrics,
@@ -94,8 +94,10 @@ class Loop:
         if not len(self.context.held_out):
             return False
         progress = self.engine.progress
-        loss = loss_on(self.engine, self.context.objective, self._held_out_batches())
-        self._log(step=progress.step, eval_loss=loss)
+        batches = self.context.held_out.batches(self.config.train.batch_size)
+        found = evaluate_on(self.engine, self.context.objective, batches)
+        loss = found["loss"]
+        self._log(step=progress.step, **{f"eval_{name}": value for name, value in found.items()})
         if progress.step == 0:
             return False
         is_best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
@@ -160,6 +162,14 @@ class Loop:
             self.context.enforce([scale_collapsed(step, origins)])
         watchdog = self.engine.progress.watchdog
         self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, last=step == self.steps))
+        if step == 1 and self.config.traits.reference_passes and not self.config.lora.dropout:
+            self.context.enforce(
+                check_first_margin(result.loss, result.metrics["margin"], self.engine.precision.compute)
+            )
+        if "chosen_logp" in result.metrics:
+            self.context.enforce(
+                watchdog.observe_pair(step, result.metrics["chosen_logp"], result.metrics["rejected_logp"])
+            )
 
     def _check_weights_moved(self, step: int, lr: float, before: list[Tensor]) -> None:
         self._must_see_weights_move = False
@@ -172,12 +182,7 @@ class Loop:
         masters = [master.detach().flatten() for master in self.engine.own_masters()]
         return [master[:: len(master) // _VALUES_WATCHED | 1].clone() for master in masters]
 
-    # Data in, and metrics out.
-
-    def _held_out_batches(self) -> Iterator[Sequence[Example]]:
-        held_out, size = self.context.held_out, self.config.train.batch_size
-        for start in range(0, len(held_out), size):
-            yield [held_out[index] for index in range(start, min(start + size, len(held_out)))]
+    # Metrics out.
 
     def _log(self, **values: float) -> None:
         """A number that is not finite is written as null, since JSON has no other way to say it."""

@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,12 @@ from finetune.data.packs import Pack, make_pack, pack_all
 from finetune.findings import Finding
 from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
 from finetune.guards.weights import check_gradients, watching_gradients
-from finetune.model.log_probs import LossFunction, negative_log_likelihood
+from finetune.model.log_probs import LossFunction, negative_log_likelihood, weighted_likelihood
 from finetune.model.weights.shards import write_shards
 from finetune.run import events
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
-from finetune.train.steps import loss_on
+from finetune.train.steps import loss_on, refer
 
 _TENSORS_SAVED = 8
 # About how much of each layer's output the adapter makes during the proof.
@@ -35,8 +36,10 @@ def prove(context: Context, engine: Engine) -> None:
     if context.guard_is_on("fast_paths"):
         examples = probe_examples(context.examples[0], context.plan.facts.context)
         compute, network = context.plan.precision.compute, engine.network
+        is_plain = context.config.traits.rows == "examples"
+        observe = partial(engine.observe, loss_fn=negative_log_likelihood if is_plain else weighted_likelihood)
         with _nonzero_adapter(context, engine):
-            context.enforce(prove_fast_paths(network, engine.observe, examples, compute, context.group.any))
+            context.enforce(prove_fast_paths(network, observe, examples, compute, context.group.any))
         context.tell(events.Proven(network.execution))
 
 
@@ -73,14 +76,16 @@ def rehearse(context: Context, engine: Engine) -> None:
             result = engine.step([pack], loss_fn, denominator * context.group.size, lr=0.0)
         context.enforce(check_gradients(engine.network, seen, result.loss, result.grad_norm))
     evaluated = context.held_out if len(context.held_out) else context.examples
-    loss = loss_on(engine, context.objective, [_longest(evaluated, 1)])
+    refer(engine, context.objective, context.objective.referred_to(longest := _longest(evaluated, 1)))
+    loss = loss_on(engine, context.objective, [longest])
+    context.objective.reference.clear()
     if not math.isfinite(loss):
         context.enforce([Finding("rehearsal", "Evaluation fails.", f"its loss is {loss}", "Check the held-out data.")])
     context.enforce(_check_saving(context, engine))
 
 
 def _longest(examples: Examples, count: int) -> list[Example]:
-    return [examples[int(index)] for index in np.argsort(-examples.column("length"), kind="stable")[:count]]
+    return [examples[int(index)] for index in np.argsort(-examples.pass_lengths(), kind="stable")[:count]]
 
 
 def _heaviest_passes(context: Context, engine: Engine) -> Iterator[tuple[Pack, LossFunction, float]]:
@@ -89,6 +94,8 @@ def _heaviest_passes(context: Context, engine: Engine) -> Iterator[tuple[Pack, L
     share = math.ceil(context.config.train.batch_size / context.group.size)
     rows = [objective.row(example) for example in _longest(context.examples, share)]
     heaviest = max(pack_all(rows, execution.packing), key=lambda pack: len(pack.ids))
+    if objective.referred_to(examples := [row.sequences[0] for row in heaviest.rows]):
+        refer(engine, objective, examples)
     yield heaviest, objective.loss, objective.denominator(heaviest.rows)
 
     # The longest pass of those that recompute least holds its memory in another way. This one is made up.

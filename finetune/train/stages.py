@@ -16,6 +16,7 @@ from finetune.train.context import Context
 from finetune.train.engines.base import Engine
 from finetune.train.finish import finish
 from finetune.train.loop import Loop
+from finetune.train.reference import take_reference
 from finetune.train.save_state import load_checkpoint
 from finetune.train.setup import check_group, start_engine
 from finetune.train.trackers import Trackers
@@ -53,6 +54,7 @@ def ready_engine(context: Context) -> Engine:
 
 def _train(context: Context, engine: Engine) -> int:
     """Returns the number of the signal that stopped it, or 0."""
+    take_reference(context, engine)
     if load_checkpoint(engine, context.job.resume) and context.config.eval.keep_best:
         best = context.group.all_gather_object(context.job.best)[0]
         engine.progress.best_step, engine.progress.best_loss = best or (None, None)
@@ -74,6 +76,10 @@ def _time_steps(context: Context, engine: Engine) -> None:
     """The run's own steps, guards included, with no evaluation and no checkpoint."""
     loop, plan = Loop(context, engine, lambda _: None), context.plan
     adapters = active_adapter_values(context.config, plan.facts)
+    started = time.perf_counter()
+    take_reference(context, engine)
+    tokens = [sum(example.tokens for example in loop.order.step(step)) for step in range(1, loop.steps + 1)]
+    reference_seconds = (time.perf_counter() - started) / sum(tokens)  # for each token, which bears its share
     context.enter("training")
     for step in range(1, loop.steps + 1):
         started = time.perf_counter()
@@ -84,5 +90,5 @@ def _time_steps(context: Context, engine: Engine) -> None:
         seconds, examples = time.perf_counter() - started, loop.order.step(step)
         packs = pack_all([context.objective.row(example) for example in examples], engine.network.execution.packing)
         flops = sum(pack_flops(pack, plan.facts, adapters) for pack in packs)
-        context.tell(events.Timed(seconds, sum(len(example.ids) for example in examples), flops))
+        context.tell(events.Timed(seconds + reference_seconds * tokens[step - 1], tokens[step - 1], flops))
     context.report_peak_memory()

@@ -160,7 +160,7 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
         frame = sys._getframe(1)
         module = frame.f_globals.get("__name__", "")
         is_user = module.startswith("finetune.") and not module.startswith("finetune.config")
-        if is_user or frame.f_code.co_name == "learning_rate":
+        if is_user or frame.f_code.co_name in ("learning_rate", "traits"):
             read.add((Data if isinstance(section, Source) else type(section), name))
         return object.__getattribute__(section, name)
 

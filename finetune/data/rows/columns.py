@@ -20,6 +20,8 @@ _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dia
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")
 _CONTEXTS = ("input", "context", "inputs")
 _RESPONSES = ("response", "completion", "answer", "output", "target", "assistant", "solution", "reply", "a", "answers")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "accepted", "preferred", "preferred_output", "response_j")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
 _TEXTS = ("text", "content", "document")
 # Too vague to be chosen unasked, but good enough to order a suggestion.
 _LIKELY_PROMPTS = (
@@ -65,13 +67,22 @@ class Columns:
     template: str | None = None
     placeholders: frozenset[str] = frozenset()
     response: str | None = None
+    """For pairs, the chosen answer."""
+    rejected: str | None = None
+    label: str | None = None
 
     @cached_property
     def named(self) -> frozenset[str]:
-        given = (self.text, self.messages, self.response, *self.prompts, *self.placeholders)
+        given = (self.text, self.messages, self.response, self.rejected, self.label, *self.prompts, *self.placeholders)
         return frozenset(canonical(name) for name in given if name)
 
     def describe(self) -> str:
+        judged = f", rejected ones from {self.rejected!r}" if self.rejected else ""
+        return self._describe_example() + judged + (f", labels from {self.label!r}" if self.label else "")
+
+    def _describe_example(self) -> str:
+        if self.rejected and not (self.prompts or self.template):
+            return f"prompts with their answers from {self.response!r}"
         if self.text or self.messages:
             return f"text from {self.text!r}" if self.text else f"conversations from {self.messages!r}"
         prompt = "the template" if self.template else " and ".join(map(repr, self.prompts))
@@ -83,14 +94,16 @@ class Columns:
 
 def named_paths(source: Source) -> list[str]:
     given = [name for name in (source.text, source.messages, source.prompt, source.response) if name]
+    given += [name for name in (source.chosen, source.rejected, source.label) if name]
     return [*given, *(source.prompt or "").split("+"), *PLACEHOLDER.findall(source.prompt_template or "")]
 
 
 def known_names(source: Source) -> Known:
     names = {canonical(name) for path in named_paths(source) if path for name in (path, path.partition(".")[0])}
-    names = (names | {*_RESPONSES} if names and not (source.response or source.text or source.messages) else names) or {
-        *_MESSAGES, *_PROMPTS, *_CONTEXTS, *_RESPONSES, *_TEXTS, "contents"
-    }  # fmt: skip
+    if not source.names_columns:
+        names |= {*_MESSAGES, *_PROMPTS, *_CONTEXTS, *_TEXTS, "contents"}
+    if not (source.response or source.text or source.messages):
+        names |= {*_RESPONSES, *CHOSEN, *REJECTED}
     return lambda cells: sum(len(cell) < 200 and canonical(cell) in names for cell in cells)
 
 
@@ -163,6 +176,18 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
     raise DataError(
         f"It is not clear which columns of {file} to learn from.", _advice(rows, source), f"its columns are {columns}"
     )
+
+
+def has_prompt(rows: Sequence[dict[str, Any]]) -> bool:
+    return any(canonical(name) in (*_PROMPTS, *_CONTEXTS) for row in rows for name in row)
+
+
+def unanswered_turns(rows: Sequence[dict[str, Any]]) -> str | None:
+    """The column of turns that a pair's answers follow, as in ShareGPT's form and OpenAI's."""
+    if "input.messages" in Fields(rows[0]):
+        return "input.messages"
+    columns = (name for name in rows[0] if canonical(name) in _MESSAGES and _holds_turns(rows, name))
+    return next((name for name in columns if _ends_unanswered(rows, name) or not has_prompt(rows)), None)
 
 
 def _holds_turns(rows: Sequence[dict[str, Any]], name: str | None) -> bool:

@@ -6,6 +6,7 @@ we misjudge cannot lose anything in silence.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -103,10 +104,16 @@ class Fields:
         self._row = row
         self._keys = {canonical(key): key for key in row}
         self._read: list[tuple[Any, Any]] = []
+        self._twin: Fields | None = None
         self._in_parts: list[tuple[str, bool]] = []
 
     def __contains__(self, path: str) -> bool:
         return canonical(path) in self._keys or ("." in path and self._locate(path) is not None)
+
+    def twin(self) -> Fields:
+        """A copy, for reading the row a second way. A field counts as read if either way takes it."""
+        self._twin = Fields(copy.deepcopy(self._row))
+        return self._twin
 
     def among(self, names: frozenset[str]) -> frozenset[str]:
         """Those of these canonical names that the row has."""
@@ -141,6 +148,9 @@ class Fields:
         unread = {path: False for path, _ in leftovers(self._row)}
         for path, is_text in self._in_parts:
             unread[path] = is_text or unread.get(path, False)
+        if self._twin:
+            other = self._twin.unread()
+            return {path: is_text or other[path] for path, is_text in unread.items() if path in other}
         return unread
 
     def _require(self, path: str) -> tuple[Any, Any]:

@@ -9,18 +9,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
 from finetune.data.read.records import Document, Malformed, Record, Row
-from finetune.data.rows.columns import Columns, known_names, recognise
+from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
 from finetune.data.rows.formats import read_rows
 from finetune.data.rows.layouts import UNANNOTATED, expand
+from finetune.data.rows.preferences import (
+    Continuation,
+    Preference,
+    for_labels,
+    for_pairs,
+    read_labelled,
+    read_pair,
+    recognise_for,
+    truth,
+    unused_label,
+)
 from finetune.data.rows.shapes import Empty, read_row
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.errors import DataError
 
-Item = tuple[Place, str | Conversation | Document]
+Content = str | Conversation | Preference
+Item = tuple[Place, Content | Document]
 
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1 << 20
@@ -33,12 +46,14 @@ class Leniency(NamedTuple):
     """Whether a row is bad if one of its turns holds text in an unknown field. Otherwise a guard decides."""
 
 
-def scan(files: Sequence[Path], source: Source, leniency: Leniency, spool: IO[bytes]) -> tuple[Tally, int]:
+def scan(
+    files: Sequence[Path], source: Source, leniency: Leniency, spool: IO[bytes], kind: RowKind = "examples"
+) -> tuple[Tally, int]:
     """Write batches of items to `spool`, and return the tally and the number of batches."""
     tally, batches, size = Tally(), 0, 0
     batch: list[Item] = []
     for index, path in enumerate(files):
-        for item in _items(index, path, source, leniency, tally):
+        for item in _items(index, path, source, kind, leniency, tally):
             batch.append(item)
             size += _size(item[1])
             if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
@@ -60,7 +75,7 @@ def skip_reason(problem: Malformed) -> str:
     return "malformed: " + re.sub(r" \(.*\)$", "", problem.what)[:100]
 
 
-def _items(index: int, path: Path, source: Source, leniency: Leniency, tally: Tally) -> Iterator[Item]:
+def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leniency, tally: Tally) -> Iterator[Item]:
     notes: set[str] = set()
 
     def note(text: str) -> None:
@@ -70,10 +85,14 @@ def _items(index: int, path: Path, source: Source, leniency: Leniency, tally: Ta
 
     try:
         rows = expand(read_rows(path, source, note), source, known_names(source), note)
-        head, columns = _head(rows), None
+        head, columns, label = _head(rows), None, None
         if sample := [row.fields for row in head if _has_columns(row) and isinstance(row, Record)]:
-            columns = recognise(sample, source, str(path))
+            columns = recognise_for(kind, sample, source, str(path))
             note(columns.describe())
+            if kind == "examples":
+                label = unused_label(sample, columns)
+                if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, source, str(path))):
+                    tally.other_objective = f"{path} holds pairs of a chosen and a rejected answer.", fix
         for row in itertools.chain(head, rows):
             place = index, row.line
             if isinstance(row, Document):
@@ -89,8 +108,11 @@ def _items(index: int, path: Path, source: Source, leniency: Leniency, tally: Ta
                     raise row
                 if UNANNOTATED in row.fields:
                     raise Empty("no annotation")
-                columns = columns or recognise([row.fields], source, str(path))
-                content = _read(Fields(row.fields), columns, source, leniency, place, tally)
+                if label and truth(row.fields.get(label)) is False:
+                    what = f"{path} holds answers that are labelled as bad, and they would be learned."
+                    tally.other_objective = what, for_labels(label)
+                columns = columns or recognise_for(kind, [row.fields], source, str(path))
+                content = _read(Fields(row.fields), columns, source.system, kind, leniency, place, tally)
             except Malformed as problem:
                 if not leniency.skips_bad_rows:
                     raise bad_row(path, Malformed(problem.what, problem.fix, row.line)) from None
@@ -116,14 +138,21 @@ def _has_columns(row: Row) -> bool:
 
 
 def _read(
-    fields: Fields, columns: Columns, source: Source, leniency: Leniency, place: Place, tally: Tally
-) -> str | Conversation:
+    fields: Fields, columns: Columns, system: str | None, kind: RowKind, leniency: Leniency, place: Place, tally: Tally
+) -> Content:
     """The row's content. All that is left of it is tallied, for an empty row too, since that may be the cause."""
+    content: Content | Empty
     try:
-        content: str | Conversation | Empty = read_row(fields, columns, source.system)
+        if columns.label:
+            content = read_labelled(fields, columns, system, kind)
+        else:
+            content = (read_pair if columns.rejected else read_row)(fields, columns, system)
     except Empty as reason:
         content = reason
-    if unread := fields.unread():
+    unread = fields.unread()
+    if isinstance(content, Empty) and (columns.rejected or columns.label):  # its reading may have stopped halfway
+        unread = {path: True for path, is_text in unread.items() if is_text}
+    if unread:
         for path in (path for path, is_text in unread.items() if is_text):
             if leniency.skips_unread_text:
                 raise Malformed(f"a turn holds text in the unknown field {path}", "")
@@ -134,7 +163,11 @@ def _read(
     return content
 
 
-def _size(content: str | Conversation | Document) -> int:
+def _size(content: Content | Continuation | Document) -> int:
+    if isinstance(content, Preference):
+        return sum(map(_size, content.answers))
+    if isinstance(content, Continuation):
+        return len(content.prompt) + len(content.answer)
     if isinstance(content, Conversation):
         return sum(len(message["content"]) for message in content.messages)
     return len(content if isinstance(content, str) else content.text)

@@ -22,6 +22,7 @@ _ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
 _EXCELS_LONGEST_CELL = 32_767
 _SQUAD_CELL = re.compile(r"""\[?\{\s*["'](text|answer_start)["']|\[(["'].*["'])?\]$""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_SHAREGPT_TURN = re.compile(r"""\{["'](from|role)["']: ["'](gpt|assistant)["'], ["'](value|content)["']""")
 _SYSTEM_BLOCKS = re.compile(r"""\[\{["'](type|text)["']: |\{(["']role["']: ["']\w+["'], )?["']parts["']: """)
 
 
@@ -92,11 +93,11 @@ def _prompt(fields: Fields, columns: Columns) -> Conversation:
         )
         return Conversation([{"role": "user", "content": text}])
     first = columns.prompts[0]
-    if turns := _as_turns(fields.peek(first)):
+    if turns := as_turns(fields.peek(first)):
         return fields.consume(first, turns, read_conversation)
     earlier, texts = Conversation([]), []
     for name in columns.late or columns.prompts:
-        if name in fields and name != first and not earlier.messages and (turns := _as_turns(fields.peek(name))):
+        if name in fields and name != first and not earlier.messages and (turns := as_turns(fields.peek(name))):
             earlier = fields.consume(name, turns, read_conversation)
         elif name in fields and (text := _said(fields, name, "the prompt")).strip():
             texts.append(text)
@@ -107,7 +108,7 @@ def _answer(fields: Fields, name: str) -> Conversation:
     value = fields.peek(name)
     if isinstance(value, dict) and f"{name}.choices.0.message" in fields:  # a logged reply of OpenAI's API
         value = fields.peek(name := f"{name}.choices.0.message")
-    turns = _as_turns(value)
+    turns = as_turns(value)
     # Text that spells out a whole conversation is what the model is to write.
     if turns and (not isinstance(value, str) or role_of(turns[0]) in ("assistant", "call")):
         return fields.consume(name, turns, read_conversation)
@@ -129,13 +130,13 @@ def _first_alternative(fields: Fields, name: str, answers: Any) -> str | None:
     return next((path for path in paths if path in fields), None)
 
 
-def _as_turns(value: Any) -> list[Any] | None:
+def as_turns(value: Any) -> list[Any] | None:
     """A prompt or an answer that holds messages, also where a table's cell spells them out."""
     if isinstance(value, str):
-        if not _LIST_OF_OBJECTS.match(value):
+        if not (_LIST_OF_OBJECTS.match(value) or _SHAREGPT_TURN.match(value)):
             return None
         with suppress(Malformed):
-            turns = spelt_out(value)
+            turns = spelt_out(value if value.lstrip().startswith("[") else f"[{value}]")
             return turns if isinstance(turns, list) and all(map(role_of, turns)) else None
         if len(value) == _EXCELS_LONGEST_CELL:
             raise Malformed("a cell of messages was cut off by a spreadsheet", "Export the data as JSONL.")

@@ -34,6 +34,10 @@ class Tally(BaseModel):
     """By path: fields inside turns that hold text, and that nothing reads."""
     unused: dict[str, Place] = {}
     """The path of every field that nothing reads, and where it is first seen."""
+    other_objective: tuple[str, str] | None = None
+    """Under `sft`, if the rows are preferences: what they are, and the fix."""
+    transcripts: int = 0
+    """Of `conversations`, the pairs of plain texts."""
     templated: int = 0
     """Plain texts that are already in the chat template."""
     file_notes: list[tuple[int, str]] = []
@@ -49,7 +53,7 @@ class Tally(BaseModel):
             self.unused.setdefault(path if len(self.unused) < _NAMES_KEPT or path in self.unused else _OTHERS, place)
 
     def absorb(self, other: Tally) -> None:
-        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows", "templated"):
+        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows", "templated", "transcripts"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
         for name in ("dropped", "truncated", "control_tokens", "remarks"):

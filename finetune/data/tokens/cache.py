@@ -20,13 +20,14 @@ from finetune.config.schema import Config, Source
 from finetune.data.rows.scan import Leniency, bad_row, scan
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
+from finetune.data.tokens.preferences import PreferenceEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.display import Terminal
 from finetune.files import cache_folder, digest, file_digest
 from finetune.lifeline import die_with_parent
 from finetune.stored import cached_folder, is_cached
 
-_FORMAT = 2
+_FORMAT = 3
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 
@@ -41,10 +42,11 @@ class CacheEntry:
     ) -> None:
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._max_length, self._setup = files, source, data, max_length, setup
+        self._kind = config.traits.rows
         self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = digest([file_digest(file) for file in files])
-        settings = (options, max_length, data.overlong, self._leniency, [file.suffixes for file in files])
+        settings = (options, self._kind, max_length, data.overlong, self._leniency, [file.suffixes for file in files])
         self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
 
     def scan(self, stack: ExitStack) -> None:
@@ -54,7 +56,7 @@ class CacheEntry:
 
     def _scan(self) -> None:
         self._spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
-        self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool)
+        self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool, self._kind)
 
     def encode(self) -> Tally:
         cached_folder(self.folder, self._write)
@@ -82,7 +84,8 @@ class CacheEntry:
 
     def _encoded(self) -> Iterator[Encoded]:
         global _encoder  # forked workers inherit it, and share its memory
-        _encoder = Encoder(self._setup.tokenizer, self._max_length, self._data.overlong == "drop")
+        kind = Encoder if self._kind == "examples" else PreferenceEncoder
+        _encoder = kind(self._setup.tokenizer, self._max_length, self._data.overlong == "drop")
         batches = (pickle.load(self._spool) for _ in range(self._batches))
         if self._batches < _BATCHES_WORTH_WORKERS or sys.platform != "linux":
             yield from map(_encode, batches)

@@ -19,7 +19,9 @@ from finetune.data.tokens.spans import Turns, left_out
 from finetune.data.tokens.text import TextEncoder
 
 # Per example, as int64. `prompt` and `content` are hashes, for duplicates and the held-out split.
-INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content")
+# A pair is two sequences end to end: `chosen` is the first one's length, and `lead` is that of their prompt.
+# `label` is -1 if there is none.
+INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content", "chosen", "lead", "label")
 
 # How the best-known templates open, to point out a prompt that was formatted for another model.
 _ANY_TEMPLATE = re.compile(
@@ -50,11 +52,16 @@ class Encoded:
     refused: tuple[int, Malformed] | None = None
     """The first row the template refused, and its file."""
 
-    def add(self, ids: array[int], mask: bytearray, place: Place) -> None:
+    def add(self, ids: array[int], mask: bytearray, place: Place, chosen: int = 0, label: bool | None = None) -> None:
         prompt = ids[: mask.index(1)] if mask.index(1) > 1 else ids
         self.ids += ids
         self.mask += mask
         self.index.extend((len(ids), mask.count(1), *place, _hash(prompt), _hash(ids)))
+        self.index.extend((chosen, mask.index(1), -1 if label is None else label))
+
+    def refuse(self, problem: Malformed, place: Place) -> None:
+        self.refused = self.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))
+        record(self.tally.dropped, skip_reason(problem), place)
 
 
 class Encoder:
@@ -73,6 +80,7 @@ class Encoder:
             if isinstance(content, Conversation):
                 self._add_conversation(content, place, out)
             else:
+                assert isinstance(content, str | Document)
                 self._add_text(content, place, out)
         return out
 
@@ -129,19 +137,22 @@ class Encoder:
         thoughts = (each.get("reasoning_content") or each["content"].rpartition("</think>")[0] for each in messages)
         return "".join(f"<think>\n{thought}\n</think>\n\n" for thought in thoughts if thought)
 
-    def _add_conversation(self, conversation: Conversation, place: Place, out: Encoded) -> None:
-        tally, limit = out.tally, self._max_length
-        try:
-            turns = Turns(self._format, conversation)
-            tokenized = self.tokenize(turns)
-        except Malformed as problem:
-            out.refused = out.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))
-            record(tally.dropped, skip_reason(problem), place)
-            return
+    def tokenize_and_remark(self, conversation: Conversation, place: Place, tally: Tally) -> Tokenized:
+        turns = Turns(self._format, conversation)
+        tokenized = self.tokenize(turns)
         for remark in self._remarks(conversation, turns, tokenized):
             record(tally.remarks, remark, place)
         contents = turns.preformatted[1:] if turns.preformatted else (each["content"] for each in turns.messages)
         self._find_control_tokens("\n".join(contents), place, tally)
+        return tokenized
+
+    def _add_conversation(self, conversation: Conversation, place: Place, out: Encoded) -> None:
+        tally, limit = out.tally, self._max_length
+        try:
+            tokenized = self.tokenize_and_remark(conversation, place, tally)
+        except Malformed as problem:
+            out.refuse(problem, place)
+            return
         examples, longest = tokenized.examples, tokenized.longest
         supervised = sum(mask.count(1) for _, mask in examples) + tokenized.unrendered
         tally.conversations += 1

@@ -118,24 +118,28 @@ class Engine(ABC):
         return sums
 
     @torch.no_grad()
-    def evaluate(self, packs: Iterable[Pack], loss_fn: LossFunction) -> float:
-        """The sum of `loss_fn` over all ranks' packs. A collective."""
+    def evaluate(self, packs: Iterable[Pack], loss_fn: LossFunction, metrics: Sequence[str] = ()) -> Tensor:
+        """This rank's sums over its packs: the loss, and then each named metric. Under `lockstep`, a collective."""
         self.network.eval()
-        total = torch.zeros((), device=self.group.device)
+        sums = torch.zeros(1 + len(metrics), device=self.group.device)
         for pack in packs:
-            total += self.forward(pack, loss_fn).loss
+            result = self.forward(pack, loss_fn)
+            if pack.rows:
+                sums += torch.stack([result.loss, *(result.metrics[name] for name in metrics)])
             self.heartbeat()
         self.network.train()
-        return self.group.all_reduce(total).item()
+        return sums
 
     # Rehearsing.
 
-    def observe(self, packs: Sequence[Pack], loss_scale: float) -> Outputs:
-        """The outputs and gradients of the packs' summed negative log-likelihood. No weight changes."""
+    def observe(
+        self, packs: Sequence[Pack], loss_scale: float, loss_fn: LossFunction = negative_log_likelihood
+    ) -> Outputs:
+        """The outputs and gradients of the packs' summed loss. No weight changes."""
 
         def forward_and_backward(pack: Pack) -> PassResult:
             with torch.enable_grad():
-                result = self.forward(pack)
+                result = self.forward(pack, loss_fn)
                 # Scaled here, so that DeepSpeed's own loss scale does not enter the comparison.
                 self._backward(result.to_minimize * loss_scale, 1.0, is_last=pack is packs[-1])
             self.heartbeat()

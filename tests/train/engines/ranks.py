@@ -16,9 +16,10 @@ from finetune.run.checkpoints import optimizer_layout
 from finetune.run.job import Job
 from finetune.train.engines.group import Group
 from finetune.train.finish import finish
+from finetune.train.reference import take_reference
 from finetune.train.save_state import load_checkpoint, save_checkpoint
 from finetune.train.stages import ready_engine, run_rank
-from finetune.train.steps import loss_on, train_on
+from finetune.train.steps import loss_on, refer, train_on
 from tests.objectives.weighted_pairs import WeightedPairs
 from tests.support import context_for, curve, warnings_of
 
@@ -77,6 +78,7 @@ def run_case(job, case, group):
         "loaded": loaded[0],
         "fell_back": engine.network.execution != job.plan.execution,
     }
+    take_reference(context, engine)
     if "resume" in case:
         load_checkpoint(engine, Path(case["resume"]))
     result["curve"] = []
@@ -84,6 +86,7 @@ def run_case(job, case, group):
         result["curve"] = curve(context, engine, 2)
         save_checkpoint(engine, Path(case["save"]), {"layout": optimizer_layout(job.config.train.optimizer, job.plan)})
     result["curve"] += curve(context, engine)
+    refer(engine, context.objective, context.objective.referred_to(list(context.examples)[:3]))
     result["eval_loss"] = loss_on(engine, context.objective, [list(context.examples)[:3]])
     if case.get("poison"):
         before = [master.clone() for master in engine.own_masters()]

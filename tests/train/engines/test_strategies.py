@@ -15,6 +15,7 @@ from finetune.launch.processes.settings import environment
 from finetune.prepare.topology import Topology
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.folder import RunFolder
+from finetune.train.reference import take_reference
 from finetune.train.steps import loss_on
 from tests.reference import plain_pairs, plain_twin
 from tests.support import (
@@ -27,6 +28,7 @@ from tests.support import (
     engine_for,
     in_mxfp4,
     job_for,
+    judged_csv,
     settings,
     steps_of,
     tiny,
@@ -89,6 +91,7 @@ POISONED = ("ddp-lora", "zero2-bf16", "zero2-lora", "zero3-bf16-qlora", "zero3_o
 # Three does not divide these tensors, so their shards are padded.
 ON_THREE = ("ddp-qlora", "zero2-full", "zero3-qlora", "zero3-full", "zero3_offload-lora")
 PAIRS = ("ddp-lora", "zero3-qlora", "zero3-full", "zero3-tokens-tied", "zero3-unpacked")
+PREFERENCES = {"dpo": "zero3-full", "kto": "zero3-qlora", "simpo": "zero2-lora", "orpo": "ddp-lora"}
 FOR_PAIRS = {"train.max_steps": 3, "train.schedule": "constant", "train.weight_decay": 0, "data.system": SYSTEM}
 SIBLINGS = (
     "-lora",
@@ -180,6 +183,8 @@ def group(tmp_path_factory):
             launch.add(f"{source}-to-{target}", sharded(target) | UNREHEARSED, resume=checkpoint)
     for name in PAIRS:
         launch.add(f"pairs-{name}", sharded(name) | FOR_PAIRS | UNREHEARSED, pairs=True)
+    for objective, name in PREFERENCES.items():
+        launch.add(objective, sharded(name) | judged(objective) | ({} if objective == "dpo" else UNREHEARSED))
     for recipe in FOUNDING_ON_SEVERAL:
         launch.add(recipe, MINIATURE, recipe, whole=True)
     return launch.run()
@@ -217,6 +222,17 @@ def test_another_objective_learns_what_it_does_in_plain_transformers(group, thre
         optimizer.step()
         optimizer.zero_grad()
     assert_same_curve((group(f"pairs-{name}") if ranks == 2 else three("pairs"))["curve"], expected)
+
+
+def judged(objective):
+    return {"objective": objective, "data.path": judged_csv(objective), "data.system": SYSTEM, "train.max_steps": 3}
+
+
+@pytest.mark.parametrize("objective", PREFERENCES)
+def test_two_ranks_learn_the_preferences_that_one_does(group, objective):
+    context, engine = engine_for(alone(PREFERENCES[objective]) | judged(objective) | UNREHEARSED)
+    take_reference(context, engine)
+    assert_same_curve(group(objective)["curve"], curve(context, engine))
 
 
 @pytest.mark.parametrize("recipe", FOUNDING_ON_SEVERAL)

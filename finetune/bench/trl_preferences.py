@@ -1,0 +1,73 @@
+"""trl's trainer for each preference objective, on examples that we have tokenized."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from finetune.config.schema import Config
+from finetune.data.examples import Example
+
+
+def preference_trainer(
+    config: Config, model: Any, tokenizer: Any, examples: Sequence[Example], options: dict[str, Any], **more: Any
+) -> Any:
+    """`options` are for its config. Its `tokens_seen` grows by the examples' own tokens in each training pass."""
+    import trl
+    from trl.experimental import cpo, orpo
+
+    settings = config.preference
+    beta = config.traits.beta if settings.beta == "auto" else settings.beta
+    simpo = {"loss_type": "simpo", "cpo_alpha": settings.sft_weight, "simpo_gamma": settings.margin}
+    trainer_class, config_class, own = {
+        "dpo": (trl.DPOTrainer, trl.DPOConfig, {}),
+        "kto": (trl.KTOTrainer, trl.KTOConfig, {}),
+        "simpo": (cpo.CPOTrainer, cpo.CPOConfig, simpo),
+        "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
+    }[config.objective]
+    arguments = config_class(beta=beta, **own, **options)
+
+    class Trainer(trainer_class):  # type: ignore[misc, valid-type]
+        tokens_seen = 0
+
+        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:  # of DPO and KTO
+            return dataset
+
+        def tokenize_row(self, feature: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:  # of CPO and ORPO
+            prompt, row = feature["prompt_ids"], dict[str, Any]()
+            for side in ("chosen", "rejected"):
+                ids = prompt + feature[f"{side}_ids"]
+                row |= {f"{side}_input_ids": ids, f"{side}_attention_mask": [1] * len(ids)}
+                row[f"{side}_labels"] = [-100] * len(prompt) + feature[f"{side}_ids"]
+            return row | {"prompt_input_ids": prompt, "prompt_attention_mask": [1] * len(prompt)}
+
+        def training_step(self, model: Any, inputs: dict[str, Any], *more: Any, **named: Any) -> Any:
+            masks = ("attention_mask", "chosen_attention_mask", "rejected_attention_mask")
+            self.tokens_seen += sum(int(inputs[name].sum()) for name in masks if name in inputs)
+            return super().training_step(model, inputs, *more, **named)
+
+    rows = _rows(examples, arguments.per_device_train_batch_size)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return Trainer(
+        model=model, args=arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **more
+    )
+
+
+def _rows(examples: Sequence[Example], micro_batch: int) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for place, example in enumerate(examples):
+        start = int(example.supervised.argmax())
+        row = {"prompt_ids": example.ids[:start].tolist(), "length": len(example.ids)}
+        if example.rejected:
+            answers = {
+                "chosen_ids": example.ids[start:].tolist(),
+                "rejected_ids": example.rejected.ids[start:].tolist(),
+            }
+            rows.append(row | answers | dict.fromkeys(("prompt", "chosen", "rejected"), ""))
+        else:  # as trl does, each takes the answer before it in its micro-batch
+            before = examples[place - 1 if place % micro_batch else min(place + micro_batch, len(examples)) - 1]
+            answers = {"completion_ids": example.last_answer()[1], "KL_completion_ids": before.last_answer()[1]}
+            rows.append(row | answers | {"label": example.label})
+    return rows

@@ -1,0 +1,187 @@
+"""Rows that say which answers are good: a chosen answer beside a rejected one, or one answer with a label."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from finetune.config.objectives import RowKind
+from finetune.config.schema import Source
+from finetune.data.read.records import Malformed, canonical
+from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, has_prompt, recognise, unanswered_turns
+from finetune.data.rows.conversations import Conversation, Message, role_of
+from finetune.data.rows.fields import Fields
+from finetune.data.rows.shapes import Empty, as_turns, read_row
+from finetune.errors import DataError, listing, suggest
+
+_LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
+_TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+_LAST_SPEAKER = re.compile(r"(?s).*(?:^|\n)(?:#+ )?[A-Z]\w{0,15}:(?=\s)")
+
+
+class Continuation(NamedTuple):
+    """Plain text, of which only the end is scored."""
+
+    prompt: str
+    answer: str
+
+
+class Preference(NamedTuple):
+    answers: tuple[Conversation | Continuation, ...]
+    """The chosen and the rejected one, or one with a `label`. The turns that are not scored have a weight of 0."""
+    label: bool | None = None
+
+
+def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+    chosen, rejected = (
+        _column(rows, "chosen", source.chosen, CHOSEN),
+        _column(rows, "rejected", source.rejected, REJECTED),
+    )
+    label = _column(rows, "label", source.label, _LABELS)
+    names = f"its columns are {listing([repr(name[:60]) for name in rows[0]])}"
+    if kind == "pairs":
+        if not (chosen and rejected):
+            other = " For answers with a label, set objective=kto." if label else ""
+            fix = f"Name their columns: data.chosen=COLUMN data.rejected=COLUMN.{other}"
+            raise DataError(f"{file} has no chosen and rejected answers.", fix, names)
+        return replace(_around(chosen, rows, source, file), rejected=rejected)
+    if kind == "labelled" and not label:
+        other = "For pairs, set objective=dpo." if chosen and rejected else "Name its column: data.label=COLUMN."
+        raise DataError(f"{file} has no label that says which answers are good.", other, names)
+    if kind == "examples" and chosen and rejected and not source.names_columns:
+        try:
+            return recognise(rows, source, file)  # a guard refuses it, unless the first release began a run on it
+        except DataError:
+            raise DataError(
+                f"{file} holds pairs of a chosen and a rejected answer.", for_pairs(rows, source, file) or ""
+            ) from None
+    columns = recognise(rows, source, file)
+    if columns.text and (kind == "labelled" or source.label):
+        raise DataError(f"{file} has no answers to go with its labels.", "Set data.prompt and data.response.", names)
+    return replace(columns, label=label if kind == "labelled" or source.label else None)
+
+
+def for_pairs(rows: Sequence[dict[str, Any]], source: Source, file: str) -> str | None:
+    """If these are pairs: the keys that learn from both answers, and those that learn the chosen one alone."""
+    if not ((chosen := _column(rows, "chosen", None, CHOSEN)) and _column(rows, "rejected", None, REJECTED)):
+        return None
+    prompts = _around(chosen, rows, Source(), file).prompts
+    if _is_whole(Fields(rows[0]), chosen):
+        keys = f"data.messages={shlex.quote(chosen)}"
+    elif prompts:
+        keys = f"data.prompt={shlex.quote('+'.join(prompts))} data.response={shlex.quote(chosen)}"
+    else:
+        keys = f"data.text={shlex.quote(chosen)}"
+    cleared = "".join(
+        f" data.{key}=null"
+        for key in ("text", "messages", "prompt", "response")
+        if getattr(source, key) and f".{key}=" not in keys
+    )
+    return f"To learn from both answers, set objective=dpo. To learn only the chosen ones, add {keys}{cleared}."
+
+
+def for_labels(column: str) -> str:
+    keys = f"data.label={shlex.quote(column)}"
+    return f"To learn from both kinds, set objective=kto. To learn only the good ones, add {keys}."
+
+
+def unused_label(rows: Sequence[dict[str, Any]], columns: Columns) -> str | None:
+    """A column that looks like KTO's label, beside answers that would all be learned."""
+    name = _column(rows, "label", None, _LABELS)
+    if not name or columns.text or canonical(name) in columns.named:
+        return None
+    return name if all(truth(row.get(name)) is not None for row in rows if row.get(name) not in (None, "")) else None
+
+
+def truth(value: Any) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def read_labelled(fields: Fields, columns: Columns, system: str | None, kind: RowKind) -> Conversation | Preference:
+    conversation = read_row(fields, columns, system)
+    assert isinstance(conversation, Conversation) and columns.label
+    if not (text := fields.text(columns.label, "the label")).strip():
+        raise Empty("no label")
+    if (label := truth(text)) is None:
+        raise Malformed(
+            f"the label is neither good nor bad ({text[:30]!r})", "Write true or false, 1 or 0, or yes or no."
+        )
+    if kind == "examples":
+        if not label:
+            raise Empty("labelled as a bad answer")
+        return conversation
+    last = max(place for place, message in enumerate(conversation.messages) if message["role"] == "assistant")
+    return Preference((_scored_from(last, conversation),), label)
+
+
+def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preference:
+    names = columns.response or "", columns.rejected or ""
+    if not (columns.prompts or columns.template) and not as_turns(fields.peek(names[0])):
+        return _from_transcripts(*(fields.text(name, "a transcript") for name in names))
+    sides: list[Conversation] = []
+    for own, name in zip((fields, fields.twin()), names, strict=True):
+        whole = _is_whole(own, name) or not (columns.prompts or columns.template)
+        side = read_row(own, Columns(messages=name) if whole else replace(columns, response=name), system)
+        assert isinstance(side, Conversation)
+        sides.append(side)
+    chosen, rejected = (side.messages for side in sides)
+    shared = next(
+        (place for place, turns in enumerate(zip(chosen, rejected, strict=False)) if turns[0] != turns[1]), None
+    )
+    if shared is None:
+        raise Empty("the two answers are equal" if len(chosen) == len(rejected) else "empty answer")
+    if not shared or any(side[shared]["role"] != "assistant" for side in (chosen, rejected)):
+        raise Malformed("the two conversations differ before any answer does", "Give both the same prompt.")
+    return Preference(tuple(_scored_from(shared, side) for side in sides))
+
+
+def _from_transcripts(chosen: str, rejected: str) -> Preference:
+    """The answers begin after the last speaker's name that both share, and else at the first word that differs."""
+    if chosen.strip() == rejected.strip():
+        raise Empty("the two answers are equal")
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    lead = _LAST_SPEAKER.match(common) or re.match(r"(?s).*\S(?=\s)", common) or re.match(r"(?s).*[^\0-\x7f]", common)
+    if not lead:
+        raise Malformed("the two texts share no beginning", "Add a column with their prompt, or set data.prompt.")
+    answers = [Continuation(lead[0], text[lead.end() :]) for text in (chosen, rejected)]
+    if not all(each.answer.strip() for each in answers):
+        raise Empty("empty answer")
+    return Preference(tuple(answers))
+
+
+def _scored_from(start: int, conversation: Conversation) -> Conversation:
+    def as_context(message: Message) -> Message:
+        return message | {"weight": 0} if message["role"] == "assistant" else message
+
+    return conversation._replace(
+        messages=[*map(as_context, conversation.messages[:start]), *conversation.messages[start:]]
+    )
+
+
+def _is_whole(fields: Fields, name: str) -> bool:
+    """Whether a column of answers holds the prompt too."""
+    turns = as_turns(fields.peek(name)) if name in fields else None
+    return bool(turns) and role_of((turns or [None])[0]) in ("system", "user")
+
+
+def _around(chosen: str, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+    """The columns of the prompt that the answers follow. There may be none."""
+    prompt = source.prompt or source.messages
+    if not (prompt or source.prompt_template):
+        if _is_whole(Fields(rows[0]), chosen):
+            return Columns(response=chosen)
+        prompt = unanswered_turns(rows)
+        if not (prompt or has_prompt(rows)):
+            return Columns(response=chosen)
+    return recognise(rows, source.replace(prompt=prompt, messages=None, response=chosen), file)
+
+
+def _column(rows: Sequence[dict[str, Any]], key: str, given: str | None, usual: Sequence[str]) -> str | None:
+    found = {canonical(name): name for row in rows for name in row}
+    if given and not any(given in Fields(row) for row in rows):
+        raise DataError(f"The data has no column {given!r}, which data.{key} names.", suggest(given, found.values()))
+    return given or next((found[name] for name in usual if name in found), None)

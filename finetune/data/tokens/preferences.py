@@ -1,0 +1,76 @@
+"""Preferences to tokens. A pair is stored as one example: its chosen sequence, and then its rejected one."""
+
+from __future__ import annotations
+
+from array import array
+
+from finetune.data.read.records import Malformed
+from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.preferences import Continuation, Preference
+from finetune.data.rows.scan import Item
+from finetune.data.rows.tally import Place, record
+from finetune.data.tokens.encode import Encoded, Encoder, Tokenized
+
+
+class PreferenceEncoder(Encoder):
+    def encode(self, items: list[Item]) -> Encoded:
+        out = Encoded()
+        for place, content in items:
+            try:
+                if not isinstance(content, Preference):
+                    raise Malformed("plain text says nothing of which answers are good", "Set objective=sft.")
+                self._add_preference(content, place, out)
+            except Malformed as problem:
+                out.refuse(problem, place)
+        return out
+
+    def _add_preference(self, preference: Preference, place: Place, out: Encoded) -> None:
+        tally, limit = out.tally, self._max_length
+        # Both answers mostly have the same remarks, and those count once.
+        quiet = (tally, Encoded().tally)
+        sides = [
+            self.tokenize_and_remark(answer, place, own) if isinstance(answer, Conversation) else self._plain(answer)
+            for answer, own in zip(preference.answers, quiet, strict=False)
+        ]
+        for token in quiet[1].control_tokens.keys() - tally.control_tokens.keys():
+            record(tally.control_tokens, token, place)
+        if any(len(side.examples) != 1 for side in sides):
+            fix = "Let the conversations differ only in their last answer, or choose another model.chat_template."
+            raise Malformed("the chat template cannot score these answers as one sequence", fix)
+        whole = [side.examples[0] for side in sides]
+        cut = [(ids[:limit], mask[:limit]) for ids, mask in whole]
+        longest, supervised = max(side.longest for side in sides), sum(mask.count(1) for _, mask in whole)
+        reason = None
+        if longest > limit and self._drop_overlong:
+            reason = f"longer than data.max_length={limit}"
+        elif not all(1 in mask for _, mask in cut):
+            reason = f"the prompt alone fills data.max_length={limit}"
+        elif len(cut) == 2 and cut[0][0] == cut[1][0]:
+            reason = "the two answers are equal" + f" up to data.max_length={limit}" * (longest > limit)
+        tally.conversations += 1
+        tally.transcripts += isinstance(preference.answers[0], Continuation)
+        tally.answer_tokens += supervised
+        tally.longest = max(tally.longest, longest)
+        if longest > limit:
+            tally.cut_rows += 1
+            tally.lost_tokens += supervised - (0 if reason else sum(mask.count(1) for _, mask in cut))
+        if reason:
+            record(tally.dropped, reason, place)
+            return
+        if longest > limit:
+            record(tally.truncated, f"longer than data.max_length={limit}", place)
+        (ids, mask), *rejected = cut
+        for other_ids, other_mask in rejected:
+            out.add(ids + other_ids, mask + other_mask, place, chosen=len(ids))
+        if not rejected:
+            out.add(ids, mask, place, label=preference.label)
+
+    def _plain(self, text: Continuation) -> Tokenized:
+        given = self._text.ids(text.prompt)
+        given = given if given[:1] == self._bos else self._bos + given
+        scored = self._text.after(text.prompt, text.answer) or self._text.ids(text.answer)
+        if (eos := self._tokenizer.eos_token) and not text.answer.rstrip().endswith(eos):
+            scored += array("i", [self._tokenizer.eos_token_id])
+        return Tokenized(
+            [(given + scored, bytearray(len(given)) + b"\1" * len(scored))], longest=len(given) + len(scored)
+        )

@@ -1,0 +1,7 @@
+description: Llama-3.1-8B, DPO with QLoRA on one 24 GB card
+model: llama31_8b
+method: qlora
+objective: dpo
+hardware: 1x4090
+data:
+  max_length: 4096
