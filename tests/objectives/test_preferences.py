@@ -40,6 +40,7 @@ def moved(objective, **more):
 def by_trl(context, model, start, examples):
     options = {"output_dir": "trl", "per_device_train_batch_size": 5, "use_cpu": True, "bf16": False, "max_length": 512}
     options |= {"gradient_checkpointing": False, "report_to": "none"}
+    start = start.unload() if hasattr(start, "peft_config") else start
     more = {"ref_model": start} if context.config.traits.reference_passes else {}
     tokenizer = load_tokenizer(context.job.vocabulary.folder)
     trainer = preference_trainer(context.config, model, tokenizer, examples, options, **more)
