@@ -10,7 +10,24 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 for _subpackage in ("bench", "data", "plan", "train"):
     importlib.import_module(f"{__name__}.{_subpackage}")
 
-from finetune.api import bench, check, data, doctor, eval, export, fetch, generate, plan, recipes, submit, sweep, train
+from finetune.api import (
+    bench,
+    check,
+    data,
+    doctor,
+    eval,
+    export,
+    fetch,
+    generate,
+    import_recipe,
+    plan,
+    predict,
+    recipes,
+    serve,
+    submit,
+    sweep,
+    train,
+)
 from finetune.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
 
 if TYPE_CHECKING:
@@ -19,7 +36,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError", "DataError", "FinetuneError", "GuardError", "Plan", "Run", "Stopped", "UsageError", "bench", "check",
-    "data", "doctor", "eval", "export", "fetch", "generate", "plan", "recipes", "submit", "sweep", "train",
+    "data", "doctor", "eval", "export", "fetch", "generate", "import_recipe", "plan", "predict", "recipes", "serve",
+    "submit", "sweep", "train",
 ]  # fmt: skip
 
 _HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.infer.run"}

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from finetune.bench.result import Benchmark
+    from finetune.config.importers.account import Imported
     from finetune.config.schema import Config
     from finetune.data.report import DataReport
     from finetune.exporters.result import Export
     from finetune.findings import Finding
     from finetune.guards.doctor import Diagnosis
+    from finetune.infer.predict import Predictions
     from finetune.infer.run import Run
     from finetune.infer.scores import Evaluation
+    from finetune.infer.serve import Server
     from finetune.launch.slurm import Submission
     from finetune.launch.sweep import Sweep
     from finetune.plan.schema import Plan
@@ -132,27 +135,88 @@ def submit(
     return slurm.submit(config, dry_run)
 
 
-def eval(run: Run | Location, *, data: Any = None, overrides: Overrides | None = None) -> Evaluation:
-    """Loss and exact match, tuned beside base, on the held-out split or on `data`."""
+def eval(
+    run: Run | Location, *, data: Any = None, overrides: Overrides | None = None, max_new_tokens: int | None = None
+) -> Evaluation:
+    """The loss and `eval.metrics`, tuned beside base, on the held-out split or on `data`."""
     from finetune.config.keys import flatten
+    from finetune.infer.options import Decoding
     from finetune.infer.run import existing_folder
 
-    folder, given = existing_folder(_run(run)), flatten(_with_data(data, overrides), "")
+    Decoding.of(1 if max_new_tokens is None else max_new_tokens)
+    given = flatten(_with_data(data, overrides), "")
+    folder = existing_folder(_run(run), given)
     from finetune.infer.evaluate import evaluate
     from finetune.infer.tuned import Tuned
 
-    return evaluate(Tuned(folder, given), given)
+    return evaluate(Tuned(folder, given), given, max_new_tokens)
 
 
 def generate(
     run: Run | Location,
-    prompt: str | list[dict[str, Any]],
+    prompt: Any,
     *,
     max_new_tokens: int = 256,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
     overrides: Overrides | None = None,
-) -> str:
-    """The greedy answer to a prompt, or to a list of messages."""
-    return _run(run).generate(prompt, max_new_tokens=max_new_tokens, overrides=overrides)
+) -> Any:
+    """The answer to a prompt or a list of messages, or the answers to a list of either. Greedy by default."""
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    return _run(run).generate(prompt, overrides=overrides, **options)
+
+
+def predict(
+    run: Run | Location,
+    *,
+    to: Location,
+    data: Any = None,
+    overrides: Overrides | None = None,
+    max_new_tokens: int = 256,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    seed: int = 0,
+    quiet: bool = False,
+) -> Predictions:
+    """Write every row of `data` with its `prediction`, as `.csv`, `.xlsx` or `.jsonl`. Called again, it resumes."""
+    from finetune.config.keys import flatten
+    from finetune.files import expanded
+    from finetune.infer import predict as predicting
+    from finetune.infer.options import Decoding
+    from finetune.infer.run import existing_folder
+
+    decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), flatten(_with_data(data, overrides), "")
+    return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, quiet)
+
+
+def serve(
+    run: Run | Location,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    background: bool = False,
+    overrides: Overrides | None = None,
+) -> Server:
+    """Answer OpenAI's API until interrupted. With `background`, return at once; the result has `url` and `stop()`."""
+    from finetune.display import say
+    from finetune.infer.run import existing_folder, only_base
+    from finetune.infer.serve import Server
+
+    given = only_base(overrides)
+    server = Server(existing_folder(_run(run), given), given, host, port)
+    if not background:
+        with server:
+            say(f"{server}. Press Ctrl-C to stop.")
+            server.wait()
+    return server
+
+
+def import_recipe(config: Location, *, to: Location) -> Imported:
+    """Write an axolotl or LLaMA-Factory config as a recipe, with an account of each of its keys."""
+    from finetune.config.importers.convert import import_config
+
+    return import_config(config, to)
 
 
 def export(
@@ -172,7 +236,8 @@ def export(
     """
     from finetune.infer.run import existing_folder, only_base
 
-    folder, given = existing_folder(_run(run)), only_base(overrides)
+    given = only_base(overrides)
+    folder = existing_folder(_run(run), given)
     from finetune.exporters import export as exporting
 
     return exporting.export(folder, format, to, quantize, push, public, llama_cpp, given)
@@ -200,11 +265,23 @@ def _config(recipe: Location | None, data: Any, overrides: Overrides | None) -> 
 
 
 def _with_data(data: Any, overrides: Overrides | None) -> Overrides:
-    if data is not None and not isinstance(data, str | os.PathLike):
+    """Rows and functions that were given in Python become files, which is how ranks and later runs find them."""
+    given = {key: _stored(key, value) for key, value in (overrides or {}).items()}
+    return given | ({} if data is None else {"data.path": _stored("data.path", data)})
+
+
+def _stored(key: str, value: Any) -> Any:
+    if key in ("data", "reward", "eval") and isinstance(value, Mapping):
+        return {name: _stored(f"{key}.{name}", each) for name, each in value.items()}
+    if key in ("data.path", "data.eval_path") and not isinstance(value, str | int | float | None):
         from finetune.data.sources import store_rows
 
-        data = store_rows(data)
-    return {**(overrides or {}), **({} if data is None else {"data.path": os.fspath(data)})}
+        return os.fspath(value if isinstance(value, os.PathLike) else store_rows(value))
+    if key in ("reward.functions", "eval.metrics") and (callable(value) or isinstance(value, list | tuple)):
+        from finetune.scoring.callables import store_callable
+
+        return [store_callable(each) if callable(each) else each for each in ([value] if callable(value) else value)]
+    return value
 
 
 def _run(run: Run | Location) -> Run:

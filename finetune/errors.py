@@ -59,6 +59,10 @@ class GuardError(FinetuneError):
     exit_code = 3
 
 
+class ScoringError(GuardError):
+    """A reward or a metric failed on an answer."""
+
+
 class Stopped(FinetuneError):
     """A signal stopped the run; the same call resumes it."""
 

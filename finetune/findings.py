@@ -37,11 +37,17 @@ GUARDS: dict[str, tuple[str, str]] = {
     "gradients": ("rehearsal", "a non-finite loss, or a trainable tensor with no gradient, in the heaviest pass"),
     "rehearsal": (
         "rehearsal",
-        "running out of memory, or failing to evaluate or save; skipping it skips the above two",
+        "running out of memory, or failing to evaluate or save; skipping it skips the two above and the two below",
+    ),
+    "sampler": ("rehearsal", "a sampler whose log-probabilities are not those of the training pass"),
+    "rewards": (
+        "rehearsal",
+        "no group with differing rewards, or samples that are cut off before the reward can read them",
     ),
     "weights_move": ("in flight", "a first update that changes nothing"),
     "reference": ("in flight", "a first DPO loss that is not ln 2, or a first KTO loss that is not ½"),
     "collapse": ("in flight", "warns when the chosen and the rejected answers both become much less likely"),
+    "repetition": ("in flight", "warns when samples collapse into repeating themselves"),
     "non_finite": ("in flight", "three non-finite steps in a row or within twenty; a single one is never applied"),
     "divergence": ("in flight", "five steps in a row with twice the starting loss, and 2 above it"),
     "loss_scale": ("in flight", "fp16 gradients that overflow even at a loss scale of 1"),

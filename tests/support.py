@@ -37,6 +37,8 @@ FOUNDING_ON_SEVERAL = {
     "qwen2_7b_lora_ddp": ("ddp", "bf16"),
     "mixtral8x7b_full_zero3": ("zero3", "bf16"),
     "llama2_70b_qlora_zero3": ("zero3", "bf16"),
+    "llama31_70b_qlora_2x24gb": ("zero3", "bf16"),
+    "neox20b_sentiment_grpo": ("ddp", "fp16"),
 }
 
 PROCESSOR = "preprocessor_config.json"
@@ -231,10 +233,10 @@ def context_for(job, group=None):
 
 def engine_for(overrides):
     """A context, and an engine that is ready for step 1."""
-    from finetune.train.stages import ready_engine
+    from finetune.train.stages import get_ready
 
     context = context_for(job_for(overrides))
-    return context, ready_engine(context)
+    return context, get_ready(context)[0]
 
 
 def curve(context, engine, steps=None):
@@ -334,3 +336,15 @@ def alive(processes):
             return False
 
     return list(filter(running, processes))
+
+
+def grpo(**more):
+    """Keys for a quick run on rewards. A row's reward does not vary if its number is a multiple of 4."""
+    path = cache_folder("test-data") / "rewards.py"
+    with atomic(path) as partial:
+        partial.write_text(
+            "def varied(prompts, completion_ids, **_):\n"
+            "    return [sum(ids) % 5 * bool(int(p.split()[0]) % 4) for p, ids in zip(prompts, completion_ids)]\n"
+        )
+    keys = {"objective": "grpo", "reward.functions": f"{path}:varied", "rollout.samples": 3, "rollout.max_tokens": 6}
+    return keys | {key.replace("__", "."): value for key, value in more.items()}

@@ -16,10 +16,12 @@ from finetune.launch.processes.settings import environment
 from finetune.launch.progress import Reporter
 from finetune.prepare.topology import Topology
 from finetune.run.job import Job
+from finetune.scoring.rewards import fetch_models
 
 
 def settings_to_time(job: Job, reporter: Reporter) -> dict[str, dict[str, Any]]:
     fetch_weights(job.files)
+    fetch_models(job.reward_models)
     reporter.say("Searching for trl's best setting…", "dim")
     tried = _worker(job, {"search": True})
     for settings, speed in tried:

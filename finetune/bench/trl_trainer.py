@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,17 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from finetune.bench.result import Trial
+from finetune.bench.trl_grpo import grpo_trainer
 from finetune.bench.trl_preferences import preference_trainer
 from finetune.data.examples import Example, Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.lifeline import die_with_parent
 from finetune.model.adapters import make_trainable
 from finetune.model.build import release
+from finetune.model.classifier import Classifier
 from finetune.model.weights.load import add_tokens, load_base
 from finetune.run.job import Job
+from finetune.scoring.rewards import Rewards
 from finetune.train.context import peak_memory_gib
 
 _TRL_MICRO_BATCH = 8
@@ -73,14 +77,14 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     if precision.compute == "fp16":
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             parameter.data = parameter.data.float()
-    micro = max(size for size in _divisors(config.train.batch_size) if size <= _TRL_MICRO_BATCH)
+    micro = max(size for size in _divisors(_batch_size(job)) if size <= _TRL_MICRO_BATCH)
     options: dict[str, Any] = {
         "per_device_train_batch_size": micro,
         "train_sampling_strategy": "sequential",
         **settings,
     }
     torch.backends.cuda.enable_cudnn_sdp(options.pop("cudnn_attention", True))
-    options.setdefault("gradient_accumulation_steps", config.train.batch_size // options["per_device_train_batch_size"])
+    options.setdefault("gradient_accumulation_steps", _batch_size(job) // options["per_device_train_batch_size"])
     options = {
         "output_dir": str(job.output),
         "max_length": plan.workload.max_length,
@@ -97,7 +101,9 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     }
     clock, tokenizer = _Clock(), load_tokenizer(job.vocabulary.folder, config.model.trust_remote_code)
     if config.objective != "sft":
-        return _run_preferences(job, model, tokenizer, [each for batch in batches for each in batch], options, warm_up)
+        return _run_other_objective(
+            job, model, tokenizer, [each for batch in batches for each in batch], options, warm_up
+        )
     data, seen = Dataset.from_list(rows), list[tuple[int, int]]()
     trainer = SFTTrainer(model, SFTConfig(**options), train_dataset=data, processing_class=tokenizer, callbacks=[clock])
 
@@ -115,13 +121,13 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     return Trial(seconds, sum(int(tokens) for step, tokens in seen if step > first), peak_memory_gib(device))
 
 
-def _run_preferences(
+def _run_other_objective(
     job: Job, model: Any, tokenizer: Any, examples: list[Example], options: dict[str, Any], warm_up: int
 ) -> Trial:
     """If the reference is computed ahead, each timed token bears its share of that, as with us."""
     clock, tokens, started = _Clock(), list[int](), time.perf_counter()
     try:
-        trainer = preference_trainer(job.config, model, tokenizer, examples, options)
+        trainer = _trainer_for(job, model, tokenizer, examples, options)
         trainer.add_callback(clock)
         clock.at_mark = lambda: tokens.append(trainer.tokens_seen)
         trainer.train()
@@ -136,6 +142,23 @@ def _run_preferences(
     return Trial(seconds, tokens[-1] - tokens[first], peak_memory_gib(torch.device(job.plan.hardware.kind)))
 
 
+def _trainer_for(job: Job, model: Any, tokenizer: Any, examples: list[Example], options: dict[str, Any]) -> Any:
+    if job.config.objective != "grpo":
+        return preference_trainer(job.config, model, tokenizer, examples, options)
+    rewards = Rewards(
+        job.config, job.reward_models, partial(Classifier, compute=job.plan.precision.compute, device=model.device)
+    )
+    options = {key: value for key, value in options.items() if key not in ("max_length", "train_sampling_strategy")}
+    return grpo_trainer(
+        job.config,
+        model,
+        tokenizer,
+        examples,
+        options,
+        lambda answers: [each.reward for each in rewards.score(answers)],
+    )
+
+
 def search(job: Job) -> list[tuple[dict[str, Any], float]]:
     """One change at a time, each kept if it is faster."""
     tried: list[tuple[dict[str, Any], float]] = []
@@ -144,12 +167,13 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
         return max(tried, key=lambda pair: pair[1])[0]
 
     def attempt(settings: dict[str, Any]) -> float:
-        trial = _unless_out_of_memory(job, settings, warm_up=1, steps=3)
+        trial = _unless_out_of_memory(job, settings, warm_up=1, steps=2 if job.config.objective == "grpo" else 3)
         tried.append((settings, trial.tokens_per_second if trial else 0))
         return tried[-1][1]
 
-    sizes = _divisors(job.config.train.batch_size)
-    sizes = sizes[job.config.objective == "kto" :]  # it takes its z from the micro-batch
+    sizes = _divisors(_batch_size(job))
+    # KTO takes its z from the micro-batch, and GRPO's passes over a single short sample are never the fastest.
+    sizes = sizes[min({"kto": 1, "grpo": 2}.get(job.config.objective, 0), len(sizes) - 1) :]
     smallest = {"per_device_train_batch_size": sizes[0], "gradient_checkpointing": False}
     if not attempt(smallest) or job.plan.execution.recompute:
         attempt(smallest | {"gradient_checkpointing": True})
@@ -169,6 +193,8 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
 
 
 def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if job.config.objective == "grpo":
+        yield from ({"cache_implementation": "static"}, {"use_transformers_continuous_batching": True})
     if job.config.objective != "sft":
         yield from [{"precompute_ref_log_probs": True}] * bool(job.config.traits.reference_passes)
         return
@@ -194,6 +220,11 @@ def _unless_out_of_memory(job: Job, settings: dict[str, Any], warm_up: int, step
         return None
     finally:
         gc.collect()
+
+
+def _batch_size(job: Job) -> int:
+    """Under GRPO, trl counts samples."""
+    return job.config.train.batch_size * (job.config.sequences if job.config.objective == "grpo" else 1)
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,6 +1,7 @@
 """One training step of a planned job on the virtual card, through the engine and kernels that a real run uses.
 
-Collectives cannot run there, so a ZeRO job is traced as one rank that holds all of its weights.
+Collectives cannot run there, so `trace_step` takes a ZeRO job as one rank that holds all of its weights.
+`trace_shards` counts what one of several ranks holds instead.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -69,6 +71,31 @@ def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
         engine.heartbeat, live.peak = end_pass, live.current
         engine.step(packs, negative_log_likelihood, sum(len(pack.targets) for pack in packs), 1e-4)
     return Step(passes, card.trace, live.peak)
+
+
+def trace_shards(config: Config, plan: Plan, packs: Sequence[Pack]) -> tuple[int, int]:
+    """The peak bytes of one ZeRO-3 rank under QLoRA: while it loads, and in a step.
+
+    The passes and the quantization are traced. DeepSpeed is stood in for: the rank keeps its share of each parameter
+    and of its state, and is taken to hold the two largest units that are gathered, at all times.
+    """
+    model, ranks, compute = empty_model(config, plan), plan.world_size, TORCH[plan.precision.compute]
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    with LiveBytes() as loading, patch.dict(quantized.bnb.functional.name2qmap):
+        kept = []
+        for parameter in frozen:
+            state = getattr(parameter, "quant_state", None)
+            whole = torch.empty(state.shape if state else parameter.shape, dtype=compute, device=CARD)
+            if state:
+                whole, state = quantized.bnb.functional.quantize_4bit(whole, compress_statistics=True, quant_type="nf4")
+            kept.append((whole.flatten()[: -(-whole.numel() // ranks)].clone(), state))
+            del whole
+    blocks = model.get_base_model().get_submodule(plan.facts.blocks)
+    units = sorted(sum(each.nbytes for each in unit.parameters()) for unit in (*blocks, model.get_output_embeddings()))
+    # The adapter, with its fp32 gradients, master weights and two moments.
+    trained = sum(each.nbytes + 16 * each.numel() for each in model.parameters() if each.requires_grad)
+    elsewhere = (sum(each.nbytes for each in frozen) + trained) * (1 - 1 / ranks)
+    return loading.peak, int(trace_step(config, plan, packs).peak_bytes - elsewhere + sum(units[-2:]))
 
 
 def empty_model(config: Config, plan: Plan) -> Any:

@@ -23,9 +23,12 @@ resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
   bench     throughput and memory, beside trl if you like
   fetch     download what the job needs, to run it offline
   submit    the same run as a SLURM job
-  eval      loss and exact match of a run, beside its base model
+  eval      the scores of a run, beside its base model's
   generate  an answer from a run, or a chat with it
+  predict   an answer for every row of a file
+  serve     a run behind OpenAI's API
   export    a run as a merged model, an adapter or GGUF
+  import    an axolotl or LLaMA-Factory config as a recipe
   recipes   list the recipes, or show one
   doctor    check the installation
 
@@ -43,7 +46,10 @@ COMMANDS = (
     "submit",
     "eval",
     "generate",
+    "predict",
+    "serve",
     "export",
+    "import",
     "recipes",
     "doctor",
 )
@@ -69,6 +75,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
                 f"Unknown command {command}.", f"{suggest(command, COMMANDS)} For a recipe: recipe={command}"
             )
     keys = [word for word in argv if command == "generate" and word.startswith("model.name=")]  # all else is a prompt
+    for word in argv if command == "generate" and "--" not in argv else ():
+        if (key := re.match(r"(data|model|train|eval|lora)\.\w+=", word)) and word not in keys:
+            fix = "For a file: finetune predict RUN data.path=FILE --to OUT. If it is the prompt, put -- before it."
+            raise ConfigError(f"generate takes a prompt, and {key[0][:-1]} is a key.", fix)
     arguments = _parser(command).parse_intermixed_args([word for word in argv if word not in keys])
     arguments.overrides = getattr(arguments, "overrides", keys)
     arguments.command = command
@@ -78,11 +88,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _parser(command: str) -> _Parser:
     parser = _Parser(prog=f"finetune {command}", allow_abbrev=False)
     add = parser.add_argument
-    if command in ("eval", "generate", "export"):
-        add("run", help="a run folder")
-    if command not in ("generate", "recipes", "doctor"):
+    if command in ("eval", "generate", "predict", "serve", "export"):
+        add("run", help="a run folder, or one of its checkpoints")
+    if command in ("generate", "predict"):
+        add("--max-new-tokens", "--max-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
+        add("--temperature", type=float, metavar="T", help="(default: 0, which is greedy; with --top-p, 1)")
+        add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
+        add("--seed", type=int, default=0 if command == "predict" else None, help="makes sampling repeatable")
+    if command not in ("generate", "import", "recipes", "doctor"):
         add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
-    if command in ("train", "plan", "data", "bench", "eval", "export", "doctor"):
+    if command in ("train", "plan", "data", "bench", "eval", "predict", "export", "import", "doctor"):
         add("--json", action="store_true", help="print one JSON object, and nothing else")
     if command in (*_COMPOSING, "recipes"):
         add("-cd", "--config-dir", action="append", metavar="DIR", help="your own recipes, model/ and hardware/")
@@ -105,7 +120,22 @@ def _parser(command: str) -> _Parser:
     elif command == "generate":
         add("prompt", nargs="?", help="leave it out to chat")
         parser.epilog = "If the base model has moved, add model.name=FOLDER."
-        add("--max-new-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
+    elif command == "eval":
+        add(
+            "--max-new-tokens",
+            "--max-tokens",
+            type=_positive,
+            metavar="N",
+            help="(default: 256, or twice the longest right answer)",
+        )
+    elif command == "predict":
+        add("--to", required=True, metavar="OUT", help="a .csv, .xlsx or .jsonl file")
+    elif command == "serve":
+        add("--port", type=int, default=8000, help="(default: 8000; 0 takes a free one)")
+        add("--host", default="127.0.0.1", help="any but the default needs a key in FINETUNE_API_KEY")
+    elif command == "import":
+        add("file", help="an axolotl or LLaMA-Factory config")
+        add("--to", required=True, metavar="RECIPE", help="a new .yaml file")
     elif command == "export":
         add("--format", required=True, choices=["merged", "adapter", "gguf"])
         add("--to", required=True, metavar="PATH", help="a new folder; for gguf, also a new .gguf file")

@@ -100,19 +100,31 @@ def _submit(arguments: Namespace) -> Any:
     return None
 
 
+def _decoding(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_p", "seed")}
+
+
 def _generate(arguments: Namespace) -> None:
+    from finetune.infer.options import Decoding
     from finetune.infer.run import Run, existing_folder
 
-    folder = existing_folder(Run(arguments.run))
+    decoding, given = Decoding.of(**_decoding(arguments)), _overrides(arguments)
+    folder = existing_folder(Run(arguments.run), given)
     from finetune.infer.tuned import Tuned
 
-    tuned, messages = Tuned(folder, _overrides(arguments)), list[dict[str, Any]]()
-    model = tuned.load()
-    for prompt in _typed_prompts() if arguments.prompt is None else [arguments.prompt]:
-        messages.append({"role": "user", "content": prompt})
-        answer = tuned.answer(model, messages, arguments.max_new_tokens, lambda text: say(text, end=""))
-        messages.append({"role": "assistant", "content": answer})
-        say()
+    tuned, messages = Tuned(folder, given), list[dict[str, Any]]()
+    with tuned.sampling(rows=1) as sampler:
+        for turn, prompt in enumerate(_typed_prompts() if arguments.prompt is None else [arguments.prompt]):
+            messages.append({"role": "user", "content": prompt})
+            request = tuned.request(tuned.prompt(messages), decoding, turn)
+            messages.append(
+                {"role": "assistant", "content": tuned.stream(sampler, request, lambda text: say(text, end=""))}
+            )
+            say()
+
+
+def _serve(arguments: Namespace) -> None:
+    api.serve(arguments.run, host=arguments.host, port=arguments.port, overrides=_overrides(arguments))
 
 
 def _typed_prompts() -> Iterator[str]:
@@ -152,7 +164,14 @@ _COMMANDS: dict[str, Callable[[Namespace], Any]] = {
     "bench": _bench,
     "fetch": _fetch,
     "submit": _submit,
-    "eval": lambda arguments: api.eval(arguments.run, overrides=_overrides(arguments)),
+    "eval": lambda arguments: api.eval(
+        arguments.run, overrides=_overrides(arguments), max_new_tokens=arguments.max_new_tokens
+    ),
+    "predict": lambda arguments: api.predict(
+        arguments.run, to=arguments.to, overrides=_overrides(arguments), **_decoding(arguments)
+    ),
+    "serve": _serve,
+    "import": lambda arguments: api.import_recipe(arguments.file, to=arguments.to),
     "generate": _generate,
     "export": _export,
     "recipes": _recipes,

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from finetune.config import interpolation, recipes
 from finetune.config.keys import SEARCH_PATH, all_keys, keys_under, nest, sections
 from finetune.config.layers import Layer, layers_of
-from finetune.config.schema import Card, Config, WeightedSource, parse_hardware
+from finetune.config.schema import UNLISTED, Card, Config, WeightedSource, parse_hardware, unlisted_card
 from finetune.errors import ConfigError, nearest, suggest
 
 # A later layer that sets the first key means to drop the others from earlier layers.
@@ -43,10 +43,11 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
     try:
         config = Config.model_validate(nest(interpolation.resolve(layers)))
     except ValidationError as error:
-        raise _explained(error) from None
+        raise explained(error) from None
     _refuse_unused_lora(config, layers)
     config = _with_own_card(config, search)
     config.notes.extend([*interpolation.kept_as_text(layers), *_lost_to_later_defaults(layers)])
+    config.given.update({**({"recipe": str(recipe)} if recipe else {}), **(overrides or {})})
     return config
 
 
@@ -121,8 +122,8 @@ def _with_own_card(config: Config, search: recipes.SearchPath) -> Config:
     shipped = recipes.SearchPath().entries("hardware").values()
     own = {stem.lower(): path for stem, path in search.entries("hardware").items() if path not in shipped}
     known = ["auto", "cpu", *own, *config.cards, *(path.stem for path in shipped)]
-    if own and name not in map(str.lower, known):
-        raise ConfigError(f"hardware={config.hardware} names no known card.", suggest(name, known))
+    if own and name not in map(str.lower, known) and not unlisted_card(name):
+        raise ConfigError(f"hardware={config.hardware} names no known card.", f"{suggest(name, known)} {UNLISTED}")
     if name not in own:
         return config
     try:
@@ -143,7 +144,7 @@ def _refuse_unused_lora(config: Config, layers: list[Layer]) -> None:
         raise ConfigError(f"{key} contradicts method=full, which has no adapter.", f"Remove {key}, or use method=lora.")
 
 
-def _explained(error: ValidationError) -> ConfigError:
+def explained(error: ValidationError) -> ConfigError:
     def key_of(problem: Any) -> str:
         place = [str(part) for part in problem["loc"]]
         is_nested = place[:2] == ["data", "mix"] or place[0] == "cards"

@@ -19,6 +19,9 @@ SELECTORS = ("recipe", "model")
 # Hydra's key for what `--config-dir` gives.
 SEARCH_PATH = "hydra.searchpath"
 
+# The key by which another tool's config is known.
+OTHER_TOOLS = {"base_model": "axolotl", "model_name_or_path": "LLaMA-Factory"}
+
 # What other tools call the same thing.
 _KNOWN_ELSEWHERE = {
     "learning_rate": "train.lr",

@@ -7,6 +7,7 @@ defaults lists.
 from __future__ import annotations
 
 import re
+import shlex
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config import recipes
-from finetune.config.keys import all_keys, flatten, sections
+from finetune.config.keys import OTHER_TOOLS, all_keys, flatten, sections
 from finetune.config.schema import NEWEST_RECIPE_FORMAT, parse_hardware
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
@@ -102,6 +103,9 @@ def _entry(group: str, name: str, search: recipes.SearchPath, chain: tuple[Path,
 
 def _read(path: Path, group: str | None, search: recipes.SearchPath, chain: tuple[Path, ...]) -> Layer:
     tree, chain = recipes.read(path), (*chain, path)
+    if tool := next((name for key, name in OTHER_TOOLS.items() if key in tree), None):
+        fix = f"Convert it first: finetune import {shlex.quote(str(path))} --to recipe.yaml"
+        raise ConfigError(f"{path} is a config for {tool}, and not a recipe.", fix)
     format_ = _format(tree.pop("format", None), path)
     listed = tree.pop("defaults", None) or []
     listed = listed if isinstance(listed, list) else [listed]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-ObjectiveName = Literal["sft", "dpo", "simpo", "orpo", "kto"]
-RowKind = Literal["examples", "pairs", "labelled"]
+ObjectiveName = Literal["sft", "dpo", "simpo", "orpo", "kto", "grpo"]
+RowKind = Literal["examples", "pairs", "labelled", "prompts"]
 
 
 class Traits(NamedTuple):
@@ -18,10 +18,6 @@ class Traits(NamedTuple):
     extra_passes: int = 0
     """Forward passes over each row in its step, besides the one that is differentiated."""
 
-    @property
-    def sequences(self) -> int:
-        return 2 if self.rows == "pairs" else 1
-
 
 TRAITS: dict[ObjectiveName, Traits] = {
     "sft": Traits("examples", adapter_lr=2e-4, full_lr=2e-5),
@@ -30,4 +26,5 @@ TRAITS: dict[ObjectiveName, Traits] = {
     # It does the work of supervised tuning too, and so takes a higher rate.
     "orpo": Traits("pairs", adapter_lr=5e-5, full_lr=5e-6, beta=0.1),
     "kto": Traits("labelled", adapter_lr=1e-5, full_lr=1e-6, beta=0.1, reference_passes=2, extra_passes=1),
+    "grpo": Traits("prompts", adapter_lr=2e-5, full_lr=1e-6),
 }

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
+from finetune.config.command import as_command
 from finetune.config.objectives import TRAITS, ObjectiveName, Traits
+from finetune.config.scorers import METRICS, REWARDS, parse_scorer
 from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
 
@@ -160,12 +163,12 @@ class Source(Frozen):
 
 class WeightedSource(Source):
     path: str
-    weight: Positive = 1
+    weight: Positive | None = 1
 
 
 class Data(Source):
     mix: tuple[WeightedSource, ...] = ()
-    """Several sources in place of `data.path`, each with a `weight` and any of the keys above."""
+    """Several sources in place of `data.path`, each with any of the keys above and a `weight`; null is its size."""
     eval_path: str | None = None
     """Held-out data, read like `data.path`."""
     eval_split: str = "test"
@@ -173,7 +176,7 @@ class Data(Source):
     eval_fraction: Share = 0
     """The share of the data to hold out."""
     max_length: Count | Auto = "auto"
-    """Tokens per example. `auto` is 2,048, or the model's context if that is shorter."""
+    """Tokens per example, or under `grpo` per prompt. `auto` is 2,048, or the model's context if that is shorter."""
     overlong: Literal["truncate", "drop"] = "truncate"
     """What happens to a longer conversation. Longer text is cut into blocks."""
     on_bad_row: Literal["error", "skip"] = "error"
@@ -196,7 +199,7 @@ class Train(Frozen):
     max_steps: Count | None = None
     """Overrides `epochs`, and repeats the data as needed."""
     batch_size: Count = 16
-    """Examples or pairs per optimizer step, over all devices together."""
+    """Examples, pairs or prompts per optimizer step, over all devices together."""
     lr: Positive | Auto = "auto"
     """The peak learning rate. Under `sft`, `auto` is 2e-4 for adapters and 2e-5 for `full`; otherwise it is lower."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -240,6 +243,33 @@ class Preference(Frozen):
     """The weight of a likelihood term on the good answers, which keeps them from becoming unlikely."""
 
 
+class Reward(Frozen):
+    functions: Names = ()
+    """For `grpo`: `exact_match`, `number`, `json`, `FILE.py:FUNCTION` or `model:HUB_ID[:LABEL]`. Files are run."""
+    weights: Annotated[tuple[Annotated[float, Field(ge=-_MOST, le=_MOST)], ...], BeforeValidator(_listed)] = ()
+    """One for each function; 1 by default. A sample's reward is their weighted sum."""
+
+    @model_validator(mode="after")
+    def _well_formed(self) -> Self:
+        for text in self.functions:
+            parse_scorer(text, "reward.functions", REWARDS)
+        if self.weights and len(self.weights) != len(self.functions):
+            what = f"reward.weights has {len(self.weights)} values for {len(self.functions)} functions."
+            raise ConfigError(what, "Give one for each, or set reward.weights=null.")
+        return self
+
+
+class Rollout(Frozen):
+    samples: Annotated[Count, Field(ge=2, le=1024)] = 8
+    """Answers that are sampled for each prompt, and compared with one another."""
+    max_tokens: Annotated[Count, Field(le=2**20)] = 256
+    """A sample is cut off at this length."""
+    temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1
+    """Of the samples."""
+    kl: NonNegative = 0
+    """The weight of a term that keeps the model near what it was before step 1."""
+
+
 class Eval(Frozen):
     every: Count | None = None
     """Evaluate every this many steps, besides before the first and after the last."""
@@ -251,6 +281,15 @@ class Eval(Frozen):
     """Save the weights with the best held-out loss, not the last ones."""
     samples: Whole = 2
     """Prompts answered before and after training, for the report."""
+    metrics: Names = ("exact_match",)
+    """For `finetune eval`: `exact_match`, `f1`, `rouge`, `chrf`, `number`, `json` or `FILE.py:FUNCTION`."""
+
+    @field_validator("metrics")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for text in names:
+            parse_scorer(text, "eval.metrics", METRICS)
+        return names
 
 
 class Track(Frozen):
@@ -330,10 +369,27 @@ class Card(Frozen):
     """A word of the name that its driver gives it."""
 
 
+_GENERATIONS = {"volta": 7.0, "turing": 7.5, "ampere": 8.0, "ada": 8.9, "hopper": 9.0, "blackwell": 10.0}
+UNLISTED = f"For another card, give its memory and generation, as in 2x48gb_ada ({', '.join(_GENERATIONS)})."
+
+
 def parse_hardware(spec: str) -> tuple[int, str]:
     """The count and the card of a value such as `4x3080`."""
     parsed = re.fullmatch(r"(?:([1-9]\d*)x)?(?:rtx_?)?(.+)", spec.lower())
     return (int(parsed[1] or 1), parsed[2]) if parsed else (1, spec)
+
+
+def unlisted_card(name: str) -> Card | None:
+    """From its memory and generation, as in `48gb_ada`. Its speed is unknown."""
+    found = re.fullmatch(rf"([1-9]\d{{0,3}}(?:\.\d+)?) ?gi?b[-_ ]?({'|'.join(_GENERATIONS)})", name)
+    if not found:
+        return None
+    # The driver, and on some cards error correction, take a few percent.
+    return Card(
+        name=f"{found[1]} GB {found[2].capitalize()} card",
+        usable_gib=0.93 * float(found[1]),
+        capability=_GENERATIONS[found[2]],
+    )
 
 
 class Config(Frozen):
@@ -344,13 +400,13 @@ class Config(Frozen):
     method: Method = "qlora"
     """Adapters on 4-, 16- or 8-bit weights, or all weights."""
     objective: ObjectiveName = "sft"
-    """What is learned: the answers themselves, or [which of them are better](preferences.md)."""
+    """What is learned: the answers, [which are better](preferences.md), or [what earns a reward](rewards.md)."""
     precision: Dtype | Auto = "auto"
     """The compute dtype. Every other dtype follows from it."""
     strategy: Strategy | Auto = "auto"
     """How devices share the work. `auto` is the fastest that fits."""
     hardware: str = "auto"
-    """`auto`, `cpu`, or count and card, such as `4x3080`."""
+    """`auto`, `cpu`, or count and card, such as `4x3080`. For another card, its size and generation: `2x48gb_ada`."""
     cards: dict[str, Card] = {}
     """Cards of your own, by name. `hardware` fills this from the `hardware/` folder of `--config-dir`."""
     miniature: bool = False
@@ -362,17 +418,30 @@ class Config(Frozen):
     data: Data = Data()
     train: Train = Train()
     preference: Preference = Preference()
+    reward: Reward = Reward()
+    rollout: Rollout = Rollout()
     eval: Eval = Eval()
     track: Track = Track()
     guards: Guards = Guards()
     launch: Launch = Launch()
     slurm: Slurm = Slurm()
     _notes: list[str] = PrivateAttr(default_factory=list)
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
         """What the user should know about how the recipe was read."""
         return self._notes
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The recipe and the overrides that it was composed from."""
+        return self._given
+
+    def command(self, changes: Mapping[str, Any] | None = None, without: Sequence[str] = ()) -> str:
+        """The command line that gives this config, or one with these changes."""
+        given = {key: value for key, value in self.given.items() if key not in without}
+        return as_command(given | dict(changes or {}))
 
     @property
     def learning_rate(self) -> float:
@@ -387,6 +456,11 @@ class Config(Frozen):
     @property
     def traits(self) -> Traits:
         return TRAITS[self.objective]
+
+    @property
+    def sequences(self) -> int:
+        """In one row."""
+        return {"pairs": 2, "prompts": self.rollout.samples}.get(self.traits.rows, 1)
 
     def updated(self, values: dict[str, Any]) -> Config:
         """A validated copy with some dotted keys changed."""
@@ -429,6 +503,7 @@ class Config(Frozen):
     @model_validator(mode="after")
     def _fits_the_objective(self) -> Self:
         rows, usual = self.traits.rows, Preference()
+        is_judged = rows in ("pairs", "labelled")
 
         def names(key: str) -> bool:
             return any(getattr(source, key) for source in (self.data, *self.data.mix))
@@ -436,17 +511,25 @@ class Config(Frozen):
         without_effect = {
             "data.chosen": rows != "pairs" and names("chosen"),
             "data.rejected": rows != "pairs" and names("rejected"),
-            "data.label": rows == "pairs" and names("label"),
+            "data.label": rows in ("pairs", "prompts") and names("label"),
             "data.response": rows == "pairs" and names("response"),
-            "data.text": rows != "examples" and names("text"),
-            "preference.beta": rows == "examples" and self.preference.beta != usual.beta,
-            "preference.sft_weight": rows == "examples" and self.preference.sft_weight,
+            "data.text": is_judged and names("text"),
+            "preference.beta": not is_judged and self.preference.beta != usual.beta,
+            "preference.sft_weight": not is_judged and self.preference.sft_weight,
             "preference.margin": self.objective != "simpo" and self.preference.margin != usual.margin,
             "train.router_loss": rows != "examples" and self.train.router_loss,
+            "reward.functions": rows != "prompts" and self.reward.functions,
+            **{f"rollout.{key}": rows != "prompts" for key in self.rollout.model_dump(exclude_defaults=True)},
         }
         for key in (key for key, is_set in without_effect.items() if is_set):
             fix = f"Remove it, or add '~{key}' if a recipe sets it; or choose another objective."
             raise ConfigError(f"{key} does not go with objective={self.objective}.", fix)
         if self.objective == "kto" and self.train.batch_size == 1:
             raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
+        if rows == "prompts" and not self.reward.functions:
+            fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
+            raise ConfigError("objective=grpo needs a reward.", fix)
+        if rows == "prompts" and self.strategy.startswith("zero3"):
+            what = "objective=grpo cannot run under ZeRO-3, where each sampled token would gather every weight."
+            raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")
         return self

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
 from finetune.data.examples import Corpus, Part
 from finetune.data.report import DataReport, Reading, build_report, room_for
@@ -30,13 +31,16 @@ class PreparedData:
     """Plain text that is already in the chat template."""
 
 
-def prepare_data(config: Config, files: ModelFiles, max_length: int, context: int | None) -> PreparedData:
-    """`context` is the most that the model reads, if it has a limit."""
+def prepare_data(
+    config: Config, files: ModelFiles, max_length: int, context: int | None, kind: RowKind | None = None
+) -> PreparedData:
+    """`context` is the most that the model reads, if it has a limit. `kind` is the objective's by default."""
+    kind = kind or config.traits.rows
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
     sources = _sources(config)
     entries = [
-        CacheEntry(find_files(source, notes.append, config.traits.rows), source, config, max_length, setup)
+        CacheEntry(find_files(source, notes.append, kind), source, config, kind, max_length, setup)
         for source in sources
     ]
     with ExitStack() as stack:
@@ -68,7 +72,8 @@ def _sources(config: Config) -> list[Source]:
     shared = data.model_dump(include=set(Source.model_fields))
     if data.path is None and not data.mix:  # a recipe's column names are for the user's file, not for the sample
         sample = shared | dict.fromkeys((*_COLUMN_KEYS, "encoding", "delimiter"))
-        sources = [Source(**sample)]
+        continued = {"text": "question"} if data.text and config.traits.rows == "prompts" else {}
+        sources = [Source(**sample | continued)]
     else:
         sources = []
         for source in data.mix:

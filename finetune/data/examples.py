@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config.schema import Frozen
+from finetune.data.rows.prompts import Question
 from finetune.data.tokens.cache import TokenStore
 from finetune.errors import ConfigError
 
@@ -34,6 +35,8 @@ class Example:
     rejected: Example | None = None
     label: bool | None = None
     """Whether its answer is a good one, if the data says so."""
+    question: Question | None = None
+    """Set if the answer is yet to be sampled. One supervised token then holds its place."""
 
     @property
     def sequences(self) -> tuple[Example, ...]:
@@ -70,6 +73,27 @@ class Row(Protocol):
 
     @property
     def sequences(self) -> Sequence[Example]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """A prompt with several sampled answers, as a row."""
+
+    sequences: tuple[Example, ...]
+
+    @classmethod
+    def of(cls, prompt: Example, answers: Sequence[Sequence[int]]) -> Samples:
+        whole = (np.concatenate([prompt.ids[:-1], answer]) for answer in answers)
+        return cls(tuple(Example(ids, np.arange(len(ids)) >= len(prompt.ids) - 1, prompt.origin) for ids in whole))
+
+    @classmethod
+    def longest(cls, prompt: Example, count: int, max_tokens: int) -> Samples:
+        """Made up, to plan and to rehearse with."""
+        return cls.of(prompt, [np.resize(np.roll(prompt.ids, place), max_tokens).tolist() for place in range(count)])
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
 
 
 class Part(Frozen):
@@ -129,6 +153,9 @@ class Examples:
         ids, mask, label = np.array(store.ids[span]), np.array(store.mask[span]), store.columns["label"][row]
         if cut := store.columns["chosen"][row]:
             return Example(ids[:cut], mask[:cut], origin, rejected=Example(ids[cut:], mask[cut:], origin))
+        if question := store.question(row):
+            earlier_rows = sum(each.rows_read for each in self.stores[:part])
+            return Example(ids, mask, origin, question=question._replace(row=earlier_rows + question.row))
         return Example(ids, mask, origin, label=None if label < 0 else bool(label))
 
     def batches(self, size: int) -> Iterator[list[Example]]:
@@ -189,10 +216,12 @@ def _held_out(prompts: Integers, fraction: float, seed: int) -> NDArray[np.bool_
 
 def _mixed(everything: Examples, rows: Integers, seed: int) -> Integers:
     """Each source gets its weight's share of an epoch. Smaller ones repeat, so that none loses an example."""
-    if everything.parts[0].weight is None:
+    if all(part.weight is None for part in everything.parts):
         return rows
     groups = np.split(rows, np.searchsorted(rows, everything.bounds[1:-1]))
-    weighted = [(group, part.weight or 1) for group, part in zip(groups, everything.parts, strict=True) if len(group)]
+    weighted = [
+        (group, part.weight or len(group)) for group, part in zip(groups, everything.parts, strict=True) if len(group)
+    ]
     scale = max(len(group) / weight for group, weight in weighted)
     if scale * sum(weight for _, weight in weighted) > max(_MOST_REPEATED * len(rows), 10**6):
         what = f"The weights in data.mix would make an epoch over {_MOST_REPEATED} times as long as the data."

@@ -89,6 +89,8 @@ class DataReport(Displayable, Frozen):
     notes: tuple[str, ...]
     findings: tuple[Finding, ...]
     shown: tuple[Shown, ...] = ()
+    are_prompts: bool = False
+    """If so, each counts one supervised token, in the place of its samples."""
 
     def fatal(self, config: Config) -> bool:
         return any(finding.fatal and finding.guard not in config.guards.skip for finding in self.findings)
@@ -96,6 +98,8 @@ class DataReport(Displayable, Frozen):
     def headline(self) -> str:
         share = self.supervised_tokens / max(self.tokens, 1)
         held_out = f", {self.eval_examples:,} held out" if self.eval_examples else ""
+        if self.are_prompts:
+            return f"{count(self.train_examples, 'prompt')}{held_out}; {count(self.tokens - self.examples, 'token')}"
         return (
             f"{count(self.train_examples, 'example')}{held_out}; {count(self.tokens, 'token')}, {share:.0%} supervised"
         )
@@ -128,7 +132,7 @@ def build_report(
         tally.absorb(reading.tally)
     everything = corpus.everything()
     train, held_out = corpus.split() if len(everything) else (everything, everything)
-    lengths = everything.sequence_lengths()
+    lengths = everything.sequence_lengths() - (everything.column("question") > 0)
     tops, sizes = np.unique(np.minimum(2 ** np.ceil(np.log2(lengths)), max_length), return_counts=True)
     is_chat = any(reading.tally.conversations > reading.tally.transcripts for reading in readings)
     notes = [*notes, *_notes(readings)]
@@ -151,6 +155,7 @@ def build_report(
         histogram=tuple((int(top), int(size)) for top, size in zip(tops, sizes, strict=True)),
         notes=tuple(notes),
         findings=(),
+        are_prompts=bool(everything.column("question").any()),
     )
     findings = (*_preference_findings(everything, readings), *_findings(report, tally, readings, vocabulary, context))
     return report.replace(findings=findings)
@@ -163,6 +168,8 @@ def room_for(longest: int, context: int | None) -> str:
 
 
 def show(example: Example, tokenizer: Any) -> list[Shown]:
+    if example.question:
+        return [Shown(origin=example.origin, spans=((tokenizer.decode(example.ids[:-1]), False), ("a sample", True)))]
     if example.rejected:
         return [
             _shown(each, tokenizer, f", {name}")
@@ -219,7 +226,11 @@ def _findings(
             "If the text belongs to the turn, name its field content or reasoning_content. "
             "To train without it, add guards.skip=unread_fields.",
         )
-    if tally.lost_tokens > tally.answer_tokens / 4 or tally.cut_rows > tally.conversations / 2:
+    if tally.cut_rows > tally.conversations / 2 and not tally.answer_tokens:
+        what = f"data.max_length={report.max_length} leaves out most of the prompts."
+        evidence = f"{tally.cut_rows:,} of {tally.conversations:,} are longer"
+        yield Finding("answers_cut", what, evidence, room_for(tally.longest, context))
+    elif tally.lost_tokens > tally.answer_tokens / 4 or tally.cut_rows > tally.conversations / 2:
         yield Finding(
             "answers_cut",
             f"data.max_length={report.max_length} cuts away too much of the answers.",

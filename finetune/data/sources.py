@@ -39,7 +39,7 @@ _SPLIT_NAME = re.compile(r"(^|[-._/ ])(train|training|test|validation|valid|val|
 def find_files(source: Source, note: Note, kind: RowKind = "examples") -> list[Path]:
     if source.path is None:
         note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
-        return [SAMPLE if kind == "examples" else _judged_sample(kind)]
+        return [SAMPLE if kind in ("examples", "prompts") else _judged_sample(kind)]
     path = expanded(source.path)
     if path.is_file():
         files = [path]

@@ -29,6 +29,8 @@ from finetune.plan.precision import BYTES, comparison_precision, merged_dtype
 
 _WORST_LAYER, _WORST_OUTPUT = 0.02, 0.25
 _PROBE_TOKENS = 96
+# Without a card, a larger model is not run, so that an export takes no more host memory than its shards do.
+_HOST_GIB = 3
 _MAY_DIFFER = re.compile("dtype|vocab_size|name_or_path|transformers_version|architectures|quantization_config")
 _WRITTEN_ANEW = shutil.ignore_patterns("adapter_*", "model*.safetensors*", "config.json", *side_files.TOKENIZER_FILES)
 
@@ -81,7 +83,12 @@ def _architecture(settings: Any) -> Any:
 def _with_outputs_compared(tuned: Tuned, merged: Path, result: Export) -> Export:
     facts = tuned.plan.facts
     precision = comparison_precision(tuned.precision, facts, tuned.hardware)
-    if facts.parameters * BYTES[precision.compute] / GIB > tuned.hardware.usable_gib / 2:
+    room = (
+        tuned.hardware.usable_gib / 2
+        if tuned.hardware.kind == "cuda"
+        else min(tuned.hardware.usable_gib / 2, _HOST_GIB)
+    )
+    if facts.parameters * BYTES[precision.compute] / GIB > room:
         return result.replace(notes=("The model is too large to run here, so it was checked layer by layer only.",))
     held_out = tuned.folder.held_out()
     ids = held_out[0].ids.tolist() if held_out else tuned.tokenizer.encode(SAMPLE.read_text(encoding="utf-8")[:1000])

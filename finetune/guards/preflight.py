@@ -38,6 +38,12 @@ def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
     if context and length > context:
         what = f"data.max_length={length} is beyond the model's context."
         yield Finding("context_length", what, f"it has {context} positions", f"Set data.max_length={context} or less.")
+    elif context and plan.workload.longest > context and config.traits.rows == "prompts":
+        prompt = plan.workload.longest - config.rollout.max_tokens
+        what = f"A prompt of {prompt} tokens leaves no room for rollout.max_tokens={config.rollout.max_tokens}."
+        yield Finding(
+            "context_length", what, f"it has {context} positions", "Lower rollout.max_tokens or data.max_length."
+        )
     if not plan.fits:
         yield Finding(
             "fits",

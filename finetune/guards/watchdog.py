@@ -15,6 +15,7 @@ _NON_FINITE_LIMIT, _NON_FINITE_WINDOW = 3, 20
 _DIVERGED_STEPS = 5
 # In nats a token: each has become half as likely.
 _COLLAPSE = 0.7
+_REPETITIVE, _MORE_REPETITIVE = 0.35, 0.2
 
 
 class Watchdog(BaseModel):
@@ -26,12 +27,16 @@ class Watchdog(BaseModel):
     pair_log_probs: list[tuple[float, float]] = []
     """Per token, of the chosen and the rejected answers: in the first steps, and then in the latest."""
     has_collapsed: bool = False
+    repetitions: list[float] = []
+    """Of the samples: in the first steps, and then in the latest."""
 
     def trusts(self, step: int) -> bool:
         """Whether the weights after this step may replace an older checkpoint."""
         return not self.high_steps and step not in self.non_finite_steps
 
-    def observe(self, step: int, loss: float, grad_norm: float, rows: list[str], last: bool) -> Iterator[Finding]:
+    def observe(
+        self, step: int, loss: float, grad_norm: float, rows: list[str], last: bool, judges_loss: bool = True
+    ) -> Iterator[Finding]:
         where = f"step {step}: loss {loss:.4g}, gradient norm {grad_norm:.4g}; its rows are {', '.join(rows[:32])}"
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             self.non_finite_steps = [seen for seen in self.non_finite_steps if seen > step - _NON_FINITE_WINDOW] + [
@@ -43,7 +48,7 @@ class Watchdog(BaseModel):
             yield Finding("non_finite", what, where, fix, persistent)
             return
         start = statistics.mean(self.first_losses or [loss])
-        is_high = loss > max(2 * start, start + 2)
+        is_high = judges_loss and loss > max(2 * start, start + 2)
         # The first steps set the baseline, unless one has already blown up.
         if len(self.first_losses) < _BASELINE_STEPS and not is_high:
             self.first_losses.append(loss)
@@ -66,6 +71,20 @@ class Watchdog(BaseModel):
             evidence = f"by step {step} their log-probability fell from {before[0]:.2f} to {now[0]:.2f} a token"
             fix = "Set preference.sft_weight=1, which holds them up, or lower train.lr."
             yield Finding("collapse", what, evidence, fix, fatal=False)
+
+    def observe_samples(self, step: int, repetition: float, kl: float) -> Iterator[Finding]:
+        if self.has_collapsed:
+            return
+        first, latest = self.repetitions[:_BASELINE_STEPS], self.repetitions[_BASELINE_STEPS:]
+        latest = [*latest, repetition][-_BASELINE_STEPS:]
+        self.repetitions = first + latest
+        before, now = statistics.mean(first or latest), statistics.mean(latest)
+        if now > max(_REPETITIVE, before + _MORE_REPETITIVE):
+            self.has_collapsed = True
+            what = "The samples are collapsing into repetition, which may be cheating the reward."
+            evidence = f"by step {step}, {now:.0%} of their tokens repeat a recent one, up from {before:.0%}"
+            fix = f"Set rollout.kl={2 * kl or 0.05:g}, which keeps the model near its start, or lower train.lr."
+            yield Finding("repetition", what, evidence, fix, fatal=False)
 
 
 def check_first_margin(loss: float, margin: float, compute: str) -> Iterator[Finding]:

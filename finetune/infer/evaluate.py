@@ -1,95 +1,104 @@
-"""Loss and exact match of a tuned model beside its base."""
+"""A tuned model beside its base: the objective's own measure, and `eval.metrics` on greedy answers."""
 
 from __future__ import annotations
 
-import json
 import math
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from rich.progress import track
+from torch import Tensor
 
-from finetune.data.corpus import prepare_data
+from finetune.config.objectives import RowKind
+from finetune.config.schema import Config, Eval
+from finetune.config.scorers import METRICS, parse_scorer
+from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example
-from finetune.data.packs import pack_all
-from finetune.display import Terminal
+from finetune.data.rows.prompts import Question
 from finetune.errors import ConfigError, DataError, UsageError
-from finetune.files import digest, write_text
+from finetune.files import digest
 from finetune.findings import enforce
-from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.hub import ModelFiles
-from finetune.infer.preferences import judge, token_scores
+from finetune.infer.losses import judge, token_scores
+from finetune.infer.progress import counting
+from finetune.infer.records import record_evaluation
+from finetune.infer.rollouts import Roller, measure
 from finetune.infer.scores import Evaluation
 from finetune.infer.tuned import Tuned
-from finetune.model.families.structure import find_blocks
-from finetune.model.generate import complete
-from finetune.model.network import Network
-from finetune.model.probe import observe
+from finetune.model.classifier import Classifier
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Sampler
 from finetune.objectives.choose import objective_for
-from finetune.plan.attention import attention_kernel
-from finetune.plan.schema import INFERENCE_KERNELS
+from finetune.scoring.functions import Answer
+from finetune.scoring.metrics import load_metrics
+from finetune.scoring.rewards import Rewards, fetch_models, find_models
 
-_EXAMPLES_PER_PASS = 64
-_TOKENS_PER_BATCH = 16384
+_EXAMPLES_PER_PASS = 256
 # Room for an answer to run past its reference, so that a longer one is seen to be wrong.
 _SLACK_TOKENS = 8
-_QUIET_SECONDS = 20
-_JUDGED = ("loss", "accuracy", "margin")
+_USUAL_LIMIT = 256
+_ALWAYS_THERE = ("loss", "perplexity", "exact_match")
+_RESERVED = {*Evaluation.model_fields, "reward"} - {*METRICS}
 
 
-def evaluate(tuned: Tuned, overrides: Mapping[str, Any]) -> Evaluation:
-    examples, notes, name = _examples(tuned, {key: value for key, value in overrides.items() if key != "model.name"})
+def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | None = None) -> Evaluation:
+    config = _config(tuned, overrides)
+    examples, notes, name = _examples(tuned, config, "data.path" in overrides)
     tuned.base_files()  # so that a wrong base is refused before any work
-    if tuned.config.objective != "sft":
-        return Evaluation(examples=len(examples), predictions=None, notes=notes, **_judged(tuned, examples))
-    pairs = [example.last_answer() for example in examples] if tuned.saved.is_chat else []
-    expected = [_text(tuned, answer) for _, answer in pairs]
-    scores: dict[str, Any] = {}
-    answers: dict[str, list[str]] = {}
-    for prefix in ("", "base_"):
-        with tuned.loaded(tuned=not prefix) as model:
-            loss, answers[prefix] = _score(tuned, model, examples, pairs, "Base" if prefix else "Tuned")
-        matches = sum(found == wanted for found, wanted in zip(answers[prefix], expected, strict=True))
+    metrics = load_metrics(config.eval.metrics)
+    asked = _asked(tuned, config, examples, max_new_tokens)
+    if not asked and config.eval.metrics != Eval().metrics:
+        notes += ("The data has no questions and answers, so eval.metrics does not apply.",)
+    objective = _Objective(tuned, examples)
+    scores: dict[str, Any] = dict.fromkeys(prefix + each for prefix in ("", "base_") for each in _ALWAYS_THERE)
+    answers, by_row = dict[str, list[Answer]](), dict[str, Any]()
+    for prefix, label in (("base_", "Base"), ("", "Tuned")):
+        with tuned.sampling(tuned=not prefix, as_started=bool(prefix) and config.objective != "sft") as sampler:
+            found: dict[str, float | None] = dict(objective.measure(sampler, label))
+            answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
+        for metric, function in metrics.items() if asked else ():
+            found[metric], by_row[metric] = function(answers[prefix])
+        if cut_off and (max_new_tokens or config.eval.metrics != Eval().metrics):
+            notes += (
+                f"{cut_off:,} of the {label.lower()} model's answers were cut off; --max-new-tokens raises the limit.",
+            )
         scores |= {
-            f"{prefix}loss": loss if math.isfinite(loss) else None,
-            f"{prefix}perplexity": math.exp(loss) if loss < 700 else None,
-            f"{prefix}exact_match": matches / len(pairs) if pairs else None,
+            prefix + key: value if value is not None and math.isfinite(value) else None for key, value in found.items()
         }
-    path = tuned.folder.path / "eval" / f"{name}.jsonl" if pairs else None
-    if path:
-        rows = zip(examples, pairs, expected, answers[""], answers["base_"], strict=True)
-        lines = (
-            {"source": example.origin, "prompt": _text(tuned, prompt), "expected": wanted, "prediction": found,
-             "base_prediction": base, "correct": found == wanted}
-            for example, (prompt, _), wanted, found, base in rows
-        )  # fmt: skip
-        text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        try:
-            write_text(path, text)
-        except OSError as error:
-            notes, path = (*notes, f"The predictions could not be written to {path.parent}: {error.strerror}."), None
-    return Evaluation(examples=len(examples), predictions=path, notes=notes, **scores)
+    result = Evaluation(examples=len(examples), predictions=None, notes=notes, **scores)
+    return record_evaluation(tuned, name, result, [request.prompt for request, _, _ in asked], answers, by_row)
 
 
-def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example], tuple[str, ...], str]:
-    if foreign := [key for key in overrides if not key.startswith("data.")]:
-        raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", "Only data.* keys and model.name apply.")
-    if "data.path" not in overrides:
-        if overrides:
-            raise ConfigError(f"{next(iter(overrides))} does not apply to the held-out split.", "Add data.path=FILE.")
+def _config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
+    given = {key: value for key, value in overrides.items() if key != "model.name"}
+    if foreign := [key for key in given if not key.startswith("data.") and key != "eval.metrics"]:
+        fix = "Only data.* keys, eval.metrics and model.name apply."
+        raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", fix)
+    if "data.path" not in given and (keys := [key for key in given if key.startswith("data.")]):
+        raise ConfigError(f"{keys[0]} does not apply to the held-out split.", "Add data.path=FILE.")
+    own = {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
+    saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
+    config = tuned.folder.config({**(own if "data.path" in given else {}), **saved_tokenizer, **given})
+    names = [parse_scorer(text).name for text in dict.fromkeys(config.eval.metrics)]
+    if taken := [name for name in names if name in _RESERVED or name.startswith("base_") or names.count(name) > 1]:
+        raise ConfigError(f"A metric cannot be named {taken[0]}, since another score is.", "Rename the function.")
+    return config
+
+
+def _read(tuned: Tuned, config: Config, kind: RowKind | None = None) -> PreparedData:
+    length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
+    return prepare_data(
+        config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length, tuned.plan.facts.context, kind
+    )
+
+
+def _examples(tuned: Tuned, config: Config, is_own_file: bool) -> tuple[list[Example], tuple[str, ...], str]:
+    if not is_own_file:
         if not (examples := tuned.folder.held_out()):
             raise UsageError("This run held no data out.", "Name a file to evaluate on: data.path=FILE.")
         return examples, (), "held-out"
-    own = {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
-    saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
-    config = tuned.folder.config({**own, **saved_tokenizer, **overrides})
-    length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
-    data = prepare_data(
-        config, ModelFiles(str(tuned.folder.model), tuned.folder.model), length, tuned.plan.facts.context
-    )
+    data = _read(tuned, config)
     enforce(data.report.findings, config.guards.skip, DataError)
     if data.report.kind == "chat" and not tuned.saved.is_chat:
         raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")
@@ -97,78 +106,91 @@ def _examples(tuned: Tuned, overrides: Mapping[str, Any]) -> tuple[list[Example]
     return list(data.corpus.everything()), data.report.notes, name
 
 
-def _judged(tuned: Tuned, examples: list[Example]) -> dict[str, Any]:
-    objective, size = objective_for(tuned.config, tuned.plan.workload.max_length), tuned.config.train.batch_size
-    batches = [examples[start : start + size] for start in range(0, len(examples), size)]
-    rows = [*examples, *(each for batch in batches for each in objective.scored_first(batch))]
-    groups = [rows[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(rows), _EXAMPLES_PER_PASS)]
-    found: dict[str, Any] = dict.fromkeys(("perplexity", "exact_match", "base_perplexity", "base_exact_match"))
-    for prefix in ("base_", ""):
-        with tuned.loaded(tuned=not prefix, as_started=bool(prefix)) as model:
-            network, scores = _network(tuned, model, examples), dict[int, torch.Tensor]()
-            for group in _shown(groups, "Start" if prefix else "Tuned"):
-                scores |= token_scores(network, group)
+Asked = tuple[Request, Question, str]
+"""With its origin."""
+
+
+def _asked(tuned: Tuned, config: Config, examples: list[Example], limit: int | None) -> list[Asked]:
+    """The last answer of each example, to be given again."""
+    is_usual = config.eval.metrics == Eval().metrics
+    if config.traits.rows == "prompts":
+        questions = [
+            (each, each.question) for each in examples if each.question and (each.question.answer or not is_usual)
+        ]
+        limit = limit or config.rollout.max_tokens
+        return [(Request(each.ids[:-1].tolist(), limit), question, each.origin) for each, question in questions]
+    if not tuned.saved.is_chat or (is_usual and config.objective != "sft"):
+        return []
+    rows = [(*each.last_answer(), each.origin) for each in examples if each.label is not False]
+    generous = max(_USUAL_LIMIT, 2 * max((len(answer) for _, answer, _ in rows), default=0))
+    known = _questions(tuned, config) if any(parse_scorer(each).kind == "file" for each in config.eval.metrics) else {}
+    asked = []
+    for row, (prompt, answer, origin) in enumerate(rows):
+        # An answer that has outgrown its label cannot match it, so for that metric alone it need not be finished.
+        request = Request(prompt, limit or (len(answer) + _SLACK_TOKENS if is_usual else generous))
+        expected = tuned.tokenizer.decode(
+            answer[: -1 if answer[-1] in tuned.saved.stop_ids else None], skip_special_tokens=True
+        )
+        question = known.get((origin.rpartition(":")[2], *prompt)) or Question(row, tuned.question_in(prompt), None, {})
+        asked.append((request, question._replace(answer=expected.strip()), origin))
+    return asked
+
+
+def _questions(tuned: Tuned, config: Config) -> dict[tuple[Any, ...], Question | None]:
+    """The user's functions get each row's columns, which examples do not keep. These are by line and prompt."""
+    sides = _read(tuned, config, "prompts").corpus.split()
+    return {(each.origin.rpartition(":")[2], *each.ids[:-1].tolist()): each.question for side in sides for each in side}
+
+
+def _answer(tuned: Tuned, sampler: Sampler, asked: Sequence[Asked], label: str) -> tuple[list[Answer], int]:
+    """And how many were cut off."""
+    with counting(label, len(asked)) as advance:
+        completions = sampler.sample([request for request, _, _ in asked], lambda _, __, has_ended: advance(has_ended))
+    answers = [
+        Answer(question, origin, tuned.text(request, completion).strip(), completion.ids)
+        for (request, question, origin), completion in zip(asked, completions, strict=True)
+    ]
+    return answers, sum(not completion.has_stopped for completion in completions)
+
+
+class _Objective:
+    """What training itself measures on held-out data. The base comes first, since it may be the reference."""
+
+    def __init__(self, tuned: Tuned, examples: list[Example]) -> None:
+        self._tuned, self._examples, config = tuned, examples, tuned.config
+        self._objective, self._rewards = objective_for(config, tuned.plan.workload.max_length), None
+        if config.reward.functions:
+            fetch_models(models := find_models(config))
+            self._rewards = Rewards(
+                config, models, partial(Classifier, compute=tuned.precision.compute, device=tuned.device)
+            )
+
+    def measure(self, sampler: Sampler, label: str) -> dict[str, float]:
+        config, examples, objective = self._tuned.config, self._examples, self._objective
+        if self._rewards:
+            with counting(f"{label}: reward", len(examples)) as advance:
+                roller = Roller(config, sampler, self._tuned.tokenizer, self._rewards, heartbeat=partial(advance, 0))
+                groups, count = [], roller.held_out_count(len(examples))
+                for batch in _batches(examples, _EXAMPLES_PER_PASS):
+                    groups += roller.roll(batch, 0, count)
+                    advance(len(batch))
+            return {"reward": measure(groups)["reward"]}
+        batches = _batches(examples, config.train.batch_size)
+        rows = [*examples, *(each for batch in batches for each in objective.scored_first(batch))]
+        scores: dict[int, Tensor] = {}
+        with counting(f"{label}: loss", len(rows)) as advance:
+            for batch in _batches(rows, _EXAMPLES_PER_PASS):
+                scores |= token_scores(sampler.network, batch)
+                advance(len(batch))
         objective.reference = objective.reference or {key: tokens.sum().item() for key, tokens in scores.items()}
         judged = judge(objective, batches, scores)
-        found |= {prefix + name: judged[name] if math.isfinite(judged[name]) else None for name in _JUDGED}
-    return found
+        if config.objective == "sft":
+            return {
+                "loss": judged["loss"],
+                "perplexity": math.exp(judged["loss"]) if judged["loss"] < 700 else math.inf,
+            }
+        return {name: judged[name] for name in ("loss", "accuracy", "margin")}
 
 
-@torch.no_grad()
-def _network(tuned: Tuned, model: Any, examples: list[Example]) -> Network:
-    # A stored plan may be for the language model alone, whose blocks have another path.
-    facts = tuned.plan.facts.replace(
-        blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model)
-    )
-    kernel = attention_kernel(facts, tuned.hardware, tuned.precision)
-    execution = tuned.plan.execution.with_kernels(INFERENCE_KERNELS).replace(recompute=0, attention=kernel)
-    if facts.rope_threshold and max(len(each.ids) for row in examples for each in row.sequences) > facts.rope_threshold:
-        execution = execution.replace(share_prefix=False)
-    network = Network(model, facts, execution, tuned.device)
-    network.calibrate(network)
-    probe = probe_examples(examples[0], facts.context)
-    list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, tuned.precision.compute))
-    return network.eval()
-
-
-@torch.no_grad()
-def _score(
-    tuned: Tuned, model: Any, examples: list[Example], pairs: list[tuple[list[int], list[int]]], label: str
-) -> tuple[float, list[str]]:
-    network = _network(tuned, model, examples)
-    groups = [examples[start : start + _EXAMPLES_PER_PASS] for start in range(0, len(examples), _EXAMPLES_PER_PASS)]
-    packs = (pack for group in _shown(groups, f"{label}: loss") for pack in pack_all(group, network.execution.packing))
-    loss = sum(network(pack).loss.item() for pack in packs) / sum(example.supervised_tokens for example in examples)
-
-    network.configure(network.execution.replace(attention="model"))
-    answers = [""] * len(pairs)
-    for batch in _shown(list(_batches(pairs)), f"{label}: answers"):
-        limit = max(len(pairs[index][1]) for index in batch) + _SLACK_TOKENS
-        completions = complete(model, [pairs[index][0] for index in batch], list(tuned.saved.stop_ids), limit)
-        for index, ids in zip(batch, completions, strict=True):
-            answers[index] = _text(tuned, ids)
-    return loss, answers
-
-
-def _batches(pairs: list[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
-    """Of similar length, so that little is padding."""
-    order = sorted(range(len(pairs)), key=lambda index: -sum(map(len, pairs[index])))
-    while order:
-        size = min(max(_TOKENS_PER_BATCH // sum(map(len, pairs[order[0]])), 1), _EXAMPLES_PER_PASS)
-        yield order[:size]
-        del order[:size]
-
-
-def _shown(items: list[Any], label: str) -> Iterator[Any]:
-    """With a bar on a terminal; elsewhere with a plain line now and then, so that a log shows life."""
-    console, spoke = Terminal(stderr=True), time.monotonic()
-    for done, item in enumerate(track(items, label, console=console, transient=True, disable=not console.is_terminal)):
-        if not console.is_terminal and time.monotonic() - spoke >= _QUIET_SECONDS:
-            console.print(f"{label}, batch {done + 1} of {len(items)}", highlight=False)
-            spoke = time.monotonic()
-        yield item
-
-
-def _text(tuned: Tuned, ids: list[int]) -> str:
-    ids = ids[:-1] if ids and ids[-1] in tuned.saved.stop_ids else ids
-    return str(tuned.tokenizer.decode(ids, skip_special_tokens=True)).strip()
+def _batches(examples: list[Example], size: int) -> list[list[Example]]:
+    return [examples[start : start + size] for start in range(0, len(examples), size)]

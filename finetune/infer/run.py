@@ -7,14 +7,17 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from rich.console import RenderableType
 
 from finetune.config.keys import flatten
+from finetune.data.rows.conversations import Conversation
 from finetune.display import Displayable, fields
 from finetune.errors import ConfigError, Damaged, UsageError
 from finetune.files import expanded
+from finetune.infer.checkpoint_model import is_checkpoint, model_of
+from finetune.infer.options import Decoding, as_conversation
 from finetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -27,11 +30,14 @@ class Run(Displayable):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = expanded(path).absolute()
         self.path = path.parent if (path / "finetune.json").exists() and path.name == "model" else path
+        self.checkpoint = path if is_checkpoint(path) else None
+        """If it was opened at one, whose weights are then its model."""
+        self.path = path.parent.parent if self.checkpoint else self.path
         self._folder = RunFolder(self.path)
 
     @property
     def model_path(self) -> Path:
-        return self._folder.model
+        return model_of(self.checkpoint) if self.checkpoint else self._folder.model
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -48,45 +54,76 @@ class Run(Displayable):
 
     @property
     def plan(self) -> Plan:
-        return existing_folder(self).plan()
+        return existing_folder(Run(self.path)).plan()
 
     def load(self, *, overrides: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
         """The model and its tokenizer. `model.name` in `overrides` says where the base model is, if it has moved."""
         from finetune.infer.tuned import Tuned
 
-        tuned = Tuned(existing_folder(self), only_base(overrides))
+        given = only_base(overrides)
+        tuned = Tuned(existing_folder(self, given), given)
         return tuned.load(towers=True), tuned.tokenizer
 
-    def generate(
+    @overload
+    def generate(self, prompt: str | list[dict[str, Any]], **options: Any) -> str: ...
+
+    @overload
+    def generate(self, prompt: list[str] | list[list[dict[str, Any]]], **options: Any) -> list[str]: ...
+
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str | list[dict[str, Any]],
+        prompt: Any,
         *,
         max_new_tokens: int = 256,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
         base: bool = False,
         overrides: Mapping[str, Any] | None = None,
-    ) -> str:
-        """The greedy answer to a prompt or a list of messages; with `base`, that of the model before training."""
+    ) -> str | list[str]:
+        """The answer to a prompt or a list of messages, or the answers to a list of either.
+
+        It is greedy unless `temperature` or `top_p` is given. With `base`, it is that of the model before training.
+        """
+        decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), only_base(overrides)
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
+        is_batch = isinstance(prompt, list) and not any(isinstance(each, dict) for each in prompt)
+        conversations = list(map(_as_typed, prompt if is_batch else [prompt]))
+        folder = existing_folder(self, given)
         from finetune.infer.tuned import Tuned
 
-        tuned = Tuned(existing_folder(self), only_base(overrides))
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        with tuned.loaded(tuned=not base) as model:
-            return tuned.answer(model, messages, max_new_tokens, None)
+        tuned = Tuned(folder, given)
+        requests = [tuned.request(tuned.prompt(*each), decoding, row) for row, each in enumerate(conversations)]
+        with tuned.sampling(tuned=not base, rows=len(requests)) as sampler:
+            answers = list(map(tuned.text, requests, sampler.sample(requests)))
+        return answers if is_batch else answers[0]
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
+        return f"Run({str(self.checkpoint or self.path)!r})"
 
     def __rich__(self) -> RenderableType:
         return fields(describe(self))
 
 
-def existing_folder(run: Run) -> RunFolder:
+def _as_typed(prompt: Any) -> Conversation:
+    """Plain messages reach the template as they are, whatever their roles."""
+    turns = prompt if isinstance(prompt, list) else []
+    is_plain = all(
+        isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in turns
+    )
+    return Conversation(turns) if turns and is_plain else as_conversation(prompt)
+
+
+def existing_folder(run: Run, overrides: Mapping[str, Any] | None = None) -> RunFolder:
+    """Of the `overrides`, it takes `model.name`: where the base is now."""
     folder = RunFolder(run.path)
     if not any((run.path / name).exists() for name in ("plan.json", "model/finetune.json", "checkpoints")):
         raise UsageError(f"{run.path} is not a run folder.", "Give the folder that training printed as its output.")
     folder.record()
     with suppress(Damaged):  # no verb needs the summary
         folder.summary()  # refuses a format from the future
+    if run.checkpoint:
+        folder.model, folder.checkpoint = model_of(run.checkpoint, (overrides or {}).get("model.name")), run.checkpoint
     return folder
 
 
@@ -112,6 +149,14 @@ def describe(run: Run) -> list[tuple[str, str]]:
         ("Finished", f"{summary['steps']:,} steps at {summary['tokens_per_second'] or 0:,.0f} tokens/s{best}"),
         ("Loss", loss),
     ]
+    if rewards := [line["reward"] for line in run.metrics if line.get("reward") is not None]:
+        held = {line["step"]: line["eval_reward"] for line in run.metrics if line.get("eval_reward") is not None}
+        change = (
+            f"; held out {held[0]:.3f} → {held[summary['saved_step']]:.3f}"
+            if {0, summary["saved_step"]} <= held.keys()
+            else ""
+        )
+        rows[1] = ("Reward", f"{rewards[0]:.3f} → {rewards[-1]:.3f}{change}")
     if accuracies := [line["eval_accuracy"] for line in run.metrics if line.get("eval_accuracy") is not None]:
         rows.append(("Accuracy", f"held out {accuracies[0]:.0%} → {accuracies[-1]:.0%}"))
     for sample in summary["samples"][:1]:
@@ -122,6 +167,8 @@ def describe(run: Run) -> list[tuple[str, str]]:
     commands = (
         f'finetune generate {quoted} "Your prompt"',
         f"finetune eval {quoted}{data}",
+        f"finetune predict {quoted} data.path=FILE --to predictions.csv",
+        f"finetune serve {quoted}",
         f"finetune export {quoted} --format merged --to FOLDER",
     )
     return [*rows, ("Model", str(path / "model")), ("Report", str(path / "report.html")), ("Next", "\n".join(commands))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pydantic import ConfigDict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -12,6 +13,10 @@ from finetune.display import Displayable, count, table
 
 
 class Evaluation(Displayable, Frozen):
+    """Each of `eval.metrics` is a field too, under its name, and with `base_` before it. So is a run's `reward`."""
+
+    model_config = ConfigDict(extra="allow")
+
     examples: int
     loss: float | None
     """Null if it is not finite."""
@@ -29,14 +34,23 @@ class Evaluation(Displayable, Frozen):
     predictions: Path | None
     notes: tuple[str, ...] = ()
 
-    def __rich__(self) -> RenderableType:
-        patterns = {"loss": ".4f", "perplexity": ",.2f", "exact_match": ".1%"}
-        patterns = patterns if self.accuracy is None else {"loss": ".4f", "accuracy": ".1%", "margin": ".3f"}
+    def side_by_side(self) -> list[tuple[str, str, str]]:
+        """Each score that there is, as text: its name, the base's value and the tuned model's."""
+        values = self.model_dump()
+        patterns = {"loss": ".4f", "perplexity": ",.2f", "accuracy": ".1%", "margin": ".3f", "exact_match": ".1%"}
+        patterns |= {name: ".3f" for name in self.model_extra or () if not name.startswith("base_")}
+
+        def shown(name: str, pattern: str) -> str:
+            return "–" if values[name] is None else format(values[name], pattern)
+
         rows = [
-            [name.replace("_", " "), *("–" if value is None else format(value, pattern) for value in values)]
+            (name.replace("_", " "), shown(f"base_{name}", pattern), shown(name, pattern))
             for name, pattern in patterns.items()
-            for values in [(getattr(self, f"base_{name}"), getattr(self, name))]
         ]
+        return [row for row in rows if row[1:] != ("–", "–")]
+
+    def __rich__(self) -> RenderableType:
+        rows = self.side_by_side()
         written = [f"Each prediction is in {self.predictions}"] if self.predictions else []
         return Group(
             table((count(self.examples, "example"), "base", "tuned"), rows), *map(Text, [*self.notes, *written])

@@ -4,44 +4,72 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 
+from finetune.data.examples import Example
+from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Message
 from finetune.data.tokens.chat import ChatFormat, added_bos
+from finetune.data.tokens.text import TextEncoder
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.errors import Damaged, UsageError
+from finetune.errors import Damaged, GuardError, UsageError
+from finetune.findings import enforce
+from finetune.guards.proof import probe_examples, prove_fast_paths
+from finetune.guards.sampling import prove_sampler
 from finetune.hub import BASE_FIX, ModelFiles, check_digests, fetch_weights, find_base, locate, places_of
+from finetune.infer.options import Decoding
+from finetune.infer.text import TextStream, decoded, frame_of, without_frame
 from finetune.model.build import load_saved, release
+from finetune.model.devices import free_bytes
 from finetune.model.families.structure import load_config, outline, silence_libraries
-from finetune.model.generate import complete
+from finetune.model.network import Network
+from finetune.model.probe import observe
+from finetune.model.read_facts import read_facts
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Completion, Sampler
 from finetune.model.weights import format1
+from finetune.plan.attention import attention_kernel
 from finetune.plan.hardware import detect
 from finetune.plan.precision import plan_precision, runnable_dtype
+from finetune.plan.sampling import MOST_ROWS, sampling_room
+from finetune.plan.schema import INFERENCE_KERNELS
+from finetune.plan.spread import spread_blocks
+from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
 from finetune.stored import check_files
+
+_PROBE = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
+_PACK_TOKENS, _USUAL_LENGTH = 4096, 1024
+_SHARE_OF_FREE = 0.7
 
 
 class Tuned:
     def __init__(self, folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> None:
         """Of the `overrides`, it takes `model.name`: where the base is now."""
         if not folder.model.is_dir():
-            raise UsageError(f"{folder.path} has no trained model yet.", "Run its command again, which finishes it.")
+            newest = next(reversed(checkpoints.listed(folder.checkpoints).values()), None)
+            raise UsageError(
+                f"{folder.path} has no trained model yet.",
+                "Run its command again, which finishes it." + (f" Or name a checkpoint: {newest}" if newest else ""),
+            )
         silence_libraries()
         self.folder, self.plan, self.saved, self.config = folder, folder.plan(), folder.saved_model(), folder.config()
         self._base_name: str | None = (overrides or {}).get("model.name")
         self._base: ModelFiles | None = None
         self.is_adapter = self.plan.method != "full"
         self.tokenizer = load_tokenizer(folder.model, self.config.model.trust_remote_code)
+        self._encoder = TextEncoder(self.tokenizer)
         self.hardware = hardware = detect()
-        self.device = torch.device(hardware.kind)
+        self.device = torch.device("cuda", 0) if hardware.kind == "cuda" else torch.device("cpu")
         compute = runnable_dtype(self.saved.compute, "single", hardware)
         self.precision = plan_precision(self.plan.method, "single", hardware, self.plan.facts, compute)
 
@@ -97,9 +125,14 @@ class Tuned:
             self.device,
             self.config.model.trust_remote_code,
             towers,
+            self._spread,
         )
         model.generation_config.eos_token_id = list(self.saved.stop_ids)
         return model
+
+    @cached_property
+    def _spread(self) -> list[torch.device]:
+        return [torch.device("cuda", card) for card in spread_blocks(self.plan.facts, self.precision, self.hardware)]
 
     def _earlier_adapter(self) -> Path | None:
         """The one that this run went on from, if it did."""
@@ -121,32 +154,89 @@ class Tuned:
         finally:
             release(model)
 
-    def prompt(self, messages: list[Message]) -> str:
+    @contextmanager
+    def sampling(self, tuned: bool = True, as_started: bool = False, rows: int = MOST_ROWS) -> Iterator[Sampler]:
+        """The model with our kernels and our sampler, as far as each proves itself here. `rows` are decoded at once."""
+        with self.loaded(tuned, as_started) as model:
+            network, compute = self._network(model, rows), self.precision.compute
+            ids = np.array(self.tokenizer.encode(_PROBE, add_special_tokens=False))
+            source = Example(ids, np.arange(len(ids)) > 0)
+            with torch.no_grad():
+                network.calibrate(network)
+                probe = probe_examples(source, network.facts.context)
+                list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
+            sampler = Sampler(network.eval(), self.saved.stop_ids)
+            enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
+            with sampler.ready():
+                yield sampler
+
+    def _network(self, model: Any, rows: int) -> Network:
+        # A stored plan may be for the language model alone, and may lack what later releases read off a model.
+        facts = read_facts(
+            self.base_files().folder if self.is_adapter else self.folder.model, self.config.model.trust_remote_code
+        )
+        # Spread out, the cache is spread too; but what passes through, and the dense weights, may all be on one card.
+        free = min(map(free_bytes, {self.device, *self._spread}))
+        pack_tokens = max(self.plan.execution.pack_tokens, _PACK_TOKENS)
+        room = sampling_room(facts, self.precision, _SHARE_OF_FREE * free, rows, _USUAL_LENGTH, pack_tokens)
+        execution = self.plan.execution.with_kernels(INFERENCE_KERNELS).replace(
+            recompute=0,
+            pack_tokens=pack_tokens,
+            attention=attention_kernel(facts, self.hardware, self.precision),
+            share_prefix=not facts.unpackable,
+            cache_tokens=room.cache_tokens,
+            dense_bytes=room.dense_bytes,
+        )
+        return Network(model, facts, execution, self.device)
+
+    @cached_property
+    def _format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    def prompt(self, messages: list[Message], tools: Any = None) -> str:
         """With the training template and system prompt; or plain, if that is how it was trained."""
         if not self.saved.uses_template:
-            bos = added_bos(self.tokenizer)
-            return bos + str(messages[-1]["content"]).removeprefix(bos)
+            return self.plain_prompt(str(messages[-1]["content"]))
         if self.saved.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.saved.system}, *messages]
-        return ChatFormat(self.tokenizer).prompt(messages)
+        try:
+            return self._format.prompt(messages, tools)
+        except Malformed as problem:
+            raise UsageError(f"The prompt cannot be used: {problem.what}.", problem.fix) from None
+
+    def plain_prompt(self, text: str) -> str:
+        bos = added_bos(self.tokenizer)
+        return bos + text.removeprefix(bos)
+
+    def request(self, prompt: str, decoding: Decoding, row: int = 0) -> Request:
+        """`prompt` is the whole text that the model reads. Each `row` gets its own random numbers."""
+        if re.search(r"[\ud800-\udfff]", prompt):
+            raise UsageError("The prompt holds half of a surrogate pair.", "Remove the broken \\u escape.")
+        ids, context = self._encoder.ids(prompt).tolist(), self.plan.facts.context
+        if not ids or len(ids) >= (context or len(ids) + 1):
+            raise UsageError(f"The prompt has {len(ids)} tokens, and the model reads 1 to {context}.", "Change it.")
+        return Request(ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p, (decoding.seed, row))
+
+    def text(self, request: Request, completion: Completion) -> str:
+        return decoded(self.tokenizer, () if self.saved.uses_template else request.prompt, completion.text_ids)
+
+    def question_in(self, prompt: Sequence[int]) -> str:
+        return without_frame(self.tokenizer, self._frame, prompt)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        return frame_of(self.tokenizer, self.saved.system) if self.saved.is_chat else ("", "")
 
     def starts_with_bos(self) -> bool:
         """Whether the tokenizer adds one to plain text, and the training prompts have it too."""
         bos = added_bos(self.tokenizer)
         return bool(bos and self.prompt([{"role": "user", "content": "a"}]).startswith(bos))
 
-    def answer(
-        self, model: Any, messages: list[Message], max_new_tokens: int, write: Callable[[str], object] | None
-    ) -> str:
-        prompt, context = (
-            self.tokenizer.encode(self.prompt(messages), add_special_tokens=False),
-            self.plan.facts.context,
-        )
-        if not prompt or len(prompt) >= (context or len(prompt) + 1):
-            raise UsageError(f"The prompt has {len(prompt)} tokens, and the model reads 1 to {context}.", "Change it.")
-        streamer = None
-        if write:
-            streamer = transformers.TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
-            streamer.on_finalized_text = lambda text, stream_end=False: write(text)
-        (ids,) = complete(model, [prompt], list(self.saved.stop_ids), max_new_tokens, streamer)
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+    def stream(self, sampler: Sampler, request: Request, write: Callable[[str], object]) -> str:
+        """The answer, which `write` gets piece by piece."""
+        stream = TextStream(self.tokenizer, () if self.saved.uses_template else request.prompt)
+
+        def listen(_: int, completion: Completion, has_ended: bool) -> None:
+            write(stream.read(completion, has_ended))
+
+        return self.text(request, sampler.sample([request], listen)[0])

@@ -63,6 +63,8 @@ class Reporter:
                     self.say(f"{_PHASES[phase]}…", "dim")
             case events.Stopping():
                 self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
+            case events.Metrics(line) if "eval_reward" in line:
+                self.say(f"step {line['step']}  held-out {_reward(line, 'eval_')}")
             case events.Metrics(line) if "eval_loss" in line:
                 self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}{_accuracy(line, 'eval_')}")
             case events.Referred(share):
@@ -80,7 +82,8 @@ class Reporter:
         step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
         speed = sum(line["tokens"] for line in self._recent) / seconds
         left = duration((self._steps - step) * seconds / len(self._recent))
-        status = f"loss {_number(metrics['loss'])}{_accuracy(metrics)}  {speed:,.0f} tokens/s  {left} left"
+        learned = _reward(metrics) if "reward" in metrics else f"loss {_number(metrics['loss'])}{_accuracy(metrics)}"
+        status = f"{learned}  {speed:,.0f} tokens/s  {left} left"
         if self.console.is_jupyter and self._live:
             self._update_cell(
                 f"<progress value={step} max={self._steps}></progress> step {step}/{self._steps} {status}"
@@ -112,3 +115,9 @@ def _number(value: float | None) -> str:
 def _accuracy(line: dict[str, Any], prefix: str = "") -> str:
     value = line.get(f"{prefix}accuracy")
     return "" if value is None else f"  accuracy {value:.0%}"
+
+
+def _reward(line: dict[str, Any], prefix: str = "") -> str:
+    reward, spread, length = (line[prefix + name] for name in ("reward", "reward_std", "length"))
+    kl = f"  KL {line['kl']:.3f}" if line.get("kl") is not None else ""
+    return f"reward {'none' if reward is None else f'{reward:.3f} ± {spread:.3f}'}  length {length:.0f}{kl}"

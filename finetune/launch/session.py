@@ -16,6 +16,7 @@ from finetune.prepare.pipeline import Prepared
 from finetune.prepare.topology import Topology
 from finetune.run import events
 from finetune.run.job import Job
+from finetune.scoring.rewards import fetch_models
 
 Callback = Callable[[dict[str, Any]], object]
 E = TypeVar("E", bound=events.Event)
@@ -42,6 +43,7 @@ class Session:
     def launch(self, job: Job) -> None:
         """Run the ranks to their end, and raise what went wrong. Two failures before step 1 are worth another try."""
         fetch_weights(job.files)
+        fetch_models(job.reward_models)
         env: dict[str, str] = {}
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             try:

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from finetune.errors import FinetuneError, Stopped
+from finetune.files import redact
 from finetune.guards.preflight import versions
 from finetune.launch.session import Session
 from finetune.run import events, metrics
@@ -45,6 +46,7 @@ def write_summary(folder: RunFolder, session: Session, error: FinetuneError | No
         "samples": [{key: getattr(each, key) for key in _SAMPLE_FIELDS} for each in session.reported(events.Sampled)],
         "data": session.prepared.data.report.model_dump(mode="json", exclude={"findings", "shown"}),
         "versions": versions(),
+        "command": redact(session.prepared.requested.command()),
     }
     folder.write({"plan.json": plan.model_dump_json(indent=2).encode(), "metrics.jsonl": metrics.as_bytes(lines)})
     publish_summary(folder, summary)

@@ -28,7 +28,7 @@ def train(config: Config, quiet: bool = False, callback: Callback | None = None)
     reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
     job = prepared.job()
     folder, session = RunFolder(job.output), Session(prepared, topology, reporter, callback)
-    folder.refuse_if_foreign(job.identity)
+    folder.refuse_if_foreign(job.identity, config)
     job = job.replace(id=folder.id_for(job))
     if not recovery.needs_ranks(folder, job):
         if topology.leads:
@@ -112,7 +112,7 @@ def check(config: Config, quiet: bool = False) -> tuple[Finding, ...]:
     topology = topology_of(config)
     reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
     job, session = prepared.job(), Session(prepared, topology, reporter)
-    RunFolder(job.output).refuse_if_foreign(job.identity)
+    RunFolder(job.output).refuse_if_foreign(job.identity, config)
     enforce(check_disk(job.plan, job.files, job.output), job.config.guards.skip, UsageError)
     reporter.introduce(prepared)
     launch_aside(session, job.replace(mode="check"))

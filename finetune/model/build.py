@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torch import nn
 from finetune.config.schema import Config
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
-from finetune.model import adapters
+from finetune.model import adapters, devices
 from finetune.model.kernels import experts
 from finetune.model.network import Network
 from finetune.model.weights.load import Keys, add_tokens, cast_parameters, load_base
@@ -29,16 +31,26 @@ from finetune.upstream import hiding_modules
 
 
 def build_network(
-    config: Config, plan: Plan, files: ModelFiles, vocabulary: Vocabulary, device: torch.device, shape: AdapterShape
+    config: Config,
+    plan: Plan,
+    files: ModelFiles,
+    vocabulary: Vocabulary,
+    device: torch.device,
+    shape: AdapterShape,
+    placing: AbstractContextManager[object] | None = None,
 ) -> tuple[Network, list[str]]:
     """The network, and the names of any weights that its files lack."""
     # transformers would call these from the model's own code, which must stay the reference that they are held against.
     with hiding_modules(scan_packages(plan.facts)):
-        model, keys = load_base(files.folder, plan.facts, plan.precision, device, config.model.trust_remote_code)
+        model, keys = load_base(
+            files.folder, plan.facts, plan.precision, device, config.model.trust_remote_code, placing=placing
+        )
     add_tokens(model, vocabulary)
     model = adapters.make_trainable(model, config, plan.facts, plan.precision, list(vocabulary.trained_ids), shape)
     missing = keys.missing + (adapters.start_from(model, files.adapter) if files.adapter else [])
-    return Network(model, plan.facts, plan.execution, device, config.train.router_loss), missing
+    network = Network(model, plan.facts, plan.execution, device, config.train.router_loss)
+    network.temperature = config.rollout.temperature
+    return network, missing
 
 
 def load_saved(
@@ -50,9 +62,16 @@ def load_saved(
     device: torch.device,
     trust_remote_code: bool,
     towers: bool = False,
+    spread: Sequence[torch.device] = (),
 ) -> tuple[Any, Keys]:
-    """A model as stock transformers and peft load it. With an adapter, the keys are the adapter's."""
-    model, keys = load_base(folder, facts, precision, device, trust_remote_code, towers)
+    """A model as stock transformers and peft load it. With an adapter, the keys are the adapter's.
+
+    `spread` has a device for each block, if they do not all fit on `device`.
+    """
+    device_map = devices.device_map(folder, trust_remote_code, device, spread) if spread else None
+    model, keys = load_base(folder, facts, precision, device, trust_remote_code, towers, device_map=device_map)
+    if spread:
+        devices.relay_between_blocks(model, device, spread)
     add_tokens(model, vocabulary)
     if adapter:
         from peft import PeftModel

@@ -39,6 +39,8 @@ class Network(nn.Module):
         """The transformers model, inside peft's wrapper if it has an adapter."""
         self.facts = facts
         self.device = device
+        self.temperature = 1.0
+        """That of the samples whose log-probabilities it gives."""
         self._router_weight = router_loss
         self._transform: head.LogitTransform | None = None
         """None until `calibrate` has found it, and for good if the model does something else to its logits."""
@@ -69,10 +71,11 @@ class Network(nn.Module):
             tokens, total = head.plain(output.logits[0, :0], targets)
         elif self._transform is None or "head" not in self.execution.kernels:  # the fallback: whole logits
             output = self._run(pack)
-            tokens, total = head.plain(output.logits.flatten(0, 1)[predicting], targets)
+            tokens, total = head.plain(output.logits.flatten(0, 1)[predicting], targets, self.temperature)
         else:  # the usual way
             kernels = head.HeadKernels(*(registry.form(name, self.execution.kernels) for name in ("logits", "softmax")))
-            chunked = head.ChunkedHead(targets, self._transform, self.execution.head_rows, kernels)
+            transform = self._transform.at(self.temperature)
+            chunked = head.ChunkedHead(targets, transform, self.execution.head_rows, kernels)
 
             def sum_in_place_of_logits(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [1, 1, 1]
                 bias = getattr(self._head_layer(), "bias", None)
@@ -111,6 +114,17 @@ class Network(nn.Module):
         mixers.install(self.blocks, forms if packed else None)
         name = attention.NAME if packed else own_attention or self.facts.own_attention
         self.base.set_attn_implementation(for_text(self.base.config, name))
+
+    @contextmanager
+    def attending_by_itself(self, wanted: bool) -> Iterator[None]:
+        """With the model's own attention, and all other kernels as they are."""
+        if wanted:
+            self.base.set_attn_implementation(for_text(self.base.config, self.facts.own_attention))
+        try:
+            yield
+        finally:
+            if wanted:
+                self.base.set_attn_implementation(for_text(self.base.config, attention.NAME))
 
     def train(self, mode: bool = True) -> Self:
         """The model itself stays in eval mode, which switches off its dropout, layer drop and router jitter."""

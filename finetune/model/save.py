@@ -52,7 +52,7 @@ def write_model(
 ) -> list[int]:
     """Returns the ids on which generation stops."""
     generation = model.generation_config
-    stop_ids = generation.eos_token_id = _stop_ids(generation.eos_token_id, vocabulary)
+    stop_ids = generation.eos_token_id = stop_ids_of(model, vocabulary)
     if hasattr(model, "peft_config"):
         adapter = model.peft_config["default"]
         adapter.base_model_name_or_path, adapter.revision = base.name, base.commit
@@ -87,7 +87,8 @@ def _never_loaded(
             yield name, stored[name]
 
 
-def _stop_ids(own: int | list[int] | None, vocabulary: Vocabulary) -> list[int]:
+def stop_ids_of(model: Any, vocabulary: Vocabulary) -> list[int]:
     """The template's stop token first, so that stock `generate` ends where the answers did."""
+    own = model.generation_config.eos_token_id
     listed = own if isinstance(own, list) else [own]
     return [token for token in dict.fromkeys([vocabulary.stop_id, vocabulary.eos_id, *listed]) if token is not None]

@@ -6,6 +6,7 @@ from typing import Any
 
 from finetune.config.schema import Config
 from finetune.objectives.base import Objective
+from finetune.objectives.grpo import Grpo
 from finetune.objectives.kto import Kto
 from finetune.objectives.pairwise import Dpo, Orpo, Simpo
 from finetune.objectives.sft import Supervised
@@ -20,5 +21,6 @@ def objective_for(config: Config, max_length: int) -> Objective[Any]:
         "simpo": Simpo(beta, settings.margin, sft_weight),
         "orpo": Orpo(beta, sft_weight),
         "kto": Kto(beta, sft_weight, max_length),
+        "grpo": Grpo(config.rollout.kl, config.rollout.samples, config.rollout.max_tokens),
     }
     return objectives[config.objective]

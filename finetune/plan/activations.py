@@ -75,7 +75,7 @@ class ActivationModel(Sizes):
         if self._copies_prefix(execution):  # one call's keys and values, and their gradients
             longest, is_sdpa = self.workload.longest, execution.attention == "sdpa"
             per_call = longest if is_sdpa else max(KEYS_PER_CALL, longest)
-            copied_tokens = min(per_call, self.examples_per_rank * self.config.traits.sequences * longest)
+            copied_tokens = min(per_call, self.examples_per_rank * self.config.sequences * longest)
             last_layer += copied_tokens * self.compute_bytes * (4 * keys + (4 if is_sdpa else 2) * queries)
         return Moment(self._kept_by_others(execution, tokens) + last_layer, self._tied_gradient)
 
@@ -189,7 +189,7 @@ class ActivationModel(Sizes):
     # Shapes.
 
     def _copies_prefix(self, execution: Execution) -> bool:
-        sequences = self.examples_per_rank * self.config.traits.sequences
+        sequences = self.examples_per_rank * self.config.sequences
         return execution.share_prefix and sequences > 1 and execution.attention not in ("tiled", "model")
 
     @property

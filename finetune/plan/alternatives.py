@@ -47,7 +47,9 @@ def _alternatives(problem: Problem) -> Iterator[str]:
     yield from singly
     if not singly and len(freed) > 1 and (together := _tried(problem, freed)):
         yield together
-    if length := longest_context(problem, problem.workload.longest - 1):
+    if config.traits.rows == "prompts":
+        yield from _smaller_groups(problem)
+    elif length := longest_context(problem, problem.workload.longest - 1):
         yield f"data.max_length={length}"
     changes: list[dict[str, Any]] = [{"method": "qlora"}]
     if config.method == "full":
@@ -64,6 +66,17 @@ def _alternatives(problem: Problem) -> Iterator[str]:
     for specs in (more, [f"{count}x{name}" for count in counts for name in by_size]):
         found = (_tried(replace(problem, hardware=described(spec, known)), {"hardware": spec}) for spec in specs)
         if text := next(filter(None, found), None):
+            yield text
+            return
+
+
+def _smaller_groups(problem: Problem) -> Iterator[str]:
+    rollout, workload = problem.config.rollout, problem.workload
+    prompt = workload.longest - rollout.max_tokens
+    for shift in range(1, rollout.max_tokens.bit_length() - 3):
+        tokens = rollout.max_tokens >> shift
+        shorter = workload.replace(longest=prompt + tokens, longest_row=prompt + rollout.samples * tokens)
+        if text := _tried(replace(problem, workload=shorter), {"rollout.max_tokens": tokens}):
             yield text
             return
 

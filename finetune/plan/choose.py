@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from finetune.config.schema import Strategy
 from finetune.display import duration
 from finetune.plan.attention import attention_kernel, scan_kernels, scan_packages
+from finetune.plan.hardware import GIB
 from finetune.plan.limits import refuse_impossible
 from finetune.plan.memory import MemoryModel
 from finetune.plan.precision import Precision, is_zero, plan_precision, shards_weights
@@ -67,7 +68,7 @@ def _choose_kernels(problem: Problem) -> tuple[_Candidate, str]:
 
 
 def _fastest(problem: Problem, kernels: tuple[str, ...]) -> _Candidate:
-    """Or, if none fits, the one that needs least."""
+    """Or, if none fits, the one that needs least: at its peak, and among those in a step."""
     tried: list[_Candidate] = []
     for strategy, offload, lean_gradients in _tiers(problem):
         candidates = list(_candidates(problem, strategy, offload, lean_gradients, kernels))
@@ -77,7 +78,7 @@ def _fastest(problem: Problem, kernels: tuple[str, ...]) -> _Candidate:
         if fitting := [candidate for candidate in candidates if candidate.fits]:
             return _finished(problem, min(fitting, key=lambda candidate: candidate.cost))
         tried += candidates
-    return min(tried, key=lambda candidate: candidate.memory.required_gib)
+    return min(tried, key=lambda candidate: (candidate.memory.required_gib, candidate.memory.step_gib))
 
 
 def _finished(problem: Problem, chosen: _Candidate) -> _Candidate:
@@ -119,7 +120,7 @@ def _tiers(problem: Problem) -> Iterator[tuple[Strategy, bool, bool]]:
     last: list[Strategy] = ["zero3_offload"] if on_gpu and config.train.optimizer == "adamw" else []
     if config.strategy != "auto":
         resident, last = [config.strategy], []
-    elif config.method == "lora8bit":
+    elif config.method == "lora8bit" or config.traits.rows == "prompts":
         resident, last = [strategy for strategy in resident if not shards_weights(strategy)], []
     wanted = config.train.offload_activations
     offloads = [wanted] if wanted != "auto" else [False, True] if on_gpu else [False]
@@ -144,6 +145,7 @@ def _candidates(
     head_rows = max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128) * (2 if "softmax" in kernels else 1)
 
     def candidate(pack: int, layers: int, mlp_slice: int | None) -> _Candidate:
+        room = model.room(pack)
         execution = Execution(
             pack_tokens=pack,
             recompute=layers,
@@ -154,6 +156,8 @@ def _candidates(
             share_prefix=problem.unshared_because() is None,
             kernels=kernels,
             fused="head" in kernels,
+            cache_tokens=room.cache_tokens if room else 0,
+            dense_bytes=room.dense_bytes if room else 0,
         )
         fixed = _SHARDED_PASS_COST if shards_weights(strategy) else _PASS_COST
         extra = 0.45 * layers / facts.layers + 0.3 * bool(mlp_slice)
@@ -271,6 +275,9 @@ def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str
     if facts.expert_tensors and config.method != "full":
         adapted = ", ".join(tensor.name for tensor in lora_targets(config, facts).experts)
         reasons["experts"] = f"adapted: {adapted}" if adapted else "frozen; lora.targets=all-linear,experts adapts them"
+    if execution.cache_tokens:
+        dense = f"; {execution.dense_bytes / GIB:.1f} GiB of weights stay dequantized" * bool(execution.dense_bytes)
+        reasons["sampling"] = f"{execution.cache_tokens // problem.workload.longest:,} samples at a time{dense}"
     if facts.tower_parameters:
         reasons["towers"] = "the vision and audio encoders are not loaded, and are saved as they were"
     if facts.stored_as:

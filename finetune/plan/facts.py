@@ -188,6 +188,7 @@ class Workload(Frozen):
     examples: int | None = None
     """None when there is no data to measure, and full-length examples are assumed."""
     trained_tokens: int = 0
+    reward_parameters: int = 0
 
     def steps(self, config: Config) -> tuple[int | None, int | None]:
         """In an epoch, and in all."""

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import psutil
 
 from finetune.config import recipes
-from finetune.config.schema import Card, Frozen, parse_hardware
+from finetune.config.schema import UNLISTED, Card, Frozen, parse_hardware, unlisted_card
 from finetune.errors import ConfigError, UsageError, suggest
 from finetune.plan import installation
 
@@ -112,10 +112,13 @@ def described(spec: str, own_cards: Mapping[str, Card] | None = None) -> Hardwar
         return detect(own_cards=own_cards) if spec == "auto" else this_cpu()
     count, name = parse_hardware(spec)
     known = cards() | {key.lower(): card for key, card in (own_cards or {}).items()}
-    if name not in known:
-        raise ConfigError(f"hardware={spec} names no known card.", f"Write it as 4x3080. {suggest(name, known)}")
-    facts = known[name].model_dump(exclude={"reported_as"})
-    return Hardware(kind="cuda", count=count, native_bf16=known[name].capability >= 8, **facts)
+    if not (card := known.get(name) or unlisted_card(name)):
+        raise ConfigError(
+            f"hardware={spec} names no known card.", f"Write it as 4x3080. {suggest(name, known)} {UNLISTED}"
+        )
+    return Hardware(
+        kind="cuda", count=count, native_bf16=card.capability >= 8, **card.model_dump(exclude={"reported_as"})
+    )
 
 
 def detect(shared_plan: bool = False, own_cards: Mapping[str, Card] | None = None) -> Hardware:

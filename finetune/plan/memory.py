@@ -1,7 +1,7 @@
 """A job's memory from its shapes: on each device, on the host and on disk. docs/memory.md has the accuracy.
 
-A device's peak is the highest of three stages: loading, a step and saving. A step holds what is resident, the engine's
-buffers, and either a pass (`activations.py`) or the optimizer's update. Sizes are in bytes unless they say GiB.
+A device's peak is the highest of its stages: loading, sampling, a step and saving. A step holds what is resident, the
+engine's buffers, and either a pass (`activations.py`) or the optimizer's update. Sizes are in bytes unless named GiB.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
 from finetune.plan.hardware import CONTEXT_GIB, GIB
 from finetune.plan.precision import BYTES, is_zero, shards_weights
+from finetune.plan.sampling import Room, sampling_room
 from finetune.plan.schema import Execution, Memory
 from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
 from finetune.plan.targets import lora_targets
@@ -23,6 +24,8 @@ BUCKET = 50_000_000
 SUB_GROUP = 100_000_000
 # The lengths in `fits_recomputing` are multiples of this.
 _LENGTH_STEP = 32
+# Of what is spare. The rest allows for the gaps that freed activations leave.
+_SAMPLING_SHARE = 0.85
 _MXFP4_BYTES = 0.5 + 1 / 32
 # Assumed, not measured: allocator slack, NCCL's buffers, and a Python process with torch loaded.
 _SLACK = 0.08
@@ -33,16 +36,16 @@ _PROCESS_GIB = {"cpu": 0.7, "cuda": 2.0}
 class MemoryModel(ActivationModel):
     def pass_tokens(self, execution: Execution) -> int:
         """The length of the heaviest pass: a full pack, if a rank's share of a step can fill one."""
-        longest = self.workload.longest * self.config.traits.sequences
+        longest = self.workload.longest * self.config.sequences
         if execution.attention == "model":
             return longest
-        if execution.share_prefix and self.config.traits.sequences > 1:  # a very short prompt is not shared
-            longest = min(longest, (self.workload.longest_row or longest) + MIN_PREFIX)
+        if execution.share_prefix and self.config.sequences > 1:  # a very short prompt is not shared
+            longest = min(longest, (self.workload.longest_row or longest) + MIN_PREFIX * (self.config.sequences - 1))
         return max(longest, min(execution.pack_tokens, self.examples_per_rank * longest))
 
     def estimate(self, execution: Execution) -> Memory:
         tokens = self.pass_tokens(execution)
-        resident = self._weights + self._adapters + self._gradients + self._optimizer
+        resident = self._resident
         in_pass, engine = self.peak(execution, tokens), self._engine_buffers
         if self._update > sum(in_pass):  # the two never overlap
             in_pass, engine = Moment(0, 0), engine + self._update
@@ -50,7 +53,9 @@ class MemoryModel(ActivationModel):
         # ZeRO gathers one whole fp32 tensor at a time, through a buffer of the same size.
         saving = resident + 2 * FP32_BYTES * self._largest_trainable * is_zero(self.precision.strategy)
 
-        peak_gib = max(step, self._loading, saving) / GIB
+        sampling = resident + self._engine_buffers + room.size if (room := self.room(execution.pack_tokens)) else 0
+
+        peak_gib = max(step, self._loading, saving, sampling) / GIB
         overhead_gib = self._fixed_overhead_gib + _SLACK * peak_gib
         required_gib = peak_gib + overhead_gib
         return Memory(
@@ -67,12 +72,25 @@ class MemoryModel(ActivationModel):
             peak_gib=peak_gib,
             overhead_gib=overhead_gib,
             required_gib=required_gib,
-            usable_gib=self.hardware.usable_gib / (1 if self._on_gpu else self.local_ranks),
+            usable_gib=self._usable_gib,
             host_gib=self._host_gib(execution, tokens, required_gib),
             download_gib=self._download / GIB,
             disk_gib=self._run_folder / GIB,
             checkpoint_gib=self._checkpoint / GIB,
+            reward_gib=self._reward / GIB,
+            sampling_gib=sampling / GIB,
         )
+
+    def room(self, pack_tokens: int) -> Room | None:
+        """What sampling may take, if the objective samples. No pass is alive then."""
+        if self.config.traits.rows != "prompts":
+            return None
+        most = (self._usable_gib - self._fixed_overhead_gib) * GIB / (1 + _SLACK)
+        spare = _SAMPLING_SHARE * (most - self._resident - self._engine_buffers)
+        prompt = self.workload.longest - self.config.rollout.max_tokens
+        prefill = max(prompt, min(pack_tokens, self.examples_per_rank * prompt))
+        rows = self.examples_per_rank * self.config.sequences
+        return sampling_room(self.facts, self.precision, spare, rows, self.workload.longest, prefill)
 
     def fits_recomputing(self, execution: Execution) -> tuple[int, ...]:
         """For each smaller number of recomputed layers, the most tokens that need no more than the heaviest pass."""
@@ -87,6 +105,19 @@ class MemoryModel(ActivationModel):
         return tuple(lengths[max(count - 1, 0)] for count in fitting)
 
     # What stays on the device.
+
+    @property
+    def _resident(self) -> float:
+        return self._weights + self._adapters + self._gradients + self._optimizer + self._reward
+
+    @property
+    def _reward(self) -> float:
+        reference = self.trainable_values if self.config.rollout.kl else 0
+        return (self.workload.reward_parameters + reference) * self.compute_bytes
+
+    @property
+    def _usable_gib(self) -> float:
+        return self.hardware.usable_gib / (1 if self._on_gpu else self.local_ranks)
 
     @cached_property
     def whole_weights(self) -> float:
@@ -131,11 +162,13 @@ class MemoryModel(ActivationModel):
 
     @cached_property
     def _loading(self) -> float:
-        if self.is_quantized:  # whole on every rank, whatever the strategy; one tensor at a time is unquantized
-            return self.whole_weights + self.facts.largest_in_block * (self.compute_bytes + 1)
-        if shards_weights(self.precision.strategy):  # one tensor at a time is whole
-            return self._weights + self.facts.largest_tensor * self.compute_bytes
-        return self._weights
+        """One tensor at a time is whole and unquantized, beside its packed form."""
+        facts, is_sharded = self.facts, shards_weights(self.precision.strategy)
+        in_block = self.is_quantized * facts.largest_in_block * (self.compute_bytes + 1)
+        if not is_sharded:
+            return self._weights + in_block
+        whole_tables = (2 - facts.tied + 1) * facts.embedding * (self.is_quantized and self.workload.trained_tokens > 0)
+        return self._weights + max(in_block, max(facts.largest_tensor, whole_tables) * self.compute_bytes)
 
     @cached_property
     def _engine_buffers(self) -> float:

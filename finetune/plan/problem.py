@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from finetune.config.schema import Config, Dtype, Strategy
-from finetune.data.examples import Example
+from finetune.data.examples import Example, Samples
 from finetune.plan.facts import Facts, Workload
 from finetune.plan.hardware import Hardware, Rates
 from finetune.plan.precision import shards_weights
@@ -22,7 +22,7 @@ class Problem:
     nodes: int = 1
     ranks: int | None = None
     """Over all nodes, when another launcher has fixed it."""
-    first_steps: Sequence[Sequence[Example]] = ()
+    first_steps: Sequence[Sequence[Example | Samples]] = ()
     """Their examples, from which the speed is modelled."""
     measure: Callable[[Dtype], Rates | None] | None = None
     """The rates of the machine at hand, if that is what the plan is for."""

@@ -51,6 +51,10 @@ class Execution(Frozen):
     kernels: tuple[str, ...] = PLAIN_KERNELS
     fused: bool = True
     """Whether `kernels` has the chunked loss. Format 1 has this field."""
+    cache_tokens: int = 0
+    """In sampling, the room of the key-value cache. One sequence is always allowed."""
+    dense_bytes: int = 0
+    """In sampling, the room for weights that are dequantized once."""
 
     def with_kernels(self, names: Iterable[str]) -> Execution:
         kernels = in_order(names)
@@ -92,6 +96,10 @@ class Memory(Frozen):
     disk_gib: float
     """For the run folder."""
     checkpoint_gib: float = 0
+    reward_gib: float = 0
+    """Reward models, and the reference's copy of the trainable weights. It is one of a step's parts."""
+    sampling_gib: float = 0
+    """The peak while sampling, with the key-value cache."""
 
 
 class Speed(Frozen):
@@ -149,7 +157,7 @@ class Plan(Displayable, Frozen):
     def brief(self) -> list[tuple[str, str]]:
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
-        row = "pair" if TRAITS[self.objective].rows == "pairs" else "example"
+        row = {"pairs": "pair", "prompts": "prompt"}.get(TRAITS[self.objective].rows, "example")
         objective = "" if self.objective == "sft" else f" under {self.objective}"
         steps = f"{count(self.steps, 'step')} of " if self.steps else ""
         return [
@@ -169,10 +177,12 @@ class Plan(Displayable, Frozen):
             return f"{gib:7.2f} GiB {'█' * round(gib * scale)}"
 
         parts = [(f"  {part}", bar(getattr(memory, f"{part}_gib"))) for part in _PARTS]
+        parts += [("  reward", bar(memory.reward_gib))] if memory.reward_gib else []
+        sampling = f", {memory.sampling_gib:.2f} while sampling" if memory.sampling_gib else ""
         totals = [("  required", bar(memory.required_gib)), ("  usable", bar(memory.usable_gib).replace("█", "░"))]
         rest = [
             ("Peaks", f"{memory.step_gib:.2f} GiB of tensors in a step, {memory.loading_gib:.2f} while loading, "
-                      f"{memory.saving_gib:.2f} while saving"),
+                      f"{memory.saving_gib:.2f} while saving{sampling}"),
             ("Host", f"{memory.host_gib:.1f} GiB of RAM; {memory.download_gib:.1f} GiB to download and "
                      f"{memory.disk_gib:.1f} GiB of disk for the run"),
             *((key, reason) for key, reason in self.reasons.items()),

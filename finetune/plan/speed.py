@@ -85,7 +85,7 @@ class SpeedModel:
         # The first steps stand for the rest by the token, since their examples may be longer or shorter.
         workload, config = self.problem.workload, self.problem.config
         per_epoch, total = workload.steps(config)
-        unmeasured = config.train.batch_size * config.traits.sequences
+        unmeasured = config.train.batch_size * config.sequences
         examples = workload.examples / per_epoch if workload.examples and per_epoch else unmeasured
         step_seconds = examples * workload.mean * seconds / tokens
         # The reference is taken once for each row, or for each step if the objective scores more rows in it.
@@ -121,7 +121,7 @@ class SpeedModel:
             yield sum(each.tokens for each in examples), [[Pass.of(pack, facts) for pack in own] for own in shares]
         if not problem.first_steps:
             length = max(problem.workload.mean, 1)
-            batch = problem.config.train.batch_size * problem.config.traits.sequences
+            batch = problem.config.train.batch_size * problem.config.sequences
             packing, share = self.execution.packing, math.ceil(batch / problem.world_size)
             each = max(int(packing.tokens // length), 1) if packing.together else 1
             counts = [min(each, share - start) for start in range(0, share, each)]
@@ -132,7 +132,27 @@ class SpeedModel:
         slowest = max(sum(map(self.pass_seconds, own)) for own in shares)
         if extra := self.problem.config.traits.extra_passes:
             slowest += extra * self._forward_seconds(shares)
+        if self.problem.config.traits.rows == "prompts":
+            slowest += self._sampling_seconds + bool(self.problem.config.rollout.kl) * self._forward_seconds(shares)
         return slowest + self._update_seconds + self._communication_seconds(max(map(len, shares)))
+
+    @cached_property
+    def _sampling_seconds(self) -> float:
+        """Of one rank in one step, if no sample ends early. The rewards' own time is unknown."""
+        config, facts, length = self.problem.config, self.problem.facts, self.problem.workload.longest
+        prompts, new = math.ceil(config.train.batch_size / self.problem.world_size), config.rollout.max_tokens
+        waves = math.ceil(prompts * config.sequences * length / self.execution.cache_tokens)
+        rows, seen = prompts * config.sequences / waves, length - new / 2
+        token = Pass(rows, rows, 0, 1)
+        work, kept_dense = self._forward(token), self.execution.dense_bytes / (facts.quantizable * self._bytes)
+        cache = rows * seen * sum(2 * each.count * each.keys for each in facts.attention) / facts.layers
+        work = work._replace(traffic=work.traffic - kept_dense * self._dequantizing + cache)
+        device = facts.layers * self._seconds(work) + self._seconds(self._head(token)) / 2
+        decoding = waves * new * self.rates.with_launches(device, facts.layers * work.launches, self._on_gpu)
+        prompt = length - new
+        return decoding + self._forward_seconds(
+            [[Pass(prompts * prompt, prompts, prompts * attended_values(facts, prompt), prompts)]]
+        )
 
     def _forward_seconds(self, shares: list[list[Pass]]) -> float:
         """Of the slowest rank's passes, with no gradient. The head then does about half of its work."""

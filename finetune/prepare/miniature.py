@@ -6,21 +6,21 @@ from typing import Any
 
 from finetune.config.schema import Config
 from finetune.plan.choose import make_plan
-from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described
 from finetune.plan.precision import runnable_dtype
 from finetune.plan.problem import Problem
-from finetune.prepare.model_source import facts_of, max_length_of, miniature_of, shape_of
+from finetune.prepare.model_source import assumed_workload, facts_of, max_length_of, miniature_of, shape_of
 
 _MAX_RANKS = 2
 _MAX_LENGTH = 256
+_MAX_SAMPLED = 16
 
 
 def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
     """The config to run in its place, and what changed."""
     shape = shape_of(config.model)
     length = max_length_of(config, shape)
-    workload = Workload(max_length=length, longest=length, mean=length)
+    workload = assumed_workload(config, length)
     hardware = here if config.hardware == "auto" else described(config.hardware, config.cards)
     real = make_plan(Problem(config, facts_of(shape, config.model), workload, hardware, config.launch.nodes))
     folder = miniature_of(shape, config.model)
@@ -42,6 +42,9 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
         "launch.hostfile": None,
         "guards.skip": (*config.guards.skip, "answers_cut"),
     }
+    if config.traits.rows == "prompts":
+        changes["rollout.max_tokens"] = min(config.rollout.max_tokens, _MAX_SAMPLED)
+        changes["guards.skip"] += ("rewards",)
     dtype = (
         compute if compute == real.precision.compute else f"{compute}, since {real.precision.compute} cannot run here"
     )
@@ -50,5 +53,7 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
         f"{real.facts.hidden}, random weights, a stand-in tokenizer, examples cut at {changes['data.max_length']} "
         f"tokens, {ranks} of {real.world_size} ranks on this machine. Kept: {config.method}, {real.strategy}, {dtype}. "
         "It tests the set-up, and learns nothing of use."
+        + " Samples are short, and a made-up reward is added to the real ones."
+        * (config.traits.rows == "prompts")
     )
     return config.updated(changes), note

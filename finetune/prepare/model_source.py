@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 from finetune.config.schema import Config, Lora, Model
 from finetune.errors import ConfigError
 from finetune.files import cache_folder, digest, read_json
-from finetune.hub import ModelFiles, locate
-from finetune.plan.facts import Facts
+from finetune.hub import ModelFiles
+from finetune.infer.checkpoint_model import locate_model
+from finetune.plan.facts import Facts, Workload
+from finetune.scoring.rewards import RewardModel
 from finetune.stored import cached_folder, cached_record, read_record, write_record
 
 _FORMAT = 1
@@ -22,7 +25,7 @@ Shape = Path | dict[str, Any]
 
 def shape_of(model: Model) -> Shape:
     """The stored shape if there is one, which needs no network, and else the folder that holds the config."""
-    return model.shape or locate(model.name, model.revision).folder
+    return model.shape or locate_model(model.name, model.revision).folder
 
 
 def facts_of(shape: Shape, model: Model) -> Facts:
@@ -56,7 +59,42 @@ def max_length_of(config: Config, shape: Shape) -> int:
     """From the raw config, so that the data is read, and its errors are reported, before torch is imported."""
     if config.data.max_length != "auto":
         return config.data.max_length
-    return min(_DEFAULT_LENGTH, context_of(shape) or _DEFAULT_LENGTH)
+    if (context := context_of(shape)) and config.traits.rows == "prompts":
+        context = max(context - config.rollout.max_tokens, context // 2)
+    return min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
+
+
+def reward_parameters(models: Iterable[RewardModel]) -> int:
+    def counted(folder: Path) -> int:
+        path = cache_folder("facts") / f"{_key(folder, Model(), 'classifier')}.json"
+        if known := cached_record(path, lambda record: int(record["parameters"])):
+            return known
+        from finetune.model.classifier import count_classifier
+
+        write_record(path, {"parameters": (count := count_classifier(folder))})
+        return count
+
+    return sum(counted(model.files.folder) for model in models)
+
+
+def assumed_workload(config: Config, length: int) -> Workload:
+    """Without data, every example is as long as it may be."""
+    workload = Workload(max_length=length, longest=length, mean=length, trained_tokens=len(config.model.new_tokens))
+    return with_samples(config, workload, is_measured=False)
+
+
+def with_samples(config: Config, workload: Workload, is_measured: bool = True) -> Workload:
+    """From that of prompts to that of their groups, in which every sample is taken to reach its limit."""
+    if config.traits.rows != "prompts":
+        return workload
+    samples, new = config.rollout.samples, config.rollout.max_tokens
+    prompt, mean = workload.longest - is_measured, workload.mean - is_measured  # less the answer's placeholder
+    return workload.replace(
+        longest=prompt + new,
+        longest_row=prompt + samples * new,
+        mean=(mean + new) * (samples if is_measured else 1),
+        supervised_share=new / (mean + new),
+    )
 
 
 def context_of(shape: Shape) -> int | None:

@@ -6,30 +6,44 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData, prepare_data
-from finetune.data.examples import Example, Order
+from finetune.data.examples import Example, Order, Samples
 from finetune.errors import DataError, UsageError
 from finetune.files import digest, expanded
 from finetune.findings import Finding, enforce
 from finetune.guards import preflight
-from finetune.hub import ModelFiles, locate
+from finetune.guards.rewards import check_references
+from finetune.hub import ModelFiles
+from finetune.infer.checkpoint_model import locate_model
 from finetune.plan.alternatives import plan_with_alternatives
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import Hardware, described, detect, this_cpu
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
+from finetune.prepare.earlier_run import differences_from_earlier_run
 from finetune.prepare.miniature import shrink
-from finetune.prepare.model_source import context_of, continuing, facts_of, max_length_of, shape_of
+from finetune.prepare.model_source import (
+    assumed_workload,
+    context_of,
+    continuing,
+    facts_of,
+    max_length_of,
+    reward_parameters,
+    shape_of,
+    with_samples,
+)
 from finetune.prepare.rates import measured_rates
 from finetune.prepare.topology import Topology, find_topology
 from finetune.run.folder import RunFolder
 from finetune.run.identity import WHOLE_WEIGHTS, folder_mark, job_id, learning_settings
 from finetune.run.job import Job
+from finetune.scoring.rewards import RewardModel, find_models, identify
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
 
@@ -43,6 +57,7 @@ class Prepared:
     files: ModelFiles
     data: PreparedData
     warnings: list[Finding]
+    reward_models: dict[str, RewardModel]
 
     def job(self) -> Job:
         config, identity = self.problem.config, self.identity()
@@ -56,6 +71,7 @@ class Prepared:
             vocabulary=self.data.vocabulary,
             is_chat=self.data.report.kind == "chat",
             is_templated=self.data.is_templated,
+            reward_models=self.reward_models,
             identity=identity,
             id=job_id(identity),
             output=expanded(output).absolute(),
@@ -63,31 +79,42 @@ class Prepared:
 
     def identity(self) -> dict[str, Any]:
         config = self.problem.config
-        return learning_settings(self.requested) | {
-            "train.lr": config.learning_rate,
-            "data.max_length": self.plan.workload.max_length,
-            "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
-            "data.path (content)": self.data.content,
-            "model.name (weights)": self.files.weights_digest(),
-            WHOLE_WEIGHTS: self.files.commit or digest(self.files.digests()),
-            "model.chat_template (with the tokenizer)": self.data.setup.identity,
-        }
+        rewards = (
+            {"reward.functions (content)": identify(config, self.reward_models)} if config.reward.functions else {}
+        )
+        return (
+            learning_settings(self.requested)
+            | rewards
+            | {
+                "train.lr": config.learning_rate,
+                "data.max_length": self.plan.workload.max_length,
+                "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
+                "data.path (content)": self.data.content,
+                "model.name (weights)": self.files.weights_digest(),
+                WHOLE_WEIGHTS: self.files.commit or digest(self.files.digests()),
+                "model.chat_template (with the tokenizer)": self.data.setup.identity,
+            }
+        )
 
 
 def prepare(requested: Config, topology: Topology, on_this_machine: bool = True) -> Prepared:
     """`on_this_machine=False` plans for the hardware that the config names, as a login node must."""
     config, hardware, notes = _settle(requested, topology, on_this_machine)
+    notes += differences_from_earlier_run(requested)
     config, files, data = read_data(config)
     unread = [finding for finding in data.report.findings if finding.guard in ("unread_fields", "objective")]
     can_wait = unread if len(data.corpus.everything()) else []
     warnings = enforce([each for each in data.report.findings if each not in can_wait], config.guards.skip, DataError)
-    problem = _problem(config, files.folder, _measured(data), hardware, topology, data)
+    warnings += enforce(check_references(config, data.corpus.everything()), config.guards.skip, DataError)
+    models = find_models(config)
+    workload = _measured(config, data).replace(reward_parameters=reward_parameters(models.values()))
+    problem = _problem(config, files.folder, workload, hardware, topology, data)
     plan = plan_with_alternatives(problem)
     plan = plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
     if on_this_machine:
         warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
-    prepared = Prepared(requested, problem, plan, files, data, warnings)
+    prepared = Prepared(requested, problem, plan, files, data, warnings, models)
     if unread and RunFolder(prepared.job().output).has_work():  # the first release let such a run begin, so it goes on
         unread = [dataclasses.replace(finding, fatal=False) for finding in unread]
     warnings += enforce(unread, config.guards.skip, DataError)
@@ -96,18 +123,25 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
 
 def plan_only(requested: Config, topology: Topology) -> Plan:
     config, hardware, notes = _settle(requested, topology, on_this_machine=False)
+    notes += differences_from_earlier_run(requested)
     shape = shape_of(config.model)
     length = max_length_of(config, shape)
-    workload = Workload(max_length=length, longest=length, mean=length, trained_tokens=len(config.model.new_tokens))
+    workload = assumed_workload(config, length)
     data = None
     if config.data.path or config.data.mix:
         try:
             config, _, data = read_data(config)
-            workload = _measured(data)
+            workload = _measured(config, data)
         except UsageError as error:
             if type(error) is not UsageError:  # only a missing tokenizer is no obstacle to planning
                 raise
             notes.append(f"The data could not be tokenized: {error.what}")
+    try:
+        workload = workload.replace(reward_parameters=reward_parameters(find_models(config).values()))
+    except UsageError as error:
+        if type(error) is not UsageError:
+            raise
+        notes.append(f"The reward model is not counted: {error.what}")
     plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology, data))
     notes += [f"{found.what} {found.fix}" for found in preflight.check_settings(config, plan) if found.guard != "fits"]
     return plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
@@ -119,9 +153,14 @@ def topology_of(config: Config) -> Topology:
 
 
 def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
-    files = locate(config.model.name, config.model.revision)
+    files = locate_model(config.model.name, config.model.revision)
     config = continuing(config, files)
-    return config, files, prepare_data(config, files, max_length_of(config, files.folder), context_of(files.folder))
+    try:
+        return config, files, prepare_data(config, files, max_length_of(config, files.folder), context_of(files.folder))
+    except DataError as error:  # the columns may be unclear only because an earlier run's keys are not taken over
+        raise DataError(
+            error.what, "\n".join([error.fix, *differences_from_earlier_run(config)]), error.evidence
+        ) from None
 
 
 def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:
@@ -153,10 +192,10 @@ def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[
     return config, here, [f"The recipe is meant for {named}; it is replanned for {here}."] if is_other else []
 
 
-def _measured(data: PreparedData) -> Workload:
+def _measured(config: Config, data: PreparedData) -> Workload:
     train, held_out = data.corpus.split()
     both = (train, held_out)
-    return Workload(
+    workload = Workload(
         max_length=data.report.max_length,
         longest=max(int(each.sequence_lengths().max(initial=2)) for each in both),
         longest_row=max(int(each.pass_lengths().max(initial=2)) for each in both),
@@ -165,6 +204,7 @@ def _measured(data: PreparedData) -> Workload:
         examples=len(train),
         trained_tokens=len(data.vocabulary.trained_ids),
     )
+    return with_samples(config, workload)
 
 
 def _problem(
@@ -184,7 +224,9 @@ def _problem(
     )
 
 
-def _first_steps(config: Config, data: PreparedData) -> list[list[Example]]:
+def _first_steps(config: Config, data: PreparedData) -> Sequence[Sequence[Example | Samples]]:
     batch_size = config.train.batch_size
     order = Order(data.corpus.split()[0], batch_size, config.train.seed)
+    if config.traits.rows == "prompts":
+        return [[Samples.longest(each, config.rollout.samples, config.rollout.max_tokens) for each in order.step(1)]]
     return [order.step(step + 1) for step in range(min(math.ceil(_MODELLED_EXAMPLES / batch_size), _MODELLED_STEPS))]

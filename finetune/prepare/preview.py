@@ -21,6 +21,7 @@ from finetune.plan.hardware import detect
 from finetune.prepare.miniature import shrink
 from finetune.prepare.model_source import facts_of
 from finetune.prepare.pipeline import read_data
+from finetune.scoring.rewards import fetch_models, find_models
 
 
 def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown: int) -> DataReport:
@@ -38,6 +39,7 @@ def fetch_all(config: Config) -> None:
     config, files, _ = _read(config)
     facts_of(files.folder, config.model)
     fetch_weights(files)
+    fetch_models(find_models(config))
 
 
 def _read(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
@@ -53,6 +55,8 @@ def _dump(examples: Examples, path: Path) -> None:
 
 
 def _as_line(example: Example) -> dict[str, Any]:
+    if example.question:
+        return {"input_ids": example.ids[:-1].tolist(), "row": example.question.row}
     first, *others = ({"input_ids": each.ids.tolist(), "labels": each.labels.tolist()} for each in example.sequences)
     if others:
         return {"chosen": first, "rejected": others[0]}

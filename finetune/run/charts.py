@@ -20,12 +20,12 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, series: dict[str, Points]) -> Chart | None:
+def chart(title: str, series: dict[str, Points], from_zero: bool = False) -> Chart | None:
     series = {name: _thinned(points) for name, points in series.items() if points}
     if not series:
         return None
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
-    x_marks, y_marks = _marks(0, max(*xs, 1), least_step=1), _marks(min(0, *ys), max(ys))
+    x_marks, y_marks = _marks(0, max(*xs, 1), least_step=1), _marks(min(0, *ys) if from_zero else min(ys), max(ys))
 
     def place(value: float, marks: list[float], start: int, end: int) -> float:
         return round(start + (value - marks[0]) / (marks[-1] - marks[0]) * (end - start), 1)
@@ -43,7 +43,7 @@ def chart(title: str, series: dict[str, Points]) -> Chart | None:
 
 def _marks(low: float, high: float, least_step: float = 0) -> list[float]:
     """About five round numbers that span the range."""
-    rough = max((high - low) / 5, least_step) or 1
+    rough = max((high - low) / 5, least_step, abs(high) * 1e-4) or 1
     magnitude = 10.0 ** math.floor(math.log10(rough))
     step = next(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= rough)
     first = math.floor(low / step)

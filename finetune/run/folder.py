@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -26,11 +27,13 @@ from pydantic import BaseModel
 
 from finetune.config.compose import compose
 from finetune.config.schema import Config
+from finetune.config.scorers import parse_scorer
 from finetune.data.examples import Example, Examples
+from finetune.data.rows.prompts import Question
 from finetune.errors import Damaged, UsageError
 from finetune.files import atomic, cache_folder, expanded, leftovers, remove
 from finetune.plan.schema import Plan
-from finetune.run import checkpoints, metrics
+from finetune.run import checkpoints, metrics, rollouts
 from finetune.run.identity import differences, job_id
 from finetune.run.job import Job
 from finetune.run.model_card import SavedModel
@@ -53,6 +56,8 @@ class Record(BaseModel, extra="forbid"):
     files: Digests = {}
     unmarked_steps: list[int] = []
     """The checkpoints that the first release left, which carry no id."""
+    is_chat: bool | None = None
+    is_templated: bool = False
 
 
 class RunFolder:
@@ -60,6 +65,8 @@ class RunFolder:
         self.path = path
         self.model, self.checkpoints, self.logs = path / "model", path / "checkpoints", path / "logs"
         self.metrics_file, self.summary_file = path / "metrics.jsonl", path / "summary.json"
+        self.checkpoint: Path | None = None
+        """Set if `model` has been pointed at that checkpoint's weights."""
 
     # Reading. Each raises Damaged for a file that is not as it was written.
 
@@ -110,6 +117,9 @@ class RunFolder:
             with np.load(path) as stored:
                 ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
                 sequences = list(map(Example, ids, supervised, stored["origins"].tolist()))
+                if "questions" in stored:
+                    questions = (Question(*each) for each in json.loads(stored["questions"].tobytes()))
+                    return [replace(each, question=asked) for each, asked in zip(sequences, questions, strict=True)]
                 if "paired" in stored:
                     return [
                         replace(one, rejected=other) for one, other in zip(sequences[::2], sequences[1::2], strict=True)
@@ -139,7 +149,7 @@ class RunFolder:
 
     # Claiming.
 
-    def refuse_if_foreign(self, identity: dict[str, Any]) -> None:
+    def refuse_if_foreign(self, identity: dict[str, Any], config: Config | None = None) -> None:
         """Reads only. A run that failed before its first step has nothing to lose, so another job may replace it."""
         try:
             stored = self.record().identity
@@ -154,7 +164,26 @@ class RunFolder:
         if self.has_work() and (differing := differences(stored, identity)):
             evidence = "\n".join(f"{key}: {there} there, {here} here" for key, (there, here) in differing.items())
             fix = "Set output to a new folder, or restore these settings to resume."
+            if self.is_finished() and differing.keys() <= {"train.max_steps", "train.epochs"}:
+                fix = self._how_to_go_on(config) or fix
             raise UsageError(f"{self.path} holds another job.", fix, evidence)
+
+    def _how_to_go_on(self, config: Config | None) -> str | None:
+        """A finished run's rate has fallen to its end, so more steps are a new run that starts from its weights."""
+        if config is None:
+            return None
+        if config.train.max_steps:
+            key, more = "train.max_steps", float(config.train.max_steps - self.summary()["steps"])
+        else:
+            key, more = (
+                "train.epochs",
+                config.train.epochs - self.summary()["steps"] / (self.plan().steps_per_epoch or 1),
+            )
+        names = (f"{self.path}-{number}" for number in itertools.count(2))
+        output = next(name for name in names if not os.path.lexists(name))
+        changes = {"model.name": str(self.path), key: f"{more:.12g}", "output": output}
+        command = config.command(changes, without=("model.revision", "model.chat_template", "model.new_tokens"))
+        return f"To go on from its weights, with a new schedule, run:\n{command}" if more > 0 else None
 
     def id_for(self, job: Job) -> str:
         """For a folder that is not foreign."""
@@ -218,6 +247,8 @@ class RunFolder:
             recipe=recipe if "config.yaml" in names or not old.recipe else old.recipe,
             files=old.files,
             unmarked_steps=self.unmarked_steps(),
+            is_chat=job.is_chat,
+            is_templated=job.is_templated,
         )
         notes = [] if old.identity or not (self.path / "job.json").exists() else [self._set_aside("job.json")]
         return notes + self.write({name: makers[name]() for name in names}, record)
@@ -250,7 +281,8 @@ class RunFolder:
         notes += self.write({"summary.json": None, "metrics.jsonl": None})
         with atomic(self.metrics_file) as partial:  # it grows, so it has a digest only once the run has ended
             partial.write_bytes(metrics.as_bytes(lines))
-        return notes
+        step = checkpoints.read_progress(checkpoint).step if checkpoint else 0
+        return notes + rollouts.rewind(self.path, step, [line["samples"] for line in lines if "samples" in line])
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("ab") as file:
@@ -270,14 +302,21 @@ class RunFolder:
         data = tree["data"]
         places = [(tree["model"], "name"), (tree["model"], "chat_template"), (data, "path"), (data, "eval_path")]
         for section, key in (*places, *((source, "path") for source in data["mix"])):
-            path = expanded(section[key] or "").absolute()
-            if section[key] and path.parent == cache_folder("rows"):  # given from Python, so it has no other home
-                section[key] = str(self.path / path.name)
-                with suppress(shutil.SameFileError):
-                    shutil.copyfile(path, section[key])
-            elif section[key] and (path.exists() or "*" in section[key]):
-                section[key] = str(path)
+            section[key] = self._anchored(section[key])
+        for section, key in ((tree["reward"], "functions"), (tree["eval"], "metrics")):
+            scorers = map(parse_scorer, section[key])
+            section[key] = [str(each._replace(source=self._anchored(each.source) or "")) for each in scorers]
         return tree
+
+    def _anchored(self, name: str | None) -> str | None:
+        if not name:
+            return name
+        path = expanded(name).absolute()
+        if path.parent in (cache_folder("rows"), cache_folder("functions")):  # given from Python, with no other home
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(path, self.path / path.name)
+            return str(self.path / path.name)
+        return str(path) if path.exists() or "*" in name else name
 
 
 def _as_npz(held_out: Examples) -> bytes | None:
@@ -286,6 +325,8 @@ def _as_npz(held_out: Examples) -> bytes | None:
         return None
     verdicts: dict[str, Any] = {"paired": True} if examples[0].rejected else {}
     verdicts |= {} if examples[0].label is None else {"labels": [example.label for example in examples]}
+    if examples[0].question:
+        verdicts["questions"] = np.frombuffer(json.dumps([each.question for each in examples]).encode(), np.uint8)
     np.savez_compressed(
         buffer := io.BytesIO(),
         ids=np.concatenate([example.ids for example in examples]),

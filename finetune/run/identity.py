@@ -19,7 +19,7 @@ WHOLE_WEIGHTS = "model.name (all of its weights)"
 # What may change when a run resumes. Paths are here because content, not location, identifies a job.
 _NOT_IDENTITY = re.compile(
     r"format|description|strategy|hardware|cards|output|(eval|track|guards|launch|slurm)\..*"
-    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)"
+    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)|reward\.functions"
     r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|kernels|save_every|save_minutes|keep_checkpoints)"
 )
 # Format 1 hashed these even at their defaults. The list is frozen: users' folders are named after it.

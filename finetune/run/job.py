@@ -5,26 +5,35 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from finetune.config.schema import Config, Frozen
 from finetune.data.examples import Corpus
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles
 from finetune.plan.schema import Plan
+from finetune.scoring.rewards import RewardModel
 
 
-class Job(Frozen):
-    mode: Literal["train", "check", "bench"] = "train"
+class Training(Frozen):
+    """What it takes to save a model and to describe it."""
+
     config: Config
     plan: Plan
     files: ModelFiles
-    corpus: Corpus
     vocabulary: Vocabulary
     is_chat: bool
     is_templated: bool = False
     """Trained as plain text, which was already in the chat template."""
-    identity: dict[str, Any]
     id: str
     """Marks its checkpoints and its model."""
+
+
+class Job(Training):
+    mode: Literal["train", "check", "bench"] = "train"
+    corpus: Corpus
+    reward_models: dict[str, RewardModel] = Field(default_factory=dict)
+    identity: dict[str, Any]
     output: Path
     resume: Path | None = None
     best: tuple[int, float] | None = None

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import yaml
 from pydantic import Field
 
 from finetune.config.schema import Dtype, Frozen
+from finetune.config.scorers import parse_scorer
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.files import write_text
 from finetune.guards.preflight import versions
 from finetune.hub import weight_files
-from finetune.run.job import Job
+from finetune.run.job import Training
 from finetune.saved_files import DESCRIPTION, REBUILD, describe_files, recorded
 from finetune.stored import Digests, digests_of, read_record, write_record
 
@@ -54,7 +56,7 @@ class SavedModel(Frozen):
         return self.replace(base=base, vocabulary=vocabulary, files={}, adapter_settings=None, earlier_adapter=None)
 
 
-def describe_model(folder: Path, job: Job, stop_ids: list[int], step: int) -> None:
+def describe_model(folder: Path, job: Training, stop_ids: list[int], step: int) -> None:
     """Last of all, since it records the other files."""
     write_text(folder / "README.md", _card(job))
     saved = SavedModel(
@@ -92,13 +94,18 @@ def usage(has_towers: bool, base: str | None) -> str:
     )
 
 
-def _card(job: Job) -> str:
+def _card(job: Training) -> str:
     config, is_adapter = job.config, job.config.method != "full"
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     header |= {"base_model": job.files.name} if job.files.commit else {}
     recipe = config.model_dump(
-        mode="json", exclude_defaults=True, include={"method", "objective", "lora", "data", "train", "preference"}
+        mode="json",
+        exclude_defaults=True,
+        include={"method", "objective", "lora", "data", "train", "preference", "reward", "rollout"},
     )
+    if config.reward.functions:
+        scorers = map(parse_scorer, config.reward.functions)
+        recipe["reward"]["functions"] = [re.sub(r"^(model:)?/.*/", r"\1", str(scorer)) for scorer in scorers]
     for source in (data := recipe.get("data", {}), *data.get("mix", [])):  # a card gets published; its paths need not
         source |= {key: Path(source[key]).name for key in ("path", "eval_path") if source.get(key, "").startswith("/")}
     settings = yaml.safe_dump({"method": config.method} | recipe, sort_keys=False, allow_unicode=True)

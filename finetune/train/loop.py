@@ -6,6 +6,7 @@ Every rank runs it, and all of them reach the same decisions. Only rank 0 writes
 from __future__ import annotations
 
 import math
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor
 
 from finetune.data.examples import Example, Order
-from finetune.errors import Damaged, UsageError
+from finetune.errors import Damaged, ScoringError, UsageError
 from finetune.guards.watchdog import check_first_margin, scale_collapsed, weights_stuck
 from finetune.run import checkpoints, events, recovery
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
 from finetune.train.engines.optimizer import schedule
+from finetune.train.rollouts import Rollouts
 from finetune.train.save_state import load_checkpoint, save_checkpoint
 from finetune.train.steps import evaluate_on, train_on
 
@@ -29,12 +31,19 @@ _VALUES_WATCHED = 4096
 
 
 class Loop:
-    def __init__(self, context: Context, engine: Engine, track: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        engine: Engine,
+        track: Callable[[dict[str, Any]], None],
+        rollouts: Rollouts | None = None,
+    ) -> None:
         """`track` gets each line of metrics. The engine may already hold a checkpoint's progress."""
         config, plan = context.config, context.plan
         assert plan.steps and plan.steps_per_epoch
         self.context = context
         self.engine = engine
+        self.rollouts = rollouts
         self.config = config
         self.group = context.group
         self.steps = plan.steps
@@ -42,11 +51,26 @@ class Loop:
         self.order = Order(context.examples, config.train.batch_size, config.train.seed)
         self.lr_at = schedule(config.train, config.learning_rate, plan.steps)
         self._track = track
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), engine.progress.step
         self._must_see_weights_move = context.guard_is_on("weights_move") and engine.progress.updates == 0
 
     def run(self) -> int:
         """Returns the number of the signal that stopped it, or 0 once training is complete."""
+        try:
+            return self._run()
+        except ScoringError as error:
+            if not (step := self.engine.progress.step):
+                raise
+            if step != self._saved_step:
+                self.save()
+            checkpoint = shlex.quote(str(self.context.folder.checkpoints / f"step-{step}"))
+            fix = (
+                "If the cause has passed, the same command resumes. A changed function makes another job; "
+                f"to go on from these weights with it, add model.name={checkpoint} and a new output."
+            )
+            raise ScoringError(error.what, fix, error.evidence) from None
+
+    def _run(self) -> int:
         progress = self.engine.progress
         if progress.step == 0:
             self.evaluate()
@@ -67,8 +91,8 @@ class Loop:
             load_checkpoint(self.engine, best, weights_only=True)
         return 0
 
-    def step(self, step: int) -> None:
-        """Take optimizer step number `step`, counted from 1, log it, and let the guards judge it."""
+    def step(self, step: int) -> int:
+        """Take optimizer step number `step`, counted from 1, log it, and have it judged. Returns its tokens."""
         started = time.perf_counter()
         examples = self.order.step(step)
         lr = self.lr_at(step)
@@ -76,18 +100,22 @@ class Loop:
             torch.manual_seed(hash((self.config.train.seed, step, self.group.rank)))
         weights_before = self._sample_weights() if self._must_see_weights_move and lr > 0 else None
 
-        result = train_on(self.engine, self.context.objective, examples, lr)
+        if self.rollouts:
+            result, tokens = self.rollouts.train(examples, step, lr)
+        else:
+            result = train_on(self.engine, self.context.objective, examples, lr)
+            tokens = sum(example.tokens for example in examples)
         self.engine.progress.step = step
 
         seconds = time.perf_counter() - started
-        tokens = sum(example.tokens for example in examples)
         self._log(
             step=step, loss=result.loss, grad_norm=result.grad_norm, lr=lr, tokens=tokens, seconds=seconds,
             **result.metrics,
         )  # fmt: skip
         self._check_numbers(step, result, examples)
-        if weights_before is not None and result.applied:
+        if weights_before is not None and result.applied and (result.grad_norm or not self.rollouts):
             self._check_weights_moved(step, lr, weights_before)
+        return tokens
 
     def evaluate(self) -> bool:
         """Log the held-out loss, if there is such data. True if these weights are the best trained ones so far."""
@@ -95,7 +123,7 @@ class Loop:
             return False
         progress = self.engine.progress
         batches = self.context.held_out.batches(self.config.train.batch_size)
-        found = evaluate_on(self.engine, self.context.objective, batches)
+        found = self.rollouts.evaluate() if self.rollouts else evaluate_on(self.engine, self.context.objective, batches)
         loss = found["loss"]
         self._log(step=progress.step, **{f"eval_{name}": value for name, value in found.items()})
         if progress.step == 0:
@@ -118,7 +146,7 @@ class Loop:
         if self.group.leads:
             best_step = progress.best_step if self.config.eval.keep_best else None
             checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best_step, self.context.job.id)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
         self.context.report_peak_memory()
 
     # What is due.
@@ -161,7 +189,10 @@ class Loop:
         if self.engine.precision.loss_scaling and not result.applied and math.isfinite(result.loss):
             self.context.enforce([scale_collapsed(step, origins)])
         watchdog = self.engine.progress.watchdog
-        self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, last=step == self.steps))
+        is_last, judges_loss = step == self.steps, not self.rollouts
+        self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, is_last, judges_loss))
+        if self.rollouts:
+            self.context.enforce(watchdog.observe_samples(step, result.metrics["repetition"], self.config.rollout.kl))
         if step == 1 and self.config.traits.reference_passes and not self.config.lora.dropout:
             self.context.enforce(
                 check_first_margin(result.loss, result.metrics["margin"], self.engine.precision.compute)

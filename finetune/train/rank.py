@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from finetune.display import say
-from finetune.errors import Damaged, FinetuneError, UsageError
+from finetune.errors import Damaged, FinetuneError, GuardError, ScoringError, UsageError
 from finetune.files import redact
 from finetune.lifeline import die_with_parent
 from finetune.run import events
@@ -53,7 +53,7 @@ def main(folder: Path) -> int:
 
 def failure_of(error: Exception) -> events.Failure:
     if isinstance(error, FinetuneError):
-        kind = UsageError if isinstance(error, Damaged) else type(error)
+        kind = {Damaged: UsageError, ScoringError: GuardError}.get(type(error), type(error))
         return events.Refused(kind.__name__, error.what, error.fix, error.evidence, error.guard)
     return events.Crashed(type(error).__name__, redact(str(error))[:2000])
 

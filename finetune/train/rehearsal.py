@@ -75,13 +75,18 @@ def rehearse(context: Context, engine: Engine) -> None:
         with watching_gradients(engine.network) as seen:
             result = engine.step([pack], loss_fn, denominator * context.group.size, lr=0.0)
         context.enforce(check_gradients(engine.network, seen, result.loss, result.grad_norm))
+    if context.config.traits.rows != "prompts":  # whose evaluation is sampling, which has been rehearsed
+        _evaluate(context, engine)
+    context.enforce(_check_saving(context, engine))
+
+
+def _evaluate(context: Context, engine: Engine) -> None:
     evaluated = context.held_out if len(context.held_out) else context.examples
     refer(engine, context.objective, context.objective.referred_to(longest := _longest(evaluated, 1)))
     loss = loss_on(engine, context.objective, [longest])
     context.objective.reference.clear()
     if not math.isfinite(loss):
         context.enforce([Finding("rehearsal", "Evaluation fails.", f"its loss is {loss}", "Check the held-out data.")])
-    context.enforce(_check_saving(context, engine))
 
 
 def _longest(examples: Examples, count: int) -> list[Example]:

@@ -58,8 +58,8 @@ def start_engine(context: Context) -> Engine:
     if is_zero(plan.strategy):
         from finetune.train.engines import zero
 
-        with zero.loading(plan, config.train):
-            network, missing = build_network(config, plan, job.files, job.vocabulary, group.device, shape)
+        with zero.loading(plan, config.train) as placing:
+            network, missing = build_network(config, plan, job.files, job.vocabulary, group.device, shape, placing)
         engine = zero.ZeroEngine(network, group, plan, config.train)
     else:
         network, missing = build_network(config, plan, job.files, job.vocabulary, group.device, shape)

@@ -143,7 +143,7 @@ def test_model_access_is_explained(hub, name, offline, said):
 
 @pytest.mark.slow
 def test_after_fetch_a_real_model_learns_quietly_with_no_network_call(hub):
-    job = words(QUICK | {"model.name": "EleutherAI/pythia-70m", "method": "qlora", "output": "run"})
+    job = words(QUICK | {"model.name": "distilbert/distilgpt2", "method": "qlora", "output": "run"})
     command("fetch", *job)
     done = command(*job, env=hub[0] | {"HF_HUB_OFFLINE": "1"})
     assert (done.stderr, hub[1]) == ("", [])

@@ -240,9 +240,9 @@ def assert_llama_cpp_agrees(run, path, question):
         Path("prompt.txt").write_text(text.removeprefix(bos))
         ids = json.loads(llama("tokenize", "-m", path, "-f", "prompt.txt", "--ids", "--no-escape"))
         assert ids == tuned.tokenizer.encode(text, add_special_tokens=False)
-    options = ["-n", 60, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 1, "-c", 256]
-    answer = llama("completion", "-m", path, "-p", prompt.removeprefix(bos), *options)
-    assert answer.strip() == f"{run.generate(question)} [end of text]"
+    with llama_server(path) as post:  # llama-completion may exit before it has printed all of its answer
+        answer = post("/completion", prompt=prompt.removeprefix(bos), n_predict=60, temperature=0)
+    assert (answer["content"].strip(), answer["stop_type"]) == (run.generate(question), "eos")
 
 
 LLAMA3_ROPE = {

@@ -76,7 +76,7 @@ def nan_activations(engine):
 def test_every_guard_has_a_test_in_which_it_fires():
     """The `fired` fixture holds each marked test to its word."""
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    markers = re.findall(r"^@pytest.mark.fires\((.*)\)$", tests, re.M)
+    markers = re.findall(r"pytest\.mark\.fires\(([^)]*)\)", tests)
     assert set(re.findall(r"\w+", " ".join(markers))) == set(GUARDS)
 
 

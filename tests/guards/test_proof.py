@@ -25,7 +25,7 @@ from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.products import LoraProducts
 from finetune.model.kernels.tiled import _TiledAttention
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, in_order
-from finetune.train.stages import ready_engine
+from finetune.train.stages import get_ready
 from tests.model.kernels.test_scans import chunk_gated_delta_rule, install_stand_ins
 from tests.support import assert_same_curve, context_for, curve, engine_for, job_for, settings, warnings_of
 
@@ -33,7 +33,7 @@ from tests.support import assert_same_curve, context_for, curve, engine_for, job
 def rehearsed(overrides, **execution):
     job = job_for(overrides | {"train.kernels": "fused", "train.max_steps": 2})
     context = context_for(job.replace(plan=job.plan.replace(execution=job.plan.execution.replace(**execution))))
-    engine = ready_engine(context)
+    engine = get_ready(context)[0]
     return context, engine, warnings_of(context)
 
 

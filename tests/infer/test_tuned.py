@@ -1,10 +1,12 @@
 """A finished run is scored, and answers."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import finetune
+from finetune.cli.arguments import parse
 from tests.support import write_csv
 from tests.trained import FACTS, memorised, train
 
@@ -36,13 +38,11 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
     import io
 
     from finetune.cli.main import main
-    from finetune.infer import tuned
+    from finetune.infer.tuned import Tuned
 
     memorised()
-    prompts, complete = [], tuned.complete
-    monkeypatch.setattr(
-        tuned, "complete", lambda model, given, *rest: (prompts.extend(given), complete(model, given, *rest))[1]
-    )
+    prompts, stream = [], Tuned.stream
+    monkeypatch.setattr(Tuned, "stream", lambda *args: (prompts.append(args[2].prompt), stream(*args))[1])
     monkeypatch.setattr("sys.stdin", io.StringIO("Name a city.\nAgain.\n"))
     assert main(["generate", "run", "--max-new-tokens", "6"]) == 0
     assert capsys.readouterr().out.startswith("Paris\n")
@@ -50,9 +50,9 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
 
 
 def test_a_long_evaluation_shows_life_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr("finetune.infer.evaluate._QUIET_SECONDS", 0)
+    monkeypatch.setattr("finetune.infer.progress._QUIET_SECONDS", 0)
     finetune.eval(train(), data=FACTS)
-    assert "Base: answers, batch 1 of 1" in capsys.readouterr().err
+    assert "Base: answers, 2 of 2" in capsys.readouterr().err
 
 
 def test_plain_text_is_continued_without_a_template():
@@ -60,3 +60,40 @@ def test_plain_text_is_continued_without_a_template():
     assert run.generate("the sea") == " be blue"
     assert finetune.eval(run, data="text.csv").exact_match is None
     assert not (run.model_path / "chat_template.jinja").exists()
+
+
+def test_metrics_see_whole_answers_and_each_rows_columns_and_reach_the_report():
+    run = memorised()
+    Path("own.py").write_text(
+        "def heavy(completions, weight, **_):\n    return [w * ('blue' in c) for c, w in zip(completions, weight)]\n"
+    )
+    rows = [
+        {"q": row["q"], "a": answer, "weight": place / 10}
+        for place, (row, answer) in enumerate(zip(FACTS * 3, ["<b>", "Paris"] * 3, strict=True))
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("finetune.infer.evaluate._SLACK_TOKENS", -2)
+        result = finetune.eval(run, data=rows, overrides={"eval.metrics": "f1,chrf,own.py:heavy"})
+    found = json.loads(result.model_dump_json())
+    assert (found["f1"], found["base_f1"], found["heavy"]) == pytest.approx((0.5, 0, 0.1)) and found["chrf"] > found[
+        "base_chrf"
+    ]
+    report = (run.path / "report.html").read_text()
+    assert "<td>&lt;b&gt;</td><td>blue water</td>" in report and "Worst rows" in report
+    assert finetune.eval(run, data=rows, overrides={"eval.metrics": [lambda completions, **_: [1] * 6]}).function == 1
+
+
+def test_what_people_try_from_python_and_the_shell():
+    import pandas
+
+    run = memorised(data__eval_path=pandas.DataFrame(FACTS))
+    assert run.summary["eval_loss"] < 1 and run.generate([row["q"] for row in FACTS]) == ["blue water", "Paris"]
+    assert run.generate("sea", top_p=0.99, temperature=5, seed=1) == run.generate(
+        "sea", top_p=0.99, temperature=5, seed=1
+    )
+    for wrong in (None, [{"text": "hi"}], [3]):
+        with pytest.raises(finetune.UsageError):
+            run.generate(wrong)
+    with pytest.raises(finetune.ConfigError, match="finetune predict"):
+        parse(["generate", "run", "data.path=x.csv"])
+    assert parse(["generate", "run", "--", "data.path=x.csv"]).prompt == "data.path=x.csv"

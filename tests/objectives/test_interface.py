@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 
 from finetune.train.loop import Loop
-from finetune.train.stages import ready_engine
+from finetune.train.stages import get_ready
 from finetune.train.steps import train_on
 from tests.objectives.weighted_pairs import WeightedPairs
 from tests.reference import assert_same_gradients, gradients, own_loss, plain_pairs, plain_twin
@@ -16,7 +16,7 @@ from tests.support import ROOT, SYSTEM, context_for, curve, engine_for, job_for,
 def ready(overrides):
     context = context_for(job_for(overrides | {"data.system": SYSTEM, "train.max_grad_norm": 0, "train.lr": 1e-2}))
     context.objective = WeightedPairs()
-    return context, ready_engine(context)
+    return context, get_ready(context)[0]
 
 
 @pytest.mark.parametrize(

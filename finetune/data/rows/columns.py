@@ -86,7 +86,7 @@ class Columns:
         if self.text or self.messages:
             return f"text from {self.text!r}" if self.text else f"conversations from {self.messages!r}"
         prompt = "the template" if self.template else " and ".join(map(repr, self.prompts))
-        described = f"prompts from {prompt}, answers from {self.response!r}"
+        described = f"prompts from {prompt}" + (f", answers from {self.response!r}" if self.response else "")
         if literal := [name for name in PLACEHOLDER.findall(self.template or "") if name not in self.placeholders]:
             described += f"; {{{literal[0]}}} names no column, and stays text"
         return described
@@ -107,7 +107,7 @@ def known_names(source: Source) -> Known:
     return lambda cells: sum(len(cell) < 200 and canonical(cell) in names for cell in cells)
 
 
-def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_answers: bool = True) -> Columns:
     """From a file's first rows."""
     found = {canonical(name): name for row in rows for name in row}
 
@@ -122,6 +122,8 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
 
     def usual(key: str, names: Sequence[str], *taken: str | None, more: str = "") -> str | None:
         matches = [found[name] for name in names if name in found and name not in map(canonical, filter(None, taken))]
+        if len(matches) > 1 and key == "response" and not needs_answers:
+            return None
         if len(matches) > 1:
             options = " or ".join(f"data.{key}={shlex.quote(name + more)}" for name in matches)
             raise DataError(f"{file} has several columns that could be the {key}.", f"Add {options}.")
@@ -138,7 +140,7 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
             if _ends_unanswered(rows, messages) and (response := usual("response", _RESPONSES)):
                 return Columns(prompts=(messages,), response=response)
             return Columns(messages=messages)
-        if {"a", "b", "answer"} <= found.keys() and (question := usual("prompt", _PROMPTS)):
+        if needs_answers and {"a", "b", "answer"} <= found.keys() and (question := usual("prompt", _PROMPTS)):
             options = "".join(
                 f" {name}) {{{name}}}" for key, name in found.items() if len(key) == 1 and name != question
             )
@@ -155,13 +157,16 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str) -> Colu
         if exists(name.partition(".")[0]) or exists(name) or "." not in name
     ]
     placeholders = frozenset(named("prompt_template", name) for name in wanted)
-    if response and not prompts and not source.prompt_template:
-        contexts = [found[name] for name in _CONTEXTS if name in found and name != canonical(response)]
+    has_enough, answers = response or not needs_answers, canonical(response or "")
+    if has_enough and not prompts and not source.prompt_template:
+        contexts = [found[name] for name in _CONTEXTS if name in found and name != answers]
         prompt = usual("prompt", _PROMPTS, response, more="".join(f"+{name}" for name in contexts))
         prompts = tuple(filter(None, (prompt, *contexts)))
-        late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS) if name != canonical(response))
-    if response and (prompts or source.prompt_template):
+        late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS) if name != answers)
+    if has_enough and (prompts or source.prompt_template):
         return Columns(None, None, prompts, late, source.prompt_template, placeholders, response)
+    if not needs_answers and (text := usual("text", _TEXTS, response)):
+        return Columns(prompts=(text,), response=response) if response or source.system else Columns(text=text)
 
     content = [name for key, name in found.items() if not _METADATA.fullmatch(key)]
     if len(content) == 1 and not source.names_columns:

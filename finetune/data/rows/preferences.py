@@ -37,6 +37,8 @@ class Preference(NamedTuple):
 
 
 def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+    if kind == "prompts":
+        return recognise(rows, source, file, needs_answers=False)
     chosen, rejected = (
         _column(rows, "chosen", source.chosen, CHOSEN),
         _column(rows, "rejected", source.rejected, REJECTED),

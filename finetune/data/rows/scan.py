@@ -7,11 +7,11 @@ import pickle
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
-from finetune.data.read.records import Document, Malformed, Record, Row
+from finetune.data.read.records import Document, Malformed, Note, Record, Row
 from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
@@ -28,11 +28,12 @@ from finetune.data.rows.preferences import (
     truth,
     unused_label,
 )
+from finetune.data.rows.prompts import Prompt, by_line, plain_columns, read_prompt
 from finetune.data.rows.shapes import Empty, read_row
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.errors import DataError
 
-Content = str | Conversation | Preference
+Content = str | Conversation | Preference | Prompt
 Item = tuple[Place, Content | Document]
 
 _BATCH_ROWS = 1000
@@ -84,16 +85,15 @@ def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leni
             tally.file_notes.append((index, text))
 
     try:
-        rows = expand(read_rows(path, source, note), source, known_names(source), note)
-        head, columns, label = _head(rows), None, None
-        if sample := [row.fields for row in head if _has_columns(row) and isinstance(row, Record)]:
+        (sample, rows), columns, label = open_rows(path, source, kind, note), None, None
+        if sample:
             columns = recognise_for(kind, sample, source, str(path))
             note(columns.describe())
             if kind == "examples":
                 label = unused_label(sample, columns)
                 if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, source, str(path))):
                     tally.other_objective = f"{path} holds pairs of a chosen and a rejected answer.", fix
-        for row in itertools.chain(head, rows):
+        for row in rows:
             place = index, row.line
             if isinstance(row, Document):
                 yield place, row
@@ -112,7 +112,7 @@ def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leni
                     what = f"{path} holds answers that are labelled as bad, and they would be learned."
                     tally.other_objective = what, for_labels(label)
                 columns = columns or recognise_for(kind, [row.fields], source, str(path))
-                content = _read(Fields(row.fields), columns, source.system, kind, leniency, place, tally)
+                content = _read(row.fields, columns, source.system, kind, leniency, place, tally)
             except Malformed as problem:
                 if not leniency.skips_bad_rows:
                     raise bad_row(path, Malformed(problem.what, problem.fix, row.line)) from None
@@ -125,8 +125,16 @@ def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leni
         raise bad_row(path, problem, skippable=False) from None
 
 
+def open_rows(path: Path, source: Source, kind: RowKind, note: Note) -> tuple[list[dict[str, Any]], Iterator[Row]]:
+    """Enough of the first rows to tell the columns by, and all rows."""
+    rows = expand(read_rows(path, source, note), source, known_names(source), note)
+    rows = by_line(rows, note) if kind == "prompts" else rows
+    head = _head(rows)
+    return [row.fields for row in head if _has_columns(row) and isinstance(row, Record)], itertools.chain(head, rows)
+
+
 def _head(rows: Iterator[Row]) -> list[Row]:
-    """Enough rows to tell the columns by. Documents have none, and are large."""
+    """Documents have no columns, and are large."""
     head = list(itertools.islice(rows, 1))
     return (
         head if head and isinstance(head[0], Document) else head + list(itertools.islice(rows, _ROWS_FOR_COLUMNS - 1))
@@ -138,19 +146,29 @@ def _has_columns(row: Row) -> bool:
 
 
 def _read(
-    fields: Fields, columns: Columns, system: str | None, kind: RowKind, leniency: Leniency, place: Place, tally: Tally
+    row: dict[str, Any],
+    columns: Columns,
+    system: str | None,
+    kind: RowKind,
+    leniency: Leniency,
+    place: Place,
+    tally: Tally,
 ) -> Content:
     """The row's content. All that is left of it is tallied, for an empty row too, since that may be the cause."""
     content: Content | Empty
+    fields = Fields(row)
     try:
-        if columns.label:
+        if kind == "prompts":
+            content = read_prompt(tally.rows - 1, plain_columns(row), fields, columns, system)
+        elif columns.label:
             content = read_labelled(fields, columns, system, kind)
         else:
             content = (read_pair if columns.rejected else read_row)(fields, columns, system)
     except Empty as reason:
         content = reason
     unread = fields.unread()
-    if isinstance(content, Empty) and (columns.rejected or columns.label):  # its reading may have stopped halfway
+    # The reading of a preference may have stopped halfway, and a prompt's columns all go to whoever scores it.
+    if kind == "prompts" or (isinstance(content, Empty) and (columns.rejected or columns.label)):
         unread = {path: True for path, is_text in unread.items() if is_text}
     if unread:
         for path in (path for path, is_text in unread.items() if is_text):
@@ -164,6 +182,8 @@ def _read(
 
 
 def _size(content: Content | Continuation | Document) -> int:
+    if isinstance(content, Prompt):
+        return _size(content.given) + len(str(content.question.columns))
     if isinstance(content, Preference):
         return sum(map(_size, content.answers))
     if isinstance(content, Continuation):

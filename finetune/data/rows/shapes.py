@@ -32,6 +32,13 @@ class Empty(Exception):
 
 def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
     """`system` is for a conversation that has none."""
+    if isinstance(content := read_turns(fields, columns, system), Conversation):
+        _refuse_if_empty(content.messages)
+    return content
+
+
+def read_turns(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
+    """Whether or not there is an answer among them."""
     additions = fields.among(_ADDITIONS) - columns.named
     if columns.text:
         if not (text := _plain_text(fields, columns.text)).strip():
@@ -50,7 +57,6 @@ def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conv
         messages += _without_repeat(messages, part.messages)
     tools = [tool for name in _TOOLS if name in additions for tool in _tools(fields, name)]
     tools += [tool for part in parts for tool in part.tools or () if tool not in tools]
-    _refuse_if_empty(messages)
     return Conversation(messages, tools or None)
 
 

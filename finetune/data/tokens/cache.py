@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -11,23 +12,27 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from rich.progress import track
 
+from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
+from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Leniency, bad_row, scan
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
 from finetune.data.tokens.preferences import PreferenceEncoder
+from finetune.data.tokens.prompts import PromptEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.display import Terminal
 from finetune.files import cache_folder, digest, file_digest
 from finetune.lifeline import die_with_parent
 from finetune.stored import cached_folder, is_cached
 
-_FORMAT = 3
+_FORMAT = 4
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 
@@ -38,11 +43,11 @@ class CacheEntry:
     """One source. `scan` needs no tokenizer; `encode` finishes the entry."""
 
     def __init__(
-        self, files: list[Path], source: Source, config: Config, max_length: int, setup: TokenizerSetup
+        self, files: list[Path], source: Source, config: Config, kind: RowKind, max_length: int, setup: TokenizerSetup
     ) -> None:
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._max_length, self._setup = files, source, data, max_length, setup
-        self._kind = config.traits.rows
+        self._kind = kind
         self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = digest([file_digest(file) for file in files])
@@ -72,19 +77,21 @@ class CacheEntry:
             self._encoded(), "Tokenizing", self._batches, console=console, transient=True, disable=not shown
         )
         with ExitStack() as stack:
-            ids, mask, index = (stack.enter_context((folder / name).open("wb")) for name in ("ids", "mask", "index"))
+            names = "ids", "mask", "index", "questions"
+            ids, mask, index, questions = (stack.enter_context((folder / name).open("wb")) for name in names)
             for batch in batches:
                 if batch.refused and self._data.on_bad_row == "error":
                     raise bad_row(self.files[batch.refused[0]], batch.refused[1])
                 ids.write(batch.ids)
                 mask.write(batch.mask)
                 index.write(batch.index)
+                questions.write(batch.questions)
                 self._tally.absorb(batch.tally)
         (folder / "tally.json").write_text(self._tally.model_dump_json(), encoding="utf-8")
 
     def _encoded(self) -> Iterator[Encoded]:
         global _encoder  # forked workers inherit it, and share its memory
-        kind = Encoder if self._kind == "examples" else PreferenceEncoder
+        kind = {"examples": Encoder, "prompts": PromptEncoder}.get(self._kind, PreferenceEncoder)
         _encoder = kind(self._setup.tokenizer, self._max_length, self._data.overlong == "drop")
         batches = (pickle.load(self._spool) for _ in range(self._batches))
         if self._batches < _BATCHES_WORTH_WORKERS or sys.platform != "linux":
@@ -118,6 +125,18 @@ class TokenStore:
         self.starts = np.concatenate([[0], np.cumsum(self.columns["length"])])
         self.ids = np.memmap(folder / "ids", np.int32, "r") if len(index) else np.zeros(0, np.int32)
         self.mask = np.memmap(folder / "mask", np.bool_, "r") if len(index) else np.zeros(0, np.bool_)
+        self._folder, self._question_ends = folder, np.cumsum(self.columns["question"])
 
     def __len__(self) -> int:
         return len(self.starts) - 1
+
+    def question(self, row: int) -> Question | None:
+        if not (size := int(self.columns["question"][row])):
+            return None
+        with (self._folder / "questions").open("rb") as file:
+            return Question(*json.loads(os.pread(file.fileno(), size, int(self._question_ends[row]) - size)))
+
+    @cached_property
+    def rows_read(self) -> int:
+        """Of the source, with those that were dropped."""
+        return Tally.model_validate_json((self._folder / "tally.json").read_bytes()).rows

@@ -20,8 +20,8 @@ from finetune.data.tokens.text import TextEncoder
 
 # Per example, as int64. `prompt` and `content` are hashes, for duplicates and the held-out split.
 # A pair is two sequences end to end: `chosen` is the first one's length, and `lead` is that of their prompt.
-# `label` is -1 if there is none.
-INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content", "chosen", "lead", "label")
+# `label` is -1 if there is none. `question` is the size of a prompt's JSON.
+INDEX_COLUMNS = ("length", "supervised", "file", "line", "prompt", "content", "chosen", "lead", "label", "question")
 
 # How the best-known templates open, to point out a prompt that was formatted for another model.
 _ANY_TEMPLATE = re.compile(
@@ -48,16 +48,26 @@ class Encoded:
     ids: array[int] = field(default_factory=lambda: array("i"))
     mask: bytearray = field(default_factory=bytearray)
     index: array[int] = field(default_factory=lambda: array("q"))
+    questions: bytearray = field(default_factory=bytearray)
     tally: Tally = field(default_factory=Tally)
     refused: tuple[int, Malformed] | None = None
     """The first row the template refused, and its file."""
 
-    def add(self, ids: array[int], mask: bytearray, place: Place, chosen: int = 0, label: bool | None = None) -> None:
+    def add(
+        self,
+        ids: array[int],
+        mask: bytearray,
+        place: Place,
+        chosen: int = 0,
+        label: bool | None = None,
+        question: bytes = b"",
+    ) -> None:
         prompt = ids[: mask.index(1)] if mask.index(1) > 1 else ids
         self.ids += ids
         self.mask += mask
         self.index.extend((len(ids), mask.count(1), *place, _hash(prompt), _hash(ids)))
-        self.index.extend((chosen, mask.index(1), -1 if label is None else label))
+        self.index.extend((chosen, mask.index(1), -1 if label is None else label, len(question)))
+        self.questions += question
 
     def refuse(self, problem: Malformed, place: Place) -> None:
         self.refused = self.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))

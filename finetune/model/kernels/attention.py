@@ -42,9 +42,12 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     if pack_layout is None or attention_mask is not None or options.get("position_bias") is not None:
         raise NotImplementedError("packed attention cannot take this model's own mask or bias")
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    if (decoded := pack_layout.intercept(module, query, key, value, scoring)) is not None:
+        return decoded, None
     window = sliding_window if sliding_window and sliding_window < pack_layout.longest else None
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
-    scoring, kernel = Scoring(scaling or q.shape[-1] ** -0.5, window, softcap, s_aux), pack_layout.kernel
+    scoring, kernel = scoring._replace(window=window), pack_layout.kernel
     if kernel not in kernels_for(bool(softcap), s_aux is not None):
         raise NotImplementedError(f"{kernel} attention lacks this model's soft cap or sinks")
     if kernel in ("flash_attn", "varlen") and not fits_flash(q.shape[-1]):  # as Gemma 4's global layers do not

@@ -22,6 +22,9 @@ class LogitTransform(NamedTuple):
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
+    def at(self, temperature: float) -> LogitTransform:
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
 
 class HeadKernels(NamedTuple):
     """The forms, from the registry, of a chunk's two steps."""
@@ -44,9 +47,9 @@ def fit_transform(probe: Tensor, answer: Tensor) -> LogitTransform | None:
     return transform if torch.allclose(transform(probe), answer.float(), rtol=1e-4) else None
 
 
-def plain(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def plain(logits: Tensor, targets: Tensor, temperature: float = 1) -> tuple[Tensor, Tensor]:
     """From whole logits [tokens, vocabulary]: each target's log-probability, and their sum."""
-    log_probs = logits.float().log_softmax(-1)
+    log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
     return log_probs.gather(1, targets[:, None])[:, 0], -functional.nll_loss(log_probs, targets, reduction="sum")
 
 

@@ -51,6 +51,12 @@ class Layout:
     """Made by the first layer that needs one, and used by the rest."""
     indices: dict[Any, Any] = field(default_factory=dict)
     """The same, for the recurrent layers."""
+    copies: dict[torch.device, Layout] = field(default_factory=dict)
+    """For the other devices of a model that is spread over several."""
+
+    def intercept(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor | None:
+        """For the sampler, which keeps each layer's keys and values, and may give attention's result itself."""
+        return None
 
     @cached_property
     def longest(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,8 +36,13 @@ def load_base(
     device: torch.device,
     trust_remote_code: bool = False,
     towers: bool = False,
+    placing: AbstractContextManager[object] | None = None,
+    device_map: Mapping[str, torch.device] | None = None,
 ) -> tuple[Any, Keys]:
-    """The model in the checkpoint's own class. Without `towers`, it reads only text."""
+    """The model in the checkpoint's own class. Without `towers`, it reads only text.
+
+    The tensors arrive inside `placing`. `device_map` puts some modules on other devices than `device`.
+    """
     config = structure.load_config(folder, trust_remote_code)
     quantize, stored = precision.method in ("qlora", "lora8bit"), stored_format(config)
     options: dict[str, Any] = {
@@ -50,11 +56,12 @@ def load_base(
         options["quantization_config"] = quantized.quantization_config(
             precision, _left_dense(config, trust_remote_code)
         )
-    if not is_deepspeed_zero3_enabled():  # under it, each weight goes straight into its shards
-        options["device_map"] = {"": device}
     with ExitStack() as stack:
         stack.enter_context(nullcontext() if towers else without_towers(config))
         stack.enter_context(quantized.quantizing_experts(precision) if quantize else nullcontext())
+        stack.enter_context(placing or nullcontext())
+        if not is_deepspeed_zero3_enabled():  # under it, each weight goes straight into its shards
+            options["device_map"] = dict(device_map or {"": device})
         load = _dequantizing if stored in ("fp8", "mxfp4") else structure.auto_class(config).from_pretrained
         model, report = load(folder, config=config, **options)
     # Saving undoes these. Under ZeRO-3 transformers also lists those that it never applied, which would garble names.

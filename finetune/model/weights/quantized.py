@@ -39,14 +39,16 @@ def conform(model: nn.Module, precision: Precision) -> None:
         if isinstance(module, bnb.nn.Linear8bitLt):
             module.init_8bit_state()  # what its own forward, which we replace, does first
     keep_8bit_scales(model)
-    if precision.storage is None:
-        return
-    storage, compute = TORCH[precision.storage], TORCH[precision.compute]
     for module in model.modules():
-        if isinstance(module, bnb.nn.Linear4bit):
-            module.weight.data = module.weight.data.view(-1).view(storage).view(-1, 1)
-            module.quant_storage = module.weight.quant_storage = storage
-            module.compute_dtype = module.weight.quant_state.dtype = compute
+        if isinstance(module, bnb.nn.Linear4bit) and not hasattr(module.weight, "ds_id"):
+            conform_4bit(module, module.weight, precision)
+
+
+def conform_4bit(layer: Any, weight: Any, precision: Precision) -> None:
+    storage, compute = TORCH[precision.storage or "uint8"], TORCH[precision.compute]
+    weight.data = weight.data.view(-1).view(storage).view(-1, 1)
+    layer.quant_storage = weight.quant_storage = storage
+    layer.compute_dtype = weight.quant_state.dtype = compute
 
 
 @contextmanager

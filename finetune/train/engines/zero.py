@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,14 @@ import deepspeed
 import torch
 from deepspeed import utils as fragments
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.log_probs import LossFunction, negative_log_likelihood
 from finetune.model.network import Network, PassResult
 from finetune.model.probe import sample_of
+from finetune.model.weights.partition import partitioning
 from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
@@ -31,16 +32,37 @@ _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 
 
 @contextmanager
-def loading(plan: Plan, train: Train) -> Iterator[None]:
-    """Under ZeRO-3, an unquantized model that is loaded inside this goes straight into its shards."""
+def loading(plan: Plan, train: Train) -> Iterator[AbstractContextManager[None] | None]:
+    """Under ZeRO-3, a model that is built inside this goes straight into its shards. Yields `load_base`'s `placing`."""
     skip_deepspeed_shm_build()
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
-    sharded = shards_weights(plan.strategy) and plan.method in ("lora", "full")
-    _registered = HfDeepSpeedConfig(deepspeed_config(plan, train)) if sharded else None  # held by a weak reference
+    # With this, transformers shards what is not quantized, and peft gathers what it reads. Its reference is weak.
+    registered = HfDeepSpeedConfig(deepspeed_config(plan, train)) if shards_weights(plan.strategy) else None
     try:
-        yield
+        yield _quantized_into_shards(plan, registered) if registered and plan.method == "qlora" else None
     finally:
         unset_hf_deepspeed_config()
+
+
+@contextmanager
+def _quantized_into_shards(plan: Plan, registered: Any) -> Iterator[None]:
+    facts = plan.facts
+    # transformers adds tokens to a quantized model's tables only while they are whole.
+    tables = [torch.Size([facts.vocabulary, facts.embedding_width or facts.hidden]), torch.Size([facts.vocabulary])]
+    unset_hf_deepspeed_config()
+    with partitioning(
+        lambda parameter: _partition([parameter], registered.config),
+        plan.precision,
+        tables if plan.workload.trained_tokens else (),
+    ):
+        yield
+    set_hf_deepspeed_config(registered)
+
+
+def _partition(parameters: Iterable[nn.Parameter], config: dict[str, Any]) -> None:
+    holder = nn.Module()
+    holder._parameters = {str(place): parameter for place, parameter in enumerate(parameters)}
+    deepspeed.zero.Init(module=holder, config_dict_or_path=config)
 
 
 class ZeroEngine(Engine):
@@ -50,6 +72,7 @@ class ZeroEngine(Engine):
         super().__init__(network, group, plan.precision, train)
         self._trainable, self._stage3 = network.trainable(), shards_weights(plan.strategy)
         if self._stage3:
+            _partition(network.parameters(), deepspeed_config(plan, train))  # the adapter, and whatever else is whole
             _gather_by_block(network)
         if plan.strategy == "zero3_offload" and train.optimizer == "adamw" and _cpu_adam_is_built():
             groups = parameter_groups(self._trainable.values(), train.weight_decay)

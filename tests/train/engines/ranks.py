@@ -13,15 +13,17 @@ from finetune.lifeline import die_with_parent
 from finetune.model.kernels.compiled import Region
 from finetune.model.weights.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
+from finetune.run.events import Sampled, Warned
 from finetune.run.job import Job
 from finetune.train.engines.group import Group
 from finetune.train.finish import finish
 from finetune.train.reference import take_reference
 from finetune.train.save_state import load_checkpoint, save_checkpoint
-from finetune.train.stages import ready_engine, run_rank
+from finetune.train.stages import get_ready, run_rank
 from finetune.train.steps import loss_on, refer, train_on
+from scripts.sharded_load import measure_load
 from tests.objectives.weighted_pairs import WeightedPairs
-from tests.support import context_for, curve, warnings_of
+from tests.support import context_for, curve
 
 
 def stored_bytes(tensors):
@@ -53,7 +55,9 @@ def memory(context, engine):
 def run_whole(job, group):
     context = context_for(job, group)
     run_rank(context)
-    return {"warnings": list(map(str, warnings_of(context)))}
+    events = context.mailbox.collect()
+    samples = [[event.before, event.after] for event in events if isinstance(event, Sampled)]
+    return {"warnings": [str(event.finding) for event in events if isinstance(event, Warned)], "samples": samples}
 
 
 def run_case(job, case, group):
@@ -70,7 +74,7 @@ def run_case(job, case, group):
 
     adapters.make_trainable = spy
     try:
-        engine = ready_engine(context)
+        engine = get_ready(context)[0]
     finally:
         adapters.make_trainable = make_trainable
     result = {
@@ -111,6 +115,9 @@ if __name__ == "__main__":
         faulthandler.dump_traceback_later(120, exit=True)
         gc.freeze()  # DeepSpeed collects often, and need not walk the libraries and earlier cases each time
         job = Job.model_validate_json(case["job"])
-        result = run_whole(job, group) if case.get("whole") else run_case(job, case, group)
+        if case.get("loading"):
+            result = measure_load(job, group)
+        else:
+            result = run_whole(job, group) if case.get("whole") else run_case(job, case, group)
         (folder / f"{name}.{group.rank}.json").write_text(json.dumps(result))
     os._exit(0)

@@ -13,9 +13,12 @@ from finetune.data.examples import Order
 from finetune.hub import weight_files
 from finetune.launch.processes.settings import environment
 from finetune.prepare.topology import Topology
+from finetune.run import rollouts
 from finetune.run.checkpoints import optimizer_layout
+from finetune.run.events import Sampled
 from finetune.run.folder import RunFolder
 from finetune.train.reference import take_reference
+from finetune.train.stages import run_rank
 from finetune.train.steps import loss_on
 from tests.reference import plain_pairs, plain_twin
 from tests.support import (
@@ -24,8 +27,10 @@ from tests.support import (
     ROOT,
     SYSTEM,
     assert_same_curve,
+    context_for,
     curve,
     engine_for,
+    grpo,
     in_mxfp4,
     job_for,
     judged_csv,
@@ -71,6 +76,7 @@ CASES = {
     "zero3-fused-full": ("llama", FUSED | {"strategy": "zero3", "method": "full"}),
     "zero2-fused": ("llama", FUSED | {"strategy": "zero2"}),
     "ddp-fused-bf16": ("llama", FUSED | {"strategy": "ddp", "precision": "bf16"}),
+    "zero3-stored-4bit": ("4bit", {"strategy": "zero3", "method": "qlora"}),
     "zero3-gpt2": ("gpt2", {"strategy": "zero3"}),
     "zero3-8bit-adam": ("llama", {"strategy": "zero3", "method": "full", "train.optimizer": "adamw_8bit"}),
     "zero2-8bit-adam": ("llama", {"strategy": "zero2", "train.optimizer": "adamw_8bit"}),
@@ -104,16 +110,27 @@ SIBLINGS = (
     "-tied",
     "-gpt2",
     "-bias",
+    "stored-4bit",
     "-loss",
     "-mxfp4",
     "fused-full",
 )
+STORED_4BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+# Whole runs. The third step has one prompt for two ranks, and under zero2 some steps have no pass to make.
+WHOLE = {
+    "grpo-ddp": ("ddp-lora8bit", grpo(rollout__kl=0.1, data__eval_fraction=0.1, train__batch_size=3)),
+    "grpo-zero2": ("zero2-full", grpo(train__batch_size=1, train__max_steps=6, guards__skip="rehearsal")),
+    "grpo-zero2-kl": ("zero2-qlora", grpo(rollout__kl=0.1, guards__skip="rehearsal")),
+    "samples": ("zero3-qlora", {"eval.samples": 2, "guards.skip": "rehearsal", "train.lr": 1e-2}),
+}
+LOADED = {"zero3-qlora": None, "zero3_offload-qlora": STORED_4BIT, "zero3-experts-qlora": None}
 UNREHEARSED = {"guards.skip": "rehearsal"}
 
 
 def alone(name):
     kind, overrides = CASES[name]
-    model = settings(model__name=in_mxfp4(tiny("gpt_oss"))) if kind == "mxfp4" else settings(kind)
+    model = settings(model__name=in_mxfp4(tiny("gpt_oss"))) if kind == "mxfp4" else None
+    model = model or (settings(model__name=tiny(quantization=STORED_4BIT)) if kind == "4bit" else settings(kind))
     return model | UNEVEN | overrides | {"strategy": "single"}
 
 
@@ -185,6 +202,8 @@ def group(tmp_path_factory):
         launch.add(f"pairs-{name}", sharded(name) | FOR_PAIRS | UNREHEARSED, pairs=True)
     for objective, name in PREFERENCES.items():
         launch.add(objective, sharded(name) | judged(objective) | ({} if objective == "dpo" else UNREHEARSED))
+    for label, (name, keys) in WHOLE.items():
+        launch.add(label, sharded(name) | keys, whole=True)
     for recipe in FOUNDING_ON_SEVERAL:
         launch.add(recipe, MINIATURE, recipe, whole=True)
     return launch.run()
@@ -196,6 +215,9 @@ def three(tmp_path_factory, group):
     for name in ON_THREE:
         launch.add(name, sharded(name) | UNREHEARSED)
     launch.add("resumed", sharded("zero3-full") | UNREHEARSED, resume=str(group.folder / "zero2-full.checkpoint"))
+    for name in LOADED:
+        deep = {"model.name": str(tiny(CASES[name][0], LOADED[name], num_hidden_layers=16)), "train.max_steps": 1}
+        launch.add(f"loading-{name}", sharded(name) | deep | UNREHEARSED, loading=True)
     launch.add("pairs", sharded("zero3-full") | FOR_PAIRS, pairs=True)
     return launch.run()
 
@@ -285,8 +307,33 @@ def test_zero3_has_released_its_weights_by_the_end_of_a_forward_pass(group, name
     assert memory["after_forward"] < LAYERS / 2 * block + table * ("full" in name)  # and the head's gradient
 
 
-@pytest.mark.parametrize("name", ["zero3-lora", "zero3-full", "zero3-experts-full"])
-def test_an_unquantized_model_loads_straight_into_shards(group, name):
+@pytest.mark.parametrize("name", LOADED)
+def test_while_it_loads_a_rank_holds_its_share_and_one_block(three, name):
+    for rank in range(3):
+        found = three(f"loading-{name}", rank)
+        block = 4 * found["plan"]["facts"]["block_parameters"]
+        assert found["peak"] <= 1.15 * (found["plan"]["memory"]["weights_gib"] * 2**30 + block) or "offload" in name
+        assert found["peak"] <= 1.15 * (found["held"] + block) and found["held"] < 0.45 * found["whole"]
+
+
+@pytest.mark.parametrize("label", WHOLE)
+def test_two_ranks_sample_what_one_does(group, label):
+    name, keys = WHOLE[label]
+    context = context_for(job_for(alone(name) | keys))
+    run_rank(context)
+    two = RunFolder(group(label)["folder"] / label)
+    assert_same_curve(steps_of(two.metrics()), steps_of(context.folder.metrics()))
+    assert list(rollouts.read(two.path)) == list(rollouts.read(context.folder.path))
+    assert [line.get("eval_reward") for line in two.metrics()] == [
+        line.get("eval_reward") for line in context.folder.metrics()
+    ]
+    expected = [[event.before, event.after] for event in context.mailbox.collect() if isinstance(event, Sampled)]
+    assert group(label)["samples"] == expected and all(before != after for before, after in expected)
+    assert label != "grpo-zero2" or 0 in [norm for _, norm in steps_of(two.metrics())]
+
+
+@pytest.mark.parametrize("name", ["zero3-lora", "zero3-full", "zero3-experts-full", "zero3-qlora", "zero3-stored-4bit"])
+def test_a_model_loads_straight_into_shards(group, name):
     assert group(name)["loaded"] == group(name, rank=1)["loaded"] == 0
 
 

@@ -1,8 +1,9 @@
-"""A preference run's loss and accuracy, beside those of the model that it started from, which is its reference."""
+"""An objective's loss and metrics from log-probabilities that were taken apart, since two models never fit at once."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ from finetune.objectives.base import Objective
 def token_scores(network: Network, examples: Sequence[Example]) -> dict[int, Tensor]:
     """The log-probabilities of each sequence's supervised tokens, by its key."""
     scores: dict[int, Tensor] = {}
-    for pack in pack_all(examples, network.execution.packing):
+    packing, longest = network.execution.packing, max(len(each.ids) for row in examples for each in row.sequences)
+    if longest > (network.facts.rope_threshold or longest):  # each is then rotated in its own way
+        packing = replace(packing, share_prefix=False)
+    for pack in pack_all(examples, packing):
         for row, tensors in network.log_probs(pack)[0].by_row():
             scores |= {each.key: tensor.cpu() for each, tensor in zip(row.sequences, tensors, strict=True)}
     return scores

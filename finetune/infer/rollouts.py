@@ -1,0 +1,93 @@
+"""Prompts to scored samples: for a step of GRPO, for its held-out reward, and for `finetune eval`."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from finetune.config.schema import Config
+from finetune.data.examples import Example
+from finetune.guards.rewards import differs, repetition
+from finetune.infer.text import decoded
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Sampler
+from finetune.scoring.functions import Answer
+from finetune.scoring.rewards import Rewards
+
+# Enough for a mean reward to be steady. Few held-out prompts get several samples each, and many get one.
+_HELD_OUT_SAMPLES = 256
+
+
+class Sample(NamedTuple):
+    ids: list[int]
+    text: str
+    has_stopped: bool
+    reward: float | None
+    parts: dict[str, float | None]
+
+
+@dataclass
+class Roller:
+    config: Config
+    sampler: Sampler
+    tokenizer: Any
+    rewards: Rewards
+    steps: int = 0
+    heartbeat: Callable[[], None] = lambda: None
+
+    def roll(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
+        """`count` samples for each prompt. Step 0 is for held-out ones. Raises ScoringError."""
+        settings, seed = self.config.rollout, self.config.train.seed
+        asked = [(each, each.question) for each in prompts if each.question for _ in range(count)]
+        requests = [
+            Request(
+                each.ids[:-1].tolist(),
+                settings.max_tokens,
+                settings.temperature,
+                seed=(seed, step, question.row, place % count),
+            )
+            for place, (each, question) in enumerate(asked)
+        ]
+        completions = self.sampler.sample(requests, lambda *_: self.heartbeat())
+        answers = [
+            Answer(
+                question,
+                each.origin,
+                decoded(self.tokenizer, request.prompt if question.is_continued else (), done.text_ids),
+                done.ids,
+            )
+            for (each, question), request, done in zip(asked, requests, completions, strict=True)
+        ]
+        scored = self.rewards.score(answers, max(step - 1, 0), self.steps)
+        samples = [
+            Sample(done.ids, answer.text, done.has_stopped, *score)
+            for done, answer, score in zip(completions, answers, scored, strict=True)
+        ]
+        return [samples[start : start + count] for start in range(0, len(samples), count)]
+
+    def held_out_count(self, prompts: int) -> int:
+        return min(math.ceil(_HELD_OUT_SAMPLES / prompts), self.config.rollout.samples)
+
+
+def measure(groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+    """For `metrics.jsonl`."""
+    samples = [sample for group in groups for sample in group]
+
+    def known(values: Any) -> list[float]:
+        return [value for value in values if value is not None]
+
+    rewards, names = known(sample.reward for sample in samples), samples[0].parts
+    parts = {f"reward/{name}": known(sample.parts[name] for sample in samples) for name in names if len(names) > 1}
+    return {
+        "reward": statistics.fmean(rewards or [math.nan]),
+        "reward_std": statistics.stdev(rewards) if len(rewards) > 1 else 0.0,
+        **{name: statistics.fmean(values or [math.nan]) for name, values in parts.items()},
+        "length": statistics.fmean(len(sample.ids) for sample in samples),
+        "cut_off": statistics.fmean(not sample.has_stopped for sample in samples),
+        "equal_groups": statistics.fmean(not differs([sample.reward for sample in group]) for group in groups),
+        "repetition": repetition([sample.ids for sample in samples]),
+        "samples": len(samples),
+    }

@@ -1,0 +1,1 @@
+"""Text from the very model that trains: `sampler.py` is the way in."""

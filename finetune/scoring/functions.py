@@ -1,0 +1,152 @@
+"""The user's own functions, called as trl calls them: `f(prompts, completions, completion_ids, **columns)`."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import inspect
+import math
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from finetune.config.scorers import Scorer
+from finetune.data.rows.prompts import Question
+from finetune.errors import ConfigError, ScoringError, suggest
+from finetune.files import expanded, file_digest, redact
+
+_SHOWN = 600
+
+
+class Answer(NamedTuple):
+    question: Question
+    origin: str
+    text: str
+    ids: list[int]
+
+
+Scores = list[float | None]
+
+
+def file_of(scorer: Scorer) -> Path:
+    if not (path := expanded(scorer.source).absolute()).is_file():
+        fix = f"Check the path; it is relative to {Path.cwd()}."
+        raise ConfigError(f"There is no file {scorer.source}, which should hold the function {scorer.name}.", fix)
+    return path
+
+
+def load_function(scorer: Scorer) -> Callable[..., Any]:
+    """Runs the file."""
+    path = file_of(scorer)
+    try:
+        names = _run_file(path, file_digest(path))
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"{path} fails as it is loaded.", "Mend it.", _trace(error)) from None
+    if not callable(names.get(scorer.name)):
+        own = [name for name, value in names.items() if inspect.isfunction(value)]
+        raise ConfigError(f"{path} has no function {scorer.name}.", suggest(scorer.name, own))
+    return names[scorer.name]  # type: ignore[no-any-return]
+
+
+@cache
+def _run_file(path: Path, _content: str) -> dict[str, Any]:
+    if str(path.parent) not in sys.path:  # for the modules beside it; last, so that none hides a library
+        sys.path.append(str(path.parent))
+    return runpy.run_path(str(path), run_name=f"finetune_scorer_{path.stem}")
+
+
+def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> Scores:
+    """One number or None for each answer. Anything else raises ScoringError, which names the answer to blame."""
+    state = SimpleNamespace(global_step=step, max_steps=steps)
+    try:
+        returned = _invoke(function, answers, state)
+    except (Exception, SystemExit) as error:
+        raise blame(name, "raised an exception", _culprit(function, answers, state), _trace(error)) from None
+    returned = returned.tolist() if hasattr(returned, "tolist") else returned
+    if not isinstance(returned, list | tuple) or len(returned) != len(answers):
+        found = f"{len(returned)} values" if isinstance(returned, list | tuple) else f"a {type(returned).__name__}"
+        raise blame(
+            name,
+            f"returned {found} for {len(answers)} samples",
+            answers[0],
+            "it must return a list with one number or None for each",
+        )
+    return [checked(name, value, answer) for value, answer in zip(returned, answers, strict=True)]
+
+
+def checked(name: str, value: Any, answer: Answer) -> float | None:
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, str) and math.isfinite(value):
+            return float(value)
+    raise blame(name, f"returned {value!r:.40}", answer, "a score must be a finite number, or None")
+
+
+def blame(name: str, what: str, answer: Answer, detail: str) -> ScoringError:
+    text = (
+        answer.text if len(answer.text) <= _SHOWN else f"{answer.text[: _SHOWN // 2]} […] {answer.text[-_SHOWN // 2 :]}"
+    )
+    evidence = f"row {answer.question.row} ({answer.origin}), sample {text!r}\n{detail}"
+    return ScoringError(f"The function {name} {what}.", "Mend the function.", evidence)
+
+
+def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: SimpleNamespace) -> Any:
+    def completion(answer: Answer) -> Any:
+        is_text = isinstance(answer.question.prompt, str)
+        return answer.text if is_text else [{"role": "assistant", "content": answer.text}]
+
+    names = dict.fromkeys(name for answer in answers for name in answer.question.columns if name != "prompt")
+    offered: dict[str, Any] = {name: [answer.question.columns.get(name) for answer in answers] for name in names}
+    offered |= {
+        "prompts": [answer.question.prompt for answer in answers],
+        "completions": list(map(completion, answers)),
+        "completion_ids": [answer.ids for answer in answers],
+    }
+    offered = copy.deepcopy(offered) | {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
+    parameters = inspect.signature(function).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        offered = {name: value for name, value in offered.items() if name in parameters}
+    lacking = [
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty
+        and name not in offered
+        and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    ]
+    if lacking:
+        raise TypeError(f"it takes {lacking[0]!r}, and the data has no such column. {suggest(lacking[0], names)}")
+    result = function(**offered)
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
+        return thread.submit(asyncio.run, result).result()
+
+
+def _culprit(function: Callable[..., Any], answers: Sequence[Answer], state: SimpleNamespace) -> Answer:
+    """The first answer on which it raises by itself."""
+    for answer in answers:
+        try:
+            _invoke(function, [answer], state)
+        except (Exception, SystemExit):
+            return answer
+    return answers[0]
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    """trl's functions for logging from inside a reward."""
+
+
+def _trace(error: BaseException) -> str:
+    """From the user's first frame on."""
+    summary = traceback.TracebackException.from_exception(error)
+    own = [frame for frame in summary.stack if frame.filename != __file__ and "runpy" not in frame.filename]
+    summary.stack = traceback.StackSummary.from_list(own[-8:])
+    return redact("".join(summary.format()).strip())[-3000:]

@@ -1,0 +1,98 @@
+"""`eval.metrics`: a whole set of answers to one score each, from 0 to 1."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from finetune.config.scorers import parse_scorer
+from finetune.scoring.checks import CHECKS, exact_match
+from finetune.scoring.functions import Answer, Scores, call, load_function
+
+_MOST_LABELS, _LONGEST_LABEL = 1000, 100
+# Scripts that put no spaces between words are counted by the character.
+_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{M}\p{N}--\p{Han}--\p{Hiragana}--\p{Katakana}--\p{Thai}]+"
+
+
+class Measured(NamedTuple):
+    score: float | None
+    """None if it applies to no answer."""
+    by_row: Scores
+
+
+Metric = Callable[[Sequence[Answer]], Measured]
+
+
+def load_metrics(names: Sequence[str]) -> dict[str, Metric]:
+    """By the name that each is reported under. Runs the user's files."""
+
+    def load(text: str) -> Metric:
+        scorer = parse_scorer(text)
+        if scorer.kind == "file":
+            function = load_function(scorer)
+            return lambda answers: _mean(call(function, scorer.name, answers))
+        if text in CHECKS:
+            return lambda answers: _mean([CHECKS[text](each.text, each.question.answer) for each in answers])
+        return {"f1": _f1, "rouge": _rouge, "chrf": _chrf}[text]
+
+    return {parse_scorer(text).name: load(text) for text in names}
+
+
+def confusions(answers: Sequence[Answer], most: int) -> list[tuple[str, str, int]]:
+    """The commonest pairs of a right and a wrong label. There are none unless the answers look like labels."""
+    pairs = _pairs(answers)
+    labels = {expected for expected, _ in pairs}
+    if not labels or len(labels) > min(_MOST_LABELS, len(pairs) / 2) or max(map(len, labels)) > _LONGEST_LABEL:
+        return []
+    wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
+    return [(expected, found, count) for (expected, found), count in wrong.most_common(most)]
+
+
+def _mean(by_row: Scores) -> Measured:
+    known = [score for score in by_row if score is not None]
+    return Measured(statistics.fmean(known) if known else None, by_row)
+
+
+def _pairs(answers: Sequence[Answer]) -> list[tuple[str, str]]:
+    return [(each.question.answer.strip(), each.text.strip()) for each in answers if each.question.answer is not None]
+
+
+def _each(answers: Sequence[Answer], score: Callable[[str, str], float | None]) -> Scores:
+    return [None if each.question.answer is None else score(each.text, each.question.answer) for each in answers]
+
+
+def _f1(answers: Sequence[Answer]) -> Measured:
+    """Macro, over the labels that are right somewhere. An answer that is no label is a miss, and not a class."""
+    from sklearn.metrics import f1_score
+
+    pairs = _pairs(answers)
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(expected for expected, _ in pairs))}
+    sides = [[numbers.get(pair[side], -1) for pair in pairs] for side in (0, 1)]
+    score = float(f1_score(*sides, labels=list(numbers.values()), average="macro", zero_division=0)) if pairs else None
+    return Measured(score, _each(answers, exact_match))
+
+
+def _rouge(answers: Sequence[Answer]) -> Measured:
+    """ROUGE-L's F-measure."""
+    import regex
+    from rouge_score.rouge_scorer import RougeScorer
+
+    class Words:  # the library's own would drop every letter that English lacks
+        def tokenize(self, text: str) -> list[str]:
+            return list(regex.findall(_WORD, text.lower(), flags=regex.V1))
+
+    scorer = RougeScorer(["rougeL"], tokenizer=Words())
+    return _mean(_each(answers, lambda found, expected: float(scorer.score(expected, found)["rougeL"].fmeasure)))
+
+
+def _chrf(answers: Sequence[Answer]) -> Measured:
+    """Over the whole set, as sacreBLEU reports it."""
+    from sacrebleu.metrics import CHRF
+
+    chrf, pairs = CHRF(), _pairs(answers)
+    whole = (
+        chrf.corpus_score([found for _, found in pairs], [[each for each, _ in pairs]]).score / 100 if pairs else None
+    )
+    return Measured(whole, _each(answers, lambda found, expected: chrf.sentence_score(found, [expected]).score / 100))

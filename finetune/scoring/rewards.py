@@ -1,0 +1,131 @@
+"""`reward.functions`: where each comes from, and their weighted sum for each sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from finetune.config.schema import Config
+from finetune.config.scorers import Scorer, parse_scorer
+from finetune.errors import ConfigError, listing, suggest
+from finetune.files import digest
+from finetune.hub import ModelFiles, fetch_weights, locate
+from finetune.scoring.callables import source_digest
+from finetune.scoring.checks import CHECKS
+from finetune.scoring.functions import Answer, Scores, call, checked, file_of, load_function
+from finetune.stored import read_record
+
+Classify = Callable[[Sequence[Any]], list[float]]
+LoadClassifier = Callable[[Path, int | None], Classify]
+"""From a model's folder and its label's index."""
+
+
+class RewardModel(NamedTuple):
+    files: ModelFiles
+    label: int | None
+
+
+class Scored(NamedTuple):
+    reward: float | None
+    """None if no function applies to the sample."""
+    parts: dict[str, float | None]
+
+
+def find_models(config: Config) -> dict[str, RewardModel]:
+    """By their entry in `reward.functions`, without their weights."""
+    scorers = {text: parse_scorer(text) for text in config.reward.functions}
+    return {text: _find_model(scorer) for text, scorer in scorers.items() if scorer.kind == "model"}
+
+
+def identify(config: Config, models: Mapping[str, RewardModel]) -> list[str]:
+    """By content, wherever that is kept. No code is run."""
+
+    def identity(text: str) -> str:
+        scorer = parse_scorer(text)
+        if scorer.kind == "model":
+            files, label = models[text]
+            return f"model {files.commit or digest(files.digests())}, label {label}"
+        return f"{scorer.name} in {source_digest(file_of(scorer))}" if scorer.kind == "file" else text
+
+    return list(map(identity, config.reward.functions))
+
+
+def fetch_models(models: Mapping[str, RewardModel]) -> None:
+    for model in models.values():
+        fetch_weights(model.files)
+
+
+def _find_model(scorer: Scorer) -> RewardModel:
+    files = locate(scorer.source)
+    settings = read_record(files.folder / "config.json", "Download it again.", dict)
+    if not any(name.endswith("ForSequenceClassification") for name in settings.get("architectures") or ()):
+        what = f"{scorer.source} is neither a classifier nor a reward model."
+        raise ConfigError(
+            what,
+            "Name a model whose class ends in ForSequenceClassification.",
+            f"it is {settings.get('architectures')}",
+        )
+    unnamed = {index: f"LABEL_{index}" for index in range(settings.get("num_labels", 2))}
+    labels = {str(name): int(index) for index, name in (settings.get("id2label") or unnamed).items()}
+    if not scorer.name and len(labels) > 1:
+        fix = f"Add the one to reward, as in {scorer}:{list(labels)[-1]}"
+        raise ConfigError(f"{scorer.source} has several labels.", fix, listing(list(labels)))
+    label = {name.casefold(): index for name, index in labels.items()}.get(scorer.name.casefold())
+    if scorer.name and label is None:
+        raise ConfigError(f"{scorer.source} has no label {scorer.name}.", suggest(scorer.name, labels))
+    return RewardModel(files, label)
+
+
+class Rewards:
+    """Making one runs the user's files, and loads the reward models."""
+
+    def __init__(self, config: Config, models: Mapping[str, RewardModel], load: LoadClassifier) -> None:
+        self._functions: dict[str, Callable[[Sequence[Answer], int, int], Scores]] = {}
+        self._weights = list(config.reward.weights or [1.0] * len(config.reward.functions))
+        for place, text in enumerate(config.reward.functions):
+            scorer = parse_scorer(text)
+            name = scorer.name or Path(scorer.source).name
+            name += f"_{place}" * (name in self._functions)
+            if scorer.kind == "model":
+                self._functions[name] = _by_model(name, load(models[text].files.folder, models[text].label))
+            else:
+                self._functions[name] = _by_check(scorer) if scorer.kind == "built_in" else _by_file(scorer)
+        if config.miniature:  # random weights earn no real reward, and then no step would have a gradient
+            self._functions["made_up"] = lambda answers, *_: [sum(answer.ids) % 10 / 10 for answer in answers]
+            self._weights.append(1)
+
+    def score(self, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> list[Scored]:
+        """`step` is the number of updates so far. Raises ScoringError."""
+        if not answers:
+            return []
+        columns = [function(answers, step, steps) for function in self._functions.values()]
+        scored = []
+        for values in zip(*columns, strict=True):
+            terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
+            scored.append(Scored(sum(terms) if terms else None, dict(zip(self._functions, values, strict=True))))
+        return scored
+
+
+def _by_check(scorer: Scorer) -> Callable[..., Scores]:
+    return lambda answers, *_: [CHECKS[scorer.name](answer.text, answer.question.answer) for answer in answers]
+
+
+def _by_file(scorer: Scorer) -> Callable[..., Scores]:
+    function = load_function(scorer)
+    return lambda answers, step, steps: call(function, scorer.name, answers, step, steps)
+
+
+def _by_model(name: str, classify: Classify) -> Callable[..., Scores]:
+    def whole(answer: Answer) -> Any:
+        prompt = answer.question.prompt
+        if answer.question.is_continued:
+            return f"{prompt}{answer.text}"
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*turns, {"role": "assistant", "content": answer.text}]
+
+    def score(answers: Sequence[Answer], *_: int) -> Scores:
+        values = classify(list(map(whole, answers)))
+        return [checked(name, value, answer) for value, answer in zip(values, answers, strict=True)]
+
+    return score

@@ -1,0 +1,115 @@
+"""axolotl's and LLaMA-Factory's configs as recipes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import finetune
+from finetune.config.compose import compose
+from tests.support import pairs, tiny, write_jsonl
+
+AXOLOTL = {
+    "base_model": "org/model",
+    "adapter": "lora",
+    "load_in_8bit": True,
+    "lora_r": 4,
+    "lora_alpha": 8,
+    "lora_target_modules": ["q_proj", "v_proj"],
+    "datasets": [{"path": "org/data", "type": "chat_template", "field_messages": "turns", "split": "train[:5%]"}],
+    "micro_batch_size": 2,
+    "gradient_accumulation_steps": 3,
+    "learning_rate": "2e-5",
+    "optimizer": "adamw_bnb_8bit",
+    "sample_packing": True,
+    "bf16": "auto",
+    "wandb_name": None,
+    "brand_new\nmethod: full": 1,
+}
+FACTORY = {
+    "model_name_or_path": "org/model",
+    "dataset": "one, two",
+    "lora_rank": 32,
+    "max_samples": 10,
+    "deepspeed": "z3.json",
+}
+
+
+def imported(settings):
+    Path("theirs.yaml").write_text(yaml.safe_dump(settings))
+    Path("ours.yaml").unlink(missing_ok=True)
+    return finetune.import_recipe("theirs.yaml", to="ours.yaml"), compose("ours.yaml")
+
+
+def test_axolotls_keys_and_defaults():
+    result, config = imported(AXOLOTL)
+    assert (config.method, config.lora.targets, config.data.messages) == ("lora8bit", ("q_proj", "v_proj"), "turns")
+    assert (config.train.batch_size, config.train.lr, config.train.optimizer) == (6, 2e-5, "adamw_8bit")
+    assert (config.data.max_length, config.data.overlong, config.train.schedule) == (512, "drop", "cosine")
+    assert set(result.changed) == {"sample_packing", "datasets.0.split", "brand_new\nmethod: full"}
+    assert {*result.carried, *result.dropped, *result.changed} >= AXOLOTL.keys()
+    assert "# Changes what is learned: sample_packing" in Path("ours.yaml").read_text() and "2 a device × 3" in str(
+        result
+    )
+    with pytest.raises(finetune.ConfigError, match="finetune import"):
+        finetune.plan("theirs.yaml")
+    with pytest.raises(finetune.UsageError, match="exists"):
+        finetune.import_recipe("theirs.yaml", to="ours.yaml")
+
+
+def test_axolotls_grpo_counts_samples_in_its_batch():
+    trl = {"reward_funcs": ["lib.rewards.tidy"], "num_generations": 3, "beta": 0.01, "use_vllm": True}
+    _, config = imported(AXOLOTL | {"rl": "grpo", "trl": trl})
+    assert (config.train.batch_size, config.rollout.kl, config.reward.functions) == (2, 0.01, ("lib/rewards.py:tidy",))
+
+
+def test_llama_factorys_index_and_defaults_give_each_row_once():
+    Path("data").mkdir()
+    write_jsonl(
+        "data/a.jsonl", [{"instruction": row["prompt"], "input": "", "output": row["response"]} for row in pairs(3)]
+    )
+    write_jsonl("data/b.jsonl", [{"x": row["prompt"], "y": row["response"]} for row in pairs(9, 1)])
+    index = {
+        "one": {"file_name": "a.jsonl"},
+        "two": {"file_name": "b.jsonl", "columns": {"prompt": "x", "response": "y"}},
+    }
+    Path("data/dataset_info.json").write_text(json.dumps(index))
+    result, config = imported(FACTORY)
+    assert (config.method, config.lora.alpha, config.train.epochs, config.train.lr) == ("lora", 64, 3, 5e-5)
+    assert (config.train.batch_size, config.train.warmup, list(result.changed)) == (8, 0, ["max_samples"])
+    assert finetune.data("ours.yaml", overrides={"model.name": tiny(), "data.max_length": 200}).train_examples == 12
+    Path("data/dataset_info.json").write_text(
+        json.dumps(index | {"two": {"file_name": "b", "columns": {"images": "i"}}})
+    )
+    with pytest.raises(finetune.ConfigError, match="images"):
+        imported(FACTORY)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [AXOLOTL | {"reward_model": True}, AXOLOTL | {"processor_type": "x"}, FACTORY | {"stage": "rm"}, {"a": 1}],
+)
+def test_what_cannot_be_done_is_refused_and_nothing_is_written(settings):
+    with pytest.raises(finetune.ConfigError):
+        imported(settings)
+    assert not Path("ours.yaml").exists()
+
+
+OTHERS = "rl trl stage max_steps warmup_steps val_set_size val_size test_datasets eval_dataset special_tokens plugins"
+
+
+@given(
+    st.sampled_from([AXOLOTL, FACTORY]),
+    st.sampled_from([*AXOLOTL, *FACTORY, *OTHERS.split(), "quantization_bit", "chat_template", "lr_scheduler"]),
+    st.sampled_from([None, True, -1, 0, 0.5, 1e400, "x", "${a}", "grpo", [], [1], [{}], {"a": [1]}]),
+)
+def test_any_value_of_any_key_is_accounted_for_or_refused(settings, key, value):
+    try:
+        result, _ = imported(settings | {key: value})
+    except finetune.ConfigError:
+        assert not Path("ours.yaml").exists()
+    else:
+        assert any(f"{name}.".startswith(f"{key}.") for name in (*result.carried, *result.dropped, *result.changed))

@@ -1,0 +1,106 @@
+"""Every row of a file comes back in its place, with an answer or the reason why it has none."""
+
+import csv
+import json
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import finetune
+from finetune.cli.main import main
+from finetune.infer import predict, tables
+from tests.support import write_csv, write_jsonl
+from tests.trained import FACTS, memorised
+
+SEA, CITY = (row["q"] for row in FACTS)
+
+
+def read(path):
+    if path.endswith(".jsonl"):
+        return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
+    if path.endswith(".csv"):
+        with Path(path).open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+    header, *rows = openpyxl.load_workbook(path).active.iter_rows()
+    assert not any(cell.data_type == "f" for row in (header, *rows) for cell in row)
+    return [{name.value: cell.value or "" for name, cell in zip(header, row, strict=True)} for row in rows]
+
+
+def test_rows_keep_their_order_and_columns_in_every_format(inline, capsys):
+    memorised(
+        data__path=write_csv("own.csv", [{"Ticket": row["q"], "Team": row["a"]} for row in FACTS]),
+        data__prompt="Ticket",
+        data__response="Team",
+    )
+    rows = [{"id": "007", "ticket": text, "prediction": "=1+1"} for text in (CITY, "", "sea " * 600, SEA)]
+    write_csv("new.csv", rows, delimiter=";")
+    for to in ("out.jsonl", "out.csv", "out.xlsx", "out.csv"):
+        assert main(["predict", "run", "data.path=new.csv", "--to", to]) == 0
+        found = read(to)
+        assert [(row["id"], row["ticket"]) for row in found] == [(row["id"], row["ticket"]) for row in rows]
+        assert [row["prediction"] or None for row in found] == ["Paris", None, None, "blue water"]
+        assert "empty prompt" in found[1]["prediction_note"] and "the model reads" in found[2]["prediction_note"]
+        assert found[0]["prediction_1"] == "'" * (to == "out.csv") + "=1+1"
+    assert "2 rows could not be answered" in capsys.readouterr().out
+    assert main(["predict", "run", "data.path=new.csv", "--to", "own.csv"]) == 2 and len(read("own.csv")) == 2
+
+    Path("odd.jsonl").write_text(
+        f'{{"messages": [{{"role": "user", "content": "{SEA}"}}], "n": 1.50}}\n{{broken\n{{"other": 1}}\n'
+    )
+    result = finetune.predict(
+        "run", data="odd.jsonl", to="odd-out.jsonl", max_new_tokens=2, overrides={"data.messages": "messages"}
+    )
+    assert (result.rows, result.cut_off, result.unanswered) == (3, 1, 2) and '"n": 1.50' in result.path.read_text()
+    assert [row["prediction_note"][:20] for row in read("odd-out.jsonl")] == [
+        "cut off after 2 toke",
+        "not answered: line 2",
+        "not answered: the ro",
+    ]
+
+
+def test_it_goes_on_where_it_was_interrupted(inline, monkeypatch):
+    run, path = memorised(), write_jsonl("new.jsonl", [{"q": f"{place} {SEA}"} for place in range(9)])
+    options = {"data": path, "temperature": 3, "max_new_tokens": 5, "seed": 4}
+    whole = finetune.predict(run, to="whole.jsonl", **options).path.read_text()
+    assert whole != finetune.predict(run, to="other.jsonl", **options | {"seed": 5}).path.read_text()
+    from finetune.model.sampling.sampler import Sampler
+
+    asked, sample = [], Sampler.sample
+
+    def interrupted(sampler, requests, listen=None):
+        asked.extend([len(requests)] * bool(listen))
+        if listen and asked == [4, 4]:
+            raise KeyboardInterrupt
+        return sample(sampler, requests, listen)
+
+    monkeypatch.setattr(predict, "_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(Sampler, "sample", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        finetune.predict(run, to="out.jsonl", **options)
+    assert not Path("out.jsonl").exists()
+    journal = Path(".out.jsonl.progress")
+    journal.write_bytes(journal.read_bytes()[:-4])
+    assert finetune.predict(run, to="out.jsonl", **options).path.read_text() == whole
+    assert asked == [4, 4, 4, 2] and not journal.exists()
+
+
+def test_a_text_file_has_a_prompt_on_each_line(inline):
+    Path("lines.txt").write_text(f"{SEA}\n\n{CITY}\n")
+    finetune.predict(memorised(), data="lines.txt", to="out.csv")
+    assert [(row["text"], row["prediction"]) for row in read("out.csv")] == [(SEA, "blue water"), (CITY, "Paris")]
+
+
+@given(st.lists(st.text(st.sampled_from("=+-@\t\r\n\"',; a1\x01é#"), max_size=5), min_size=1, max_size=3))
+def test_no_text_becomes_a_formula_and_json_lines_are_exact(texts):
+    rows = [{"=name": text, "n": "1"} for text in texts]
+    for suffix, writer in tables.WRITERS.items():
+        writer(Path(f"out{suffix}"), ["=name", "n"], rows)
+    assert read("out.jsonl") == rows and len(read("out.xlsx")) == len(rows)
+    for text, row in zip(texts, read("out.csv"), strict=True):
+        cell = row["'=name"]
+        assert cell in (text, f"'{text}") and (
+            not cell.lstrip().startswith(tuple("=+-@")) or float(cell.replace(",", "."))
+        )

@@ -1,0 +1,105 @@
+"""The sampler against stock transformers, and its randomness against its batch."""
+
+import numpy as np
+import pytest
+import torch
+
+from finetune.guards.sampling import prove_sampler
+from finetune.model.sampling import own_cache, packed_cache
+from finetune.model.sampling.choice import Request, choose
+from finetune.model.sampling.sampler import Sampler
+from tests.reference import plain_twin
+from tests.support import curve, engine_for, settings, tiny
+
+SHARED = list(range(20, 34))
+PROMPTS = [SHARED + [40, 41, 42], SHARED + [50], SHARED + [40, 41, 42], [7], list(range(60, 90))]
+REQUESTS = [Request(prompt, 4 + 3 * place, 0.8 * (place % 2), seed=(place,)) for place, prompt in enumerate(PROMPTS)]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+
+
+def trained(kind="llama", **more):
+    context, engine = engine_for(settings(kind, guards__skip="rehearsal", train__lr=1e-2, **more))
+    curve(context, engine, 1)
+    engine.network.configure(engine.network.execution.replace(cache_tokens=1000, dense_bytes=20_000))
+    return context, engine
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("llama", {"method": "qlora", "lora__dora": True}),
+        ("mistral", {"method": "full"}),
+        ("gpt2", {"method": "qlora"}),
+        *(
+            slow(kind, {})
+            for kind in ("opt", "gemma2", "granite", "bloom", "mamba", "gpt_oss", "gemma4", "qwen3_5", "nemotron_h")
+        ),
+        slow("mixtral", {"method": "qlora", "lora__targets": "all,experts"}),
+    ],
+)
+def test_each_token_has_the_probability_that_the_stock_model_gives_it(kind, more, monkeypatch):
+    monkeypatch.setattr(packed_cache, "_RESERVED", 5)  # so that the cache grows
+    context, engine = trained(kind, **more)
+    model = plain_twin(context, engine)[0].eval()
+    for request, found in zip(REQUESTS, Sampler(engine.network, ()).sample(REQUESTS), strict=True):
+        logits = model(input_ids=torch.tensor([request.prompt + found.ids]), use_cache=False).logits
+        log_probs = (logits[0, len(request.prompt) - 1 : -1] / (request.temperature or 1)).log_softmax(-1)
+        assert found.log_probs == pytest.approx(log_probs[range(request.max_tokens), found.ids].tolist(), abs=2e-3)
+        assert request.temperature or found.ids == log_probs.argmax(-1).tolist()
+
+
+def test_past_the_length_at_which_rotation_changes_it_is_as_stock_generate():
+    rope = LONGROPE | {"original_max_position_embeddings": 20}
+    context, engine = trained(model__name=tiny(rope_parameters=rope), data__max_length=64)
+    model, requests = plain_twin(context, engine)[0].eval(), [Request(prompt, 6) for prompt in PROMPTS]
+    for request, found in zip(requests, Sampler(engine.network, ()).sample(requests), strict=True):
+        last = model(input_ids=torch.tensor([request.prompt + found.ids[:-1]]), use_cache=False).logits[0, -1]
+        assert found.log_probs[-1] == pytest.approx(last.log_softmax(-1).max().item(), abs=2e-3)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch_and_a_prompt_runs_once():
+    network, tokens = trained()[1].network, []
+    requests = [Request(PROMPTS[place % 3], 12, 1, seed=(5, place)) for place in range(9)]
+    stop_ids = range(0, 400, 7)
+    with network.blocks[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel())):
+        together = Sampler(network, stop_ids).sample(requests)
+    assert sum(tokens) == len(SHARED) + 4 + sum(len(each.ids) - 1 for each in together)
+    assert len({tuple(each.ids) for each in together}) == 9 and len({len(each.ids) for each in together}) > 2
+    assert all(each.has_stopped == (each.ids[-1] in stop_ids) for each in together)
+    network.configure(network.execution.replace(cache_tokens=0))
+    assert [each.ids for each in Sampler(network, stop_ids).sample(requests[::-1])] == [
+        each.ids for each in together[::-1]
+    ]
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "kept"), [(1, 1, 4), (0.5, 1, 4), (1, 0.6, 2), (1, 0, 1)])
+def test_tokens_are_drawn_with_their_probabilities(temperature, top_p, kept):
+    places, logits, rows = [3, 255, 256, 699], torch.full((700,), -1e9), 4000
+    logits[places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
+    streams = [np.random.PCG64(row) for row in range(rows)]
+    tokens, _ = choose(logits.expand(rows, -1), [Request([0], 1, temperature, top_p)] * rows, streams)
+    expected = (logits[places[:kept]] / temperature).softmax(0)
+    assert set(tokens.tolist()) == set(places[:kept])
+    assert [(tokens == place).float().mean() for place in places[:kept]] == pytest.approx(expected.tolist(), abs=0.025)
+
+
+@pytest.mark.fires("sampler")
+def test_a_wrong_cache_is_switched_off_and_a_wrong_sampler_stops_the_run(monkeypatch):
+    context, engine = trained()
+
+    def findings():
+        sampler = Sampler(engine.network, ())
+        return [
+            (found.guard, found.fatal) for found in prove_sampler(sampler, context.examples[0], "fp32")
+        ], sampler.packs
+
+    assert findings() == ([], True)
+    monkeypatch.setattr(packed_cache, "_attention", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))
+    assert findings() == ([("fast_paths", False)], False)
+    run = own_cache.OwnCache._run
+    monkeypatch.setattr(own_cache.OwnCache, "_run", lambda *args: run(*args) * 2)
+    assert findings()[0][-1] == ("sampler", True)
