@@ -71,8 +71,6 @@ def locate(name: str, revision: str | None = None) -> ModelFiles:
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UsageError(f"There is no model at {path}.", "Point model.name at a folder that holds config.json.")
     folder = _download(name, revision, _SMALL_FILES)
-    if not (folder / "config.json").exists():
-        raise UsageError(f"{name} has no config.json.", "Name a transformers model, not a GGUF file or an adapter.")
     return ModelFiles(name, folder, folder.name)
 
 
@@ -141,12 +139,14 @@ def offline() -> bool:
 
 
 def _download(name: str, revision: str | None, patterns: tuple[str, ...], progress: bool = False) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     (enable_progress_bars if progress and os.isatty(2) else disable_progress_bars)()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        # The commit is that of a file, as transformers takes it. A mirror's index may name one that it does not hold.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         fix = f"Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
         raise UsageError(f"{name} is a gated model, and you have no access.", fix) from None
@@ -155,6 +155,8 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...], progre
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         fix = "Check the spelling of model.name. For a private model, run `hf auth login` or set HF_TOKEN."
         raise UsageError(f"{name} is neither a folder nor a model on the Hub.", fix) from None
+    except errors.RemoteEntryNotFoundError:
+        raise UsageError(f"{name} has no config.json.", "Name a transformers model, not a GGUF file or an adapter.") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         if offline():
             wanted = "config.json" if patterns == _SMALL_FILES else "model.safetensors"

@@ -1,4 +1,5 @@
 description: Llama-3.1-70B, QLoRA with ZeRO-3 on two 24 GB cards
+# Its large vocabulary leaves no room for the shards, so they wait in about 54 GiB of host memory.
 model: llama31_70b
 method: qlora
 hardware: 2x4090

@@ -26,7 +26,11 @@ def measure_load(job, group, traced=True):
     from finetune.model.weights.quantized import side_tensors
     from finetune.train.engines import zero
 
-    plan, live = job.plan, LiveBytes()
+    class RealBytes(LiveBytes):
+        def add(self, tensors):
+            super().add(tensor for tensor in tensors if not tensor.is_meta)
+
+    plan, live = job.plan, RealBytes()
     with zero.loading(plan, job.config.train) if group.size > 1 else nullcontext() as placing:
         group.all_reduce_max(0)
         started = time.perf_counter()
@@ -41,18 +45,21 @@ def measure_load(job, group, traced=True):
     return {"peak": live.peak + mapped, "held": held, "whole": whole, "seconds": seconds}
 
 
-def as_rank(folder):
+def as_rank(folder, traced):
+    from finetune.upstream import import_bitsandbytes
+
+    import_bitsandbytes()
     from finetune.run.job import Job
     from finetune.train.engines.group import Group
 
     job, group = Job.model_validate_json((folder / "job.json").read_bytes()), Group.join("cpu")
-    found = measure_load(job, group) | {"seconds": measure_load(job, group, traced=False)["seconds"]}
+    found = measure_load(job, group, traced)
     (folder / f"{group.rank}.json").write_text(json.dumps(found))
     group.all_reduce_max(0)
     os._exit(0)
 
 
-def launch(model, ranks, folder):
+def launch(model, ranks, folder, traced=False):
     from finetune.config.compose import compose
     from finetune.launch.processes.settings import environment
     from finetune.prepare.pipeline import prepare
@@ -64,9 +71,9 @@ def launch(model, ranks, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     places = [Topology(port=port, rank=rank, ranks=ranks, local_rank=rank) for rank in range(ranks)]
-    command = [sys.executable, __file__, "--rank", folder]
+    command = [sys.executable, __file__, "--rank", folder, str(traced)]
     started = [subprocess.Popen(command, env=environment(job, place), stdout=subprocess.DEVNULL) for place in places]
-    assert not any([process.wait() for process in started])
+    assert [process.wait() for process in started] == [0] * ranks
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)], job.plan
 
 
@@ -77,8 +84,8 @@ def main(ranks):
     model, seconds = random_weights_of(SHAPE, Model()), {1: [], ranks: []}
     with tempfile.TemporaryDirectory() as folder:
         for count in [1, ranks] * REPEATS:
-            found, plan = launch(model, count, Path(folder))
-            seconds[count].append(max(each["seconds"] for each in found))
+            seconds[count].append(max(each["seconds"] for each in launch(model, count, Path(folder))[0]))
+        found, plan = launch(model, ranks, Path(folder), traced=True)
     block = 2 * plan.facts.block_parameters
     for rank, each in enumerate(found):
         sizes = {"peak": each["peak"], "share": each["held"], "block": block, "whole model": each["whole"]}
@@ -88,4 +95,4 @@ def main(ranks):
 
 
 if __name__ == "__main__":
-    as_rank(Path(sys.argv[2])) if sys.argv[1:2] == ["--rank"] else main(int(sys.argv[1]) if sys.argv[1:] else 4)
+    as_rank(Path(sys.argv[2]), sys.argv[3] == "True") if sys.argv[1:2] == ["--rank"] else main(int(sys.argv[1]) if sys.argv[1:] else 4)

@@ -37,7 +37,7 @@ FOUNDING_ON_SEVERAL = {
     "qwen2_7b_lora_ddp": ("ddp", "bf16"),
     "mixtral8x7b_full_zero3": ("zero3", "bf16"),
     "llama2_70b_qlora_zero3": ("zero3", "bf16"),
-    "llama31_70b_qlora_2x24gb": ("zero3", "bf16"),
+    "llama31_70b_qlora_2x24gb": ("zero3_offload", "bf16"),
     "neox20b_sentiment_grpo": ("ddp", "fp16"),
 }
 

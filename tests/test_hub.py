@@ -37,6 +37,7 @@ def test_a_transfer_that_breaks_is_explained(monkeypatch, error):
         raise error
 
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: f"snapshots/{'0' * 40}/config.json")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", breaking)
     with pytest.raises(finetune.UsageError, match=f"(?s)download of a/b failed.*{type(error).__name__}.*DISABLE_XET"):
         locate("a/b")

@@ -19,7 +19,7 @@ from finetune.plan.targets import lora_targets, trainable_parameters
 
 _PACKS = {"cpu": (2048, 1024, 512), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 _LOGITS = {"cpu": 2**23, "cuda": 2**26}
-_MLP_SLICE = 2048
+_MLP_SLICES = (2048, 512)
 # With nothing cached. Measured on two CPU cores, and assumed for a GPU.
 _COMPILING_SECONDS = 60
 # The fixed cost of a pass, in tokens: kernel launches and dequantization, or gathering every weight.
@@ -139,7 +139,7 @@ def _candidates(
     packs = _PACKS[hardware.kind] if config.train.pack_tokens == "auto" else (config.train.pack_tokens,)
     levels: list[tuple[int, int | None]] = [(layers, None) for layers in _recompute_levels(problem, strategy, offload)]
     if levels[-1][0] == facts.layers and facts.has_mlp_module:
-        levels.append((facts.layers, _MLP_SLICE))
+        levels += [(facts.layers, tokens) for tokens in _MLP_SLICES]
 
     # The fused softmax makes no fp32 copy, so twice the rows fit in no more memory, and make a better product.
     head_rows = max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128) * (2 if "softmax" in kernels else 1)

@@ -22,6 +22,8 @@ from finetune.plan.targets import lora_targets
 # Values that DeepSpeed reduces or prefetches at a time, and that it updates at a time.
 BUCKET = 50_000_000
 SUB_GROUP = 100_000_000
+# An adapter's gradients are few, so they go in buckets of the size that PyTorch's DDP has.
+ADAPTER_BUCKET = 12_500_000
 # The lengths in `fits_recomputing` are multiples of this.
 _LENGTH_STEP = 32
 # Of what is spare. The rest allows for the gaps that freed activations leave.
@@ -174,7 +176,8 @@ class MemoryModel(ActivationModel):
     def _engine_buffers(self) -> float:
         if not is_zero(self.precision.strategy):
             return 0
-        reduce_bucket = min(BUCKET, self.trainable_values) * (self.compute_bytes + BYTES[self.precision.gradients])
+        bucket = min(BUCKET if self.is_full else ADAPTER_BUCKET, self.trainable_values)
+        reduce_bucket = bucket * (self.compute_bytes + BYTES[self.precision.gradients])
         if not shards_weights(self.precision.strategy):
             return reduce_bucket
         block = self.facts.block_parameters * bytes_per_weight(self.facts, self.precision)

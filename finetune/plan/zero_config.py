@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from finetune.config.schema import Train
-from finetune.plan.memory import BUCKET, SUB_GROUP
+from finetune.plan.memory import ADAPTER_BUCKET, BUCKET, SUB_GROUP
 from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 
@@ -14,7 +14,7 @@ def deepspeed_config(plan: Plan, train: Train) -> dict[str, Any]:
     precision, on_gpu = plan.precision, plan.hardware.kind == "cuda"
     zero: dict[str, Any] = {
         "stage": 3 if shards_weights(plan.strategy) else 2,
-        "reduce_bucket_size": min(BUCKET, 2 * plan.trainable_parameters),
+        "reduce_bucket_size": min(BUCKET if plan.method == "full" else ADAPTER_BUCKET, 2 * plan.trainable_parameters),
         "allgather_bucket_size": BUCKET,
         "contiguous_gradients": True,
         "overlap_comm": False,

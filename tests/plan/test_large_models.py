@@ -17,10 +17,10 @@ from tests.support import job_for, settings
 RECIPE = "llama31_70b_qlora_2x24gb"
 
 
-@pytest.mark.parametrize("model", ["llama2_70b", "llama31_70b"])
-def test_70b_fits_two_24_gb_cards(model):
+@pytest.mark.parametrize(("model", "strategy"), [("llama2_70b", "zero3"), ("llama31_70b", "zero3_offload")])
+def test_70b_fits_two_24_gb_cards(model, strategy):
     plan = finetune.plan(RECIPE, overrides={"model": model})
-    assert plan.fits and plan.strategy == "zero3" and plan.memory.loading_gib < plan.memory.weights_gib + 2.5
+    assert plan.fits and plan.strategy == strategy and plan.memory.loading_gib < plan.memory.weights_gib + 2.5
 
 
 def test_when_nothing_fits_the_plan_is_the_one_that_needs_least():
@@ -33,7 +33,7 @@ def test_when_nothing_fits_the_plan_is_the_one_that_needs_least():
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_trace_confirms_that_plan():
-    config, plan = compose(RECIPE), finetune.plan(RECIPE)
+    config, plan = compose(RECIPE, keys := {"model": "llama2_70b"}), finetune.plan(RECIPE, overrides=keys)
     loading, step = (peak / GIB for peak in trace_shards(config, plan, [full_pack(2048)]))
     assert loading <= plan.memory.loading_gib and step == pytest.approx(plan.memory.step_gib, rel=0.03)
 

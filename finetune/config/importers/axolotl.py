@@ -16,7 +16,7 @@ _DROPPED = shared.DROPPED | {
     r"model_type|tokenizer_type|is_\w+_derived_model|eot_tokens": "it is read off the model and its template",
     r"loss_watchdog_.*": "the guards watch the loss",
     r"dataset_(prepared_path|processes|num_proc)|saves_per_epoch|save_(first_step|steps)|strict|debug|local_rank"
-    r"|eval(s_per_epoch|_steps|_table_size|_max_new_tokens)|skip_prepare_dataset|hub_model_id|auto_resume.*": HOUSEKEEPING,
+    r"|eval(s_per_epoch|_steps|_table_size|_max_new_tokens)|skip_prepare.*|hub_model_id|auto_resume.*": HOUSEKEEPING,
 }
 _CHANGED = shared.CHANGED | {
     r"sample_packing": "their batch counts packs of several examples, and ours counts examples, so a step holds fewer; "

@@ -52,14 +52,14 @@ def load_base(
         "output_loading_info": True,
         "use_kernels": False,  # on a GPU, the default downloads code from the Hub and picks it for inference
     }
-    if quantize and stored not in (4, 8):
-        options["quantization_config"] = quantized.quantization_config(
-            precision, _left_dense(config, trust_remote_code)
-        )
     with ExitStack() as stack:
         stack.enter_context(nullcontext() if towers else without_towers(config))
         stack.enter_context(quantized.quantizing_experts(precision) if quantize else nullcontext())
         stack.enter_context(placing or nullcontext())
+        if quantize and stored not in (4, 8):
+            options["quantization_config"] = quantized.quantization_config(
+                precision, _left_dense(config, trust_remote_code)
+            )
         if not is_deepspeed_zero3_enabled():  # under it, each weight goes straight into its shards
             options["device_map"] = dict(device_map or {"": device})
         load = _dequantizing if stored in ("fp8", "mxfp4") else structure.auto_class(config).from_pretrained
