@@ -110,7 +110,7 @@ class Rollouts:
             if len(tried) >= _PROMPTS_TRIED or any(map(differs, rewards)):
                 break
         scored = [(sample.reward or 0, prompt, sample) for prompt, group in tried for sample in group]
-        for label, pick in (("best", max), ("worst", min)):
+        for label, pick in (("best", max), ("worst", min)) if context.job.mode != "bench" else ():
             _, prompt, sample = pick(scored, key=lambda each: each[0])
             reward, asked = (
                 "none" if sample.reward is None else f"{sample.reward:.3g}",
