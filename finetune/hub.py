@@ -156,7 +156,9 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...], progre
         fix = "Check the spelling of model.name. For a private model, run `hf auth login` or set HF_TOKEN."
         raise UsageError(f"{name} is neither a folder nor a model on the Hub.", fix) from None
     except errors.RemoteEntryNotFoundError:
-        raise UsageError(f"{name} has no config.json.", "Name a transformers model, not a GGUF file or an adapter.") from None
+        raise UsageError(
+            f"{name} has no config.json.", "Name a transformers model, not a GGUF file or an adapter."
+        ) from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         if offline():
             wanted = "config.json" if patterns == _SMALL_FILES else "model.safetensors"

@@ -1,7 +1,8 @@
 """`finetune predict` beside batched `transformers.generate` with stock peft, on one run and one file.
 
 python scripts/predict_speed.py RUN FILE [REPEATS]. Each side is a whole process, and they alternate. generate gets the
-same prompts, sorted by length, at the batch size that is fastest on a sample of them.
+same prompts, sorted by length, at the batch size that is fastest on a sample of them. Answers are limited to 32
+tokens, since one that rambles would hold up its whole batch there.
 """
 
 import json
@@ -12,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-SIZES, SAMPLE, NEW_TOKENS = (32, 64, 128, 256), 256, 256
+SIZES, SAMPLE, NEW_TOKENS = (32, 64, 128), 128, 32
 
 
 def by_transformers(run, file, size):
@@ -59,11 +60,14 @@ def main(run, file, repeats=1):
     for _ in range(int(repeats)):
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, "out.jsonl")
-            ours, _ = timed("-m", "finetune", "predict", run, f"data.path={file}", "--to", out)
+            ours, _ = timed(
+                "-m", "finetune", "predict", run, f"data.path={file}", "--to", out, "--max-new-tokens", NEW_TOKENS
+            )
             found = [json.loads(line)["prediction"] for line in out.open(encoding="utf-8")]
+        print(f"predict {ours:.0f} s", flush=True)
         theirs, answers = timed(__file__, "--transformers", run, file, size)
         same = statistics.fmean(one == other for one, other in zip(found, json.loads(answers), strict=True))
-        print(f"predict {ours:.0f} s; generate {theirs:.0f} s at {size} a batch; {same:.1%} of the answers are equal")
+        print(f"generate {theirs:.0f} s at {size} a batch; {same:.1%} of the answers are equal")
         ratios.append(theirs / ours)
     print(f"median ratio {statistics.median(ratios):.2f}")
 

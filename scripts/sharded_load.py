@@ -95,4 +95,6 @@ def main(ranks):
 
 
 if __name__ == "__main__":
-    as_rank(Path(sys.argv[2]), sys.argv[3] == "True") if sys.argv[1:2] == ["--rank"] else main(int(sys.argv[1]) if sys.argv[1:] else 4)
+    as_rank(Path(sys.argv[2]), sys.argv[3] == "True") if sys.argv[1:2] == ["--rank"] else main(
+        int(sys.argv[1]) if sys.argv[1:] else 4
+    )

@@ -33,6 +33,7 @@ def test_the_colab_notebook_runs_in_a_real_kernel(monkeypatch):
     html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
     assert all(shown in html for shown in ("It fits.", "⟦", "<progress value=4 max=4>", "exact match", "Finished"))
     assert "130 1\n" in [output.get("text") for output in outputs]
+    assert "prediction_note" in html and any(output.get("text", "").startswith("served:") for output in outputs)
     assert Path("my-model/model.safetensors").exists()
 
 

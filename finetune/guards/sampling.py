@@ -15,20 +15,21 @@ from finetune.findings import Finding
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Sampler
 
-# The median difference of a token's log-probability. Rounding stays well below these.
-_TOLERANCE = {"fp32": 2e-3, "fp16": 0.05, "bf16": 0.15}
+# For the median difference of a token's log-probability, in the worst sample. Rounding stays well below these.
+_TOLERANCE = {"fp32": 2e-3, "fp16": 0.1, "bf16": 0.4}
 
 
 def prove_sampler(
     sampler: Sampler, source: Example, compute: Dtype, anywhere: Callable[[bool], bool] = bool
 ) -> Iterator[Finding]:
-    """Leaves the sampler with the model's own cache, if ours fails."""
+    """Leaves the sampler with those of its fast paths that pass."""
     evidence = _disagreement(sampler, source, compute)
-    if sampler.packs and anywhere(bool(evidence)):
-        sampler.packs = False
-        what = "Our key-value cache does not give what the training pass does, so the model's own is used."
-        yield Finding("fast_paths", what, evidence or "on another rank", "None is needed; sampling is slower.", False)
-        evidence = _disagreement(sampler, source, compute)
+    for switch, title in (("packs", "Our key-value cache"), ("pads", "Sampling for unequal prompts at once")):
+        if getattr(sampler, switch) and anywhere(bool(evidence)):
+            setattr(sampler, switch, False)
+            what = f"{title} does not give what the training pass does, so it is switched off."
+            yield Finding("fast_paths", what, evidence or "on another rank", "None is needed; it is slower.", False)
+            evidence = _disagreement(sampler, source, compute)
     if anywhere(bool(evidence)):
         what = "The sampler's log-probabilities are not the trainer's."
         yield Finding("sampler", what, evidence or "on another rank", "Try precision=fp32, or another model.")
@@ -39,7 +40,7 @@ def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
     """On prompts of unequal length with a common start, of which two are equal, and whose samples end in turn."""
     network, ids = sampler.network, np.resize(source.ids[-64:], MIN_PREFIX + 12).tolist()
     prompts = [ids, ids, ids[: MIN_PREFIX + 2] + ids[:3]]
-    requests = [Request(prompt, 3 + place, network.temperature, seed=(place,)) for place, prompt in enumerate(prompts)]
+    requests = [Request(prompt, 5 + place, network.temperature, seed=(place,)) for place, prompt in enumerate(prompts)]
     execution = network.execution
     network.configure(execution.replace(cache_tokens=100))
     try:
@@ -55,13 +56,13 @@ def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
         for prompt, each in zip(prompts, completions, strict=True)
         if each.ids
     }
-    was_training, differences = network.training, [0.0] * (not drawn)
+    was_training, differences = network.training, [0.0]
     network.eval()
     for pack in pack_all(list(drawn), execution.packing):
         for row, (scored,) in network.log_probs(pack)[0].by_row():
-            differences += np.abs(np.subtract(scored.tolist(), drawn[row])).tolist()
+            differences.append(np.median(np.abs(np.subtract(scored.tolist(), drawn[row]))))
     network.train(was_training)
-    difference = float(np.median(differences))
+    difference = float(np.max(differences))
     return (
         "" if difference <= _TOLERANCE[compute] else f"a token's log-probability typically differs by {difference:.3g}"
     )

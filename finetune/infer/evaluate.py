@@ -39,7 +39,7 @@ _EXAMPLES_PER_PASS = 256
 _SLACK_TOKENS = 8
 _USUAL_LIMIT = 256
 _ALWAYS_THERE = ("loss", "perplexity", "exact_match")
-_RESERVED = {*Evaluation.model_fields, "reward"} - {*METRICS}
+_RESERVED = {*Evaluation.model_fields, "reward", "summary", "exit_code"} - {*METRICS}
 
 
 def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | None = None) -> Evaluation:

@@ -34,6 +34,11 @@ class Evaluation(Displayable, Frozen):
     predictions: Path | None
     notes: tuple[str, ...] = ()
 
+    @property
+    def json(self) -> float | None:  # type: ignore[override]
+        """The metric, which a method of pydantic's would hide."""
+        return (self.model_extra or {}).get("json")
+
     def side_by_side(self) -> list[tuple[str, str, str]]:
         """Each score that there is, as text: its name, the base's value and the tuned model's."""
         values = self.model_dump()

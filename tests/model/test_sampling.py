@@ -101,5 +101,7 @@ def test_a_wrong_cache_is_switched_off_and_a_wrong_sampler_stops_the_run(monkeyp
     monkeypatch.setattr(packed_cache, "_attention", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))
     assert findings() == ([("fast_paths", False)], False)
     run = own_cache.OwnCache._run
+    monkeypatch.setattr(own_cache.OwnCache, "_run", lambda cache, new: (cache._mask.fill_(1), run(cache, new))[1])
+    assert findings()[0] == [("fast_paths", False)] * 2
     monkeypatch.setattr(own_cache.OwnCache, "_run", lambda *args: run(*args) * 2)
     assert findings()[0][-1] == ("sampler", True)

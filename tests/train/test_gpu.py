@@ -77,3 +77,23 @@ def test_a_stopped_run_resumes_and_is_served(method):
     assert isinstance(run.generate("What is a ship?", max_new_tokens=4), str)
     finetune.export(run, format="merged", to="merged")
     support.command("doctor")
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("llama", "qlora"), ("gpt2", "lora8bit"), ("gpt_oss", "lora"), ("qwen3_5", "lora")]
+)
+def test_the_sampler_proves_itself_and_a_run_learns_from_rewards(kind, method, inline):
+    keys = support.grpo(method=method, precision="auto", rollout__kl=0.1, output="run")
+    run = finetune.train(overrides=settings(kind) | keys | ON_GPU, quiet=True)
+    assert run.status == "finished" and "fast_paths" not in [found["guard"] for found in run.summary["findings"]]
+
+
+def test_a_model_that_is_spread_over_two_cards_answers_as_on_one(inline, monkeypatch):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    run = finetune.train(overrides=settings(method="qlora", output="run") | ON_GPU, quiet=True)
+    expected = run.generate(["the sea", "a ship"], max_new_tokens=8)
+    monkeypatch.setattr("finetune.infer.tuned.spread_blocks", lambda *_: [0, 1])
+    assert run.generate(["the sea", "a ship"], max_new_tokens=8) == expected

@@ -45,6 +45,8 @@ class Sampler:
         self.network, self.stop_ids = network, frozenset(stop_ids)
         self.packs = network.execution.attention != "model" and not network.facts.mixers
         """Whether our own cache is used. A guard switches it off if it disagrees with the training pass."""
+        self.pads = True
+        """Whether unequal prompts share a wave. The same guard switches it off, for a model that ignores its mask."""
         self._is_ready = False
 
     @contextmanager
@@ -91,7 +93,7 @@ class Sampler:
                 first = requests[wave[0]]
                 columns = len(first.prompt) + max(new_tokens, self._limit(request))
                 is_full = len(wave) == MOST_ROWS or (len(wave) + 1) * columns > self.network.execution.cache_tokens
-                is_apart = self._rotates_alone(first) or self._rotates_alone(request)
+                is_apart = not self.pads or self._rotates_alone(first) or self._rotates_alone(request)
                 if is_full or (is_apart and first.prompt != request.prompt):
                     yield wave
                     wave, new_tokens = [], 0

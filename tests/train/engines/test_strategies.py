@@ -216,7 +216,10 @@ def three(tmp_path_factory, group):
         launch.add(name, sharded(name) | UNREHEARSED)
     launch.add("resumed", sharded("zero3-full") | UNREHEARSED, resume=str(group.folder / "zero2-full.checkpoint"))
     for name in LOADED:
-        deep = {"model.name": str(tiny(CASES[name][0], LOADED[name], num_hidden_layers=16, hidden_size=256)), "train.max_steps": 1}
+        deep = {
+            "model.name": str(tiny(CASES[name][0], LOADED[name], num_hidden_layers=16, hidden_size=256)),
+            "train.max_steps": 1,
+        }
         launch.add(f"loading-{name}", sharded(name) | deep | UNREHEARSED, loading=True)
     launch.add("pairs", sharded("zero3-full") | FOR_PAIRS, pairs=True)
     return launch.run()
