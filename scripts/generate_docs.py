@@ -52,7 +52,7 @@ def recipes():
                 f"`{name}`", config.hardware, plan.method, plan.strategy, f"{plan.workload.max_length:,}",
                 f"{plan.memory.required_gib:.1f} of {plan.memory.usable_gib:.1f}",
                 f"{plan.execution.recompute} of {plan.facts.layers}",
-                f"{longest_context(problem, plan.facts.context):,}",
+                "–" if plan.objective == "grpo" else f"{longest_context(problem, plan.facts.context):,}",
             )  # fmt: skip
 
 

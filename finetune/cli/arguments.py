@@ -11,7 +11,6 @@ from finetune.errors import ConfigError, suggest
 HELP = """\
 usage: finetune [COMMAND] [recipe=NAME|FILE] [key=value ...]
 
-  finetune recipe=quickstart
   finetune model.name=Qwen/Qwen3-8B data.path=qa.csv train.epochs=2
 
 With no command it plans, guards, trains, saves and verifies; run again, it

@@ -30,7 +30,7 @@ from finetune.infer.options import Decoding
 from finetune.infer.text import TextStream, decoded, frame_of, without_frame
 from finetune.model.build import load_saved, release
 from finetune.model.devices import free_bytes
-from finetune.model.families.structure import load_config, outline, silence_libraries
+from finetune.model.families.structure import find_blocks, load_config, outline, silence_libraries
 from finetune.model.network import Network
 from finetune.model.probe import observe
 from finetune.model.read_facts import read_facts
@@ -175,6 +175,7 @@ class Tuned:
         facts = read_facts(
             self.base_files().folder if self.is_adapter else self.folder.model, self.config.model.trust_remote_code
         )
+        facts = facts.replace(blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model))
         # Spread out, the cache is spread too; but what passes through, and the dense weights, may all be on one card.
         free = min(map(free_bytes, {self.device, *self._spread}))
         pack_tokens = max(self.plan.execution.pack_tokens, _PACK_TOKENS)

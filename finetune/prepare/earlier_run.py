@@ -8,7 +8,7 @@ from finetune.errors import UsageError
 from finetune.infer.run import Run
 from finetune.run.folder import RunFolder
 
-_PROMPT_KEYS = ("prompt", "prompt_template", "messages")
+_COLUMN_KEYS = ("prompt", "prompt_template", "messages", "text", "response", "chosen", "rejected", "label")
 
 
 def differences_from_earlier_run(config: Config) -> list[str]:
@@ -17,9 +17,9 @@ def differences_from_earlier_run(config: Config) -> list[str]:
         earlier = RunFolder(Run(config.model.name).path).config()
     except (UsageError, OSError):  # it is no run
         return []
-    keys = ["system", "max_length", *(() if config.data.names_columns else _PROMPT_KEYS)]
-    if earlier.traits.rows == config.traits.rows and not config.data.names_columns:
-        keys += ["text", "response", "chosen", "rejected", "label"]
+    keys = ["system", "max_length"]
+    if not config.data.names_columns:  # another objective's data is another file, with columns of its own
+        keys += _COLUMN_KEYS if earlier.traits.rows == config.traits.rows else ["prompt_template"]
     pairs = {"method": (earlier.method, config.method)}
     pairs |= {f"data.{key}": (getattr(earlier.data, key), getattr(config.data, key)) for key in keys}
     lost = {key: there for key, (there, here) in pairs.items() if there not in (None, "auto", here)}

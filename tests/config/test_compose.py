@@ -168,6 +168,8 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
     monkeypatch.setattr(Frozen, "__getattribute__", spy)
     job = support.settings(data__eval_fraction=0.2, train__max_steps=None, train__epochs=0.5, train__batch_size=2)
     finetune.train(overrides=job, quiet=True)
+    rewarded = support.settings(**support.grpo(train__max_steps=1, guards__skip="rehearsal", data__eval_fraction=0.1))
+    finetune.eval(finetune.train(overrides=rewarded, quiet=True))
     finetune.data(overrides=support.settings(data__path=support.write_csv("new.csv", rows), data__eval_path="new.csv"))
     finetune.plan("quickstart", overrides={"hardware": "1xt4"})
     finetune.submit(overrides=job | {"output": "other"}, dry_run=True)

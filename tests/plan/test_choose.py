@@ -29,7 +29,7 @@ def test_stored_shapes_have_the_published_parameter_counts(model):
 def test_every_recipe_fits_its_own_hardware(recipe):
     found = finetune.plan(recipe)
     assert found.fits and "are assumed" in found.notes[-1]
-    parts = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine")
+    parts = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "engine", "reward")
     assert sum(getattr(found.memory, f"{part}_gib") for part in parts) == pytest.approx(found.memory.step_gib)
     assert "auto" not in str(deepspeed_config(found, compose(recipe).train))
 

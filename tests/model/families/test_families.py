@@ -37,7 +37,7 @@ def assert_packed_equals_one_at_a_time(context, engine):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_packed_and_loads_as_its_users_load_it(family, method, inline, monkeypatch):
     base, finish = tiny(family), stages.finish
-    monkeypatch.setattr(stages, "finish", lambda *run: (assert_packed_equals_one_at_a_time(*run), finish(*run)))
+    monkeypatch.setattr(stages, "finish", lambda *run: (assert_packed_equals_one_at_a_time(*run[:2]), finish(*run)))
     has_experts = "moe" in family or family in ("gpt_oss", "nemotron_h")
     keys = {"train.max_steps": 3, "train.lr": 5e-3, "train.max_grad_norm": 0, "data.eval_fraction": 0.1}
     keys |= {"train.kernels": "fused", "data.system": "Answer in a few plain words.", "train.pack_tokens": 2048}

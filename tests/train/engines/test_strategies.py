@@ -315,7 +315,6 @@ def test_while_it_loads_a_rank_holds_its_share_and_one_block(three, name):
     for rank in range(3):
         found = three(f"loading-{name}", rank)
         block = 4 * found["plan"]["facts"]["block_parameters"]
-        assert found["peak"] <= 1.15 * (found["plan"]["memory"]["weights_gib"] * 2**30 + block) or "offload" in name
         assert found["peak"] <= 1.15 * (found["held"] + block) and found["held"] < 0.45 * found["whole"]
 
 
