@@ -186,6 +186,9 @@ def predict(
     from finetune.infer.options import Decoding
     from finetune.infer.run import existing_folder
 
+    names = [name for name in getattr(getattr(data, "index", None), "names", ()) if name]
+    if names and hasattr(data, "columns") and not set(names) & set(data.columns):  # a DataFrame's ids come back too
+        data = data.reset_index()
     decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), flatten(_with_data(data, overrides), "")
     return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, quiet)
 

@@ -26,11 +26,14 @@ def import_bitsandbytes() -> ModuleType:
     compile_now, torch.compile = torch.compile, compile_at_first_call  # type: ignore[assignment]
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
+    loaded = sys.modules.pop("kernels", None)  # transformers may have imported it already
     try:
         with hiding_modules(["kernels"]):
             import bitsandbytes
     finally:
         torch.compile, complaints.disabled = compile_now, False
+        if loaded:
+            sys.modules["kernels"] = loaded
     return bitsandbytes  # type: ignore[no-any-return]
 
 

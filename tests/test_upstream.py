@@ -1,6 +1,7 @@
 """Each defect that `upstream.py` works around. When one of these fails, delete its workaround."""
 
 import socket
+import subprocess
 import sys
 from unittest.mock import MagicMock
 
@@ -115,3 +116,13 @@ def test_accelerate_still_refuses_a_port_that_its_own_process_holds():
         flags = f"--num_processes 2 --num_machines 2 --machine_rank 0 --main_process_port {held.getsockname()[1]} x"
         with pytest.raises(ConnectionError):
             prepare_multi_gpu_env(launch_command_parser().parse_args(flags.split()))
+
+
+@pytest.mark.slow
+def test_no_kernel_is_asked_of_the_hub_even_if_its_package_is_loaded():
+    pytest.importorskip("kernels")
+    code = (
+        "import kernels, sys; asked = []; kernels.get_kernel = lambda *given, **_: asked.append(given); "
+        "import finetune.model.weights.quantized; assert not asked and sys.modules['kernels'] is kernels"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

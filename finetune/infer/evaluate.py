@@ -59,6 +59,8 @@ def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | N
             answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
         for metric, function in metrics.items() if asked else ():
             found[metric], by_row[metric] = function(answers[prefix])
+        if not prefix and (silent := [name for name in by_row if found[name] is None]):
+            notes += (f"No row got a score from {', '.join(silent)}.",)
         if cut_off and (max_new_tokens or config.eval.metrics != Eval().metrics):
             notes += (
                 f"{cut_off:,} of the {label.lower()} model's answers were cut off; --max-new-tokens raises the limit.",
@@ -98,7 +100,13 @@ def _examples(tuned: Tuned, config: Config, is_own_file: bool) -> tuple[list[Exa
         if not (examples := tuned.folder.held_out()):
             raise UsageError("This run held no data out.", "Name a file to evaluate on: data.path=FILE.")
         return examples, (), "held-out"
-    data = _read(tuned, config)
+    try:
+        data = _read(tuned, config)
+    except DataError as error:
+        fix = f"{error.fix}\nScores need the right answers. For a file without them, use finetune predict."
+        raise DataError(
+            error.what, fix if " column" in error.what else error.fix, error.evidence, error.guard
+        ) from None
     enforce(data.report.findings, config.guards.skip, DataError)
     if data.report.kind == "chat" and not tuned.saved.is_chat:
         raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")

@@ -90,6 +90,10 @@ def predict(folder: RunFolder, overrides: Mapping[str, Any], to: Path, decoding:
             notes = WRITERS[to.suffix.lower()](partial, [*names.values(), *_ADDED], merged)
             (cache_folder("predictions") / file_digest(partial)).touch()
     notes += [f"The file's own column {name} is kept as {new}." for name, new in names.items() if name != new]
+    if repeated := [name for name in columns if name.endswith(" (repeated)")]:
+        notes.append(
+            f"Some columns share a name. The last keeps it, and where others differ they are in: {', '.join(repeated)}."
+        )
     unanswered = sum(text is None for text, _ in results.values())
     cut_off = sum(bool(note) for _, note in results.values()) - unanswered
     return Predictions(path=to, rows=rows, cut_off=cut_off, unanswered=unanswered, notes=(*questions.notes, *notes))
@@ -117,7 +121,11 @@ def _survey(questions: Questions, to: Path) -> tuple[list[str], int]:
         if to.suffix.lower() == ".xlsx" and (rows > EXCELS_ROWS or len(columns) + len(_ADDED) > EXCELS_COLUMNS):
             raise UsageError("There are more rows or columns than a sheet can hold.", "Write .csv or .jsonl.")
     if not usable:
-        raise DataError(f"No row of {questions.files[0]} has a prompt.", "Check the file, or set data.prompt.", reason)
+        raise DataError(
+            f"No row of {questions.files[0]} can be answered.",
+            "Check its header and its quotes, or set data.prompt.",
+            reason,
+        )
     return list(columns), rows
 
 

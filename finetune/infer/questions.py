@@ -81,7 +81,7 @@ class Questions:
             note(replace(columns, response=None).describe())
         for row in rows:
             if isinstance(row, Malformed):
-                yield InputRow({}, f"line {row.line}: {row.what}")
+                yield InputRow(row.cells, f"line {row.line}: {row.what}")
             elif isinstance(row, Record) and row.wraps is None:
                 try:
                     columns = columns or find_columns([row.fields])

@@ -41,7 +41,8 @@ def record_evaluation(
         for row, (answer, base) in enumerate(pairs)
     )
     judged_by, scores = next(iter(by_row.items()), ("", []))
-    ranked = sorted((score, row) for row, score in enumerate(scores) if score is not None and score < 1)
+    imperfect = [(score, row) for row, score in enumerate(scores) if score is not None and score < 1]
+    ranked = sorted(imperfect, key=lambda each: [others[each[1]] or 0 for others in by_row.values()])
     worst = [
         WorstRow(
             score=score,

@@ -102,7 +102,11 @@ class Run(Displayable):
         return f"Run({str(self.checkpoint or self.path)!r})"
 
     def __rich__(self) -> RenderableType:
-        return fields(describe(self))
+        return fields(
+            [("Checkpoint", str(self.checkpoint)), ("Model", str(self.model_path))]
+            if self.checkpoint
+            else describe(self)
+        )
 
 
 def _as_typed(prompt: Any) -> Conversation:

@@ -11,11 +11,13 @@ from pathlib import Path
 import yaml
 
 from finetune.config.schema import Config, Slurm
+from finetune.config.scorers import parse_scorer
 from finetune.data.sources import SAMPLE
 from finetune.errors import ConfigError
 from finetune.files import cache_folder, expanded
 from finetune.plan.hardware import cores
 from finetune.run.job import Job
+from finetune.scoring.functions import file_of
 
 _CORES_PER_GPU = 4
 _RAM_MARGIN = 1.25
@@ -176,6 +178,8 @@ def _in_container(job: Job, config: Config, variables: dict[str, Path]) -> list[
     files += [path for name in [config.model.chat_template] if name and (path := expanded(name)).is_file()]
     models = [folder for folder in (job.files.folder, job.files.adapter and job.files.adapter.parent) if folder]
     files += [file for file in job.files.folder.iterdir() if file.is_symlink()]
+    files += [file_of(scorer) for scorer in map(parse_scorer, config.reward.functions) if scorer.kind == "file"]
+    files += [file for model in job.reward_models.values() for file in model.files.folder.iterdir()]
     folders = [Path.cwd(), job.output, *variables.values(), *models]
     folders += [form(file).parent for file in files for form in (Path.absolute, Path.resolve)]
     outermost = [

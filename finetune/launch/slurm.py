@@ -25,6 +25,7 @@ from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
 from finetune.run import recovery
 from finetune.run.folder import RunFolder
+from finetune.scoring.rewards import fetch_models
 
 _LEAST_SIGNAL_SECONDS, _MOST_SIGNAL_SECONDS = 300, 65535  # the second is SLURM's limit
 # Assumed: one rank gathers, writes and checksums it, on a shared file system.
@@ -71,6 +72,7 @@ def submit(config: Config, dry_run: bool) -> Submission:
         return Submission(job_id=None, script=script, output=job.output)
     Reporter().introduce(prepared, job.output)
     fetch_weights(job.files)
+    fetch_models(job.reward_models)
     with folder.locked():
         folder.logs.mkdir(exist_ok=True)
         write_text(path, script)

@@ -84,7 +84,11 @@ def test_the_keys_that_the_first_release_saved_for_a_wrapper_would_not_pass():
 
 @pytest.mark.parametrize(
     ("failing", "said"),
-    [("finish.load_saved", "it could not be run"), ("samples.Sampler", "no sample answers"), ("finish.check_files", "could not be checked")],
+    [
+        ("finish.load_saved", "it could not be run"),
+        ("samples.Sampler", "no sample answers"),
+        ("finish.check_files", "could not be checked"),
+    ],
 )
 def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, failing, said):
     def out_of_memory(*_, **__):

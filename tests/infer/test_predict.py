@@ -104,3 +104,14 @@ def test_no_text_becomes_a_formula_and_json_lines_are_exact(texts):
         assert cell in (text, f"'{text}") and (
             not cell.lstrip().startswith(tuple("=+-@")) or float(cell.replace(",", "."))
         )
+
+
+def test_no_cell_is_lost_from_an_odd_table(inline):
+    import pandas
+
+    Path("odd.csv").write_text(f"q,x,x,x\n{SEA},1,2,3\nHello, there,4,5,6\n")
+    result = finetune.predict(run := memorised(), data="odd.csv", to="out.jsonl")
+    first, second = (set(row.values()) for row in read("out.jsonl"))
+    assert first >= {"1", "2", "3"} and second >= {"Hello", " there", "4", "5", "6"} and "share a name" in str(result)
+    finetune.predict(run, data=pandas.DataFrame({"q": [SEA]}, pandas.Index(["a"], name="id")), to="out.csv")
+    assert read("out.csv")[0]["id"] == "a"

@@ -127,7 +127,9 @@ def _reward(name: str) -> str:
 def _data(account: Account) -> None:
     key = "pretraining_dataset" if account.has("pretraining_dataset") else "datasets"
     if not isinstance(entries := account.take(key, "data.path"), list) or not entries:
-        raise ConfigError("This config lists no data set.", "Give it `datasets`, as axolotl needs too.")
+        raise ConfigError(
+            "This config lists no data set.", "`datasets` must be a list, whose entries start with `- path:`."
+        )
     rows = account.recipe.get("objective", "sft")
     shared.carry_sources(
         account, [_source(account.within(f"{key}.{place}", each), rows) for place, each in enumerate(entries)]

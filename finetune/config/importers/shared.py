@@ -58,7 +58,7 @@ def carry_training(account: Account, optimizer_key: str, schedule_key: str, sche
     if float(account.left.get("max_steps") or 0) > 0:
         account.carry("max_steps", "train.max_steps")
     else:
-        account.take("max_steps", "train.epochs")
+        account.take("max_steps", "no limit on the steps")
     account.choose(optimizer_key, "train.optimizer", "adamw", _OPTIMIZERS, "adamw")
     is_unwarmed = account.left.get(schedule_key) == "constant"
     account.choose(schedule_key, "train.schedule", schedule, _SCHEDULES, "cosine")

@@ -34,8 +34,10 @@ class Document(NamedTuple):
 class Malformed(Exception):
     """A row that cannot be used. Readers yield it when they can go on after it, and raise it when they cannot."""
 
-    def __init__(self, what: str, fix: str, line: int = 0) -> None:
+    def __init__(self, what: str, fix: str, line: int = 0, cells: dict[str, str] | None = None) -> None:
+        """`cells` are those of a table's row, as far as it could be split."""
         super().__init__(what, fix, line)
+        self.cells = cells or {}
         self.what, self.fix, self.line = what, fix, line
 
 
@@ -57,6 +59,8 @@ def canonical(name: str) -> str:
 def by_name(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     """The last value of a name counts. One that it would hide stays in the row, and so is reported as unused."""
     fields = dict(pairs)
-    if len(fields) < len(pairs):
-        fields |= {f"{name} (repeated)": value for name, value in pairs if value != fields[name]}
+    for name, value in pairs if len(fields) < len(pairs) else ():
+        if value != fields[name]:
+            is_first = f"{name} (repeated)" not in fields
+            fields[f"{name} (repeated)" if is_first else f"{name} {len(fields)} (repeated)"] = value
     return fields

@@ -77,7 +77,9 @@ def records(rows: Iterator[Cells | Malformed], known: Known, note: Note, ragged:
         if isinstance(row, Malformed):
             yield row
         elif len(row[1]) > width and _width(row[1]) > width:
-            yield Malformed(f"the row has {_width(row[1])} cells and the header {width}", tables.QUOTING, row[0])
+            spare = [f"Unnamed: {place}" for place in range(width, len(row[1]))]
+            cells = by_name(list(zip(names[:width] + spare, row[1], strict=True)))
+            yield Malformed(f"the row has {_width(row[1])} cells and the header {width}", tables.QUOTING, row[0], cells)
         elif row[1] == header:
             note("a repeat of the header among the rows is skipped")
         else:  # a line break inside a cell is the same break, whichever system saved the file
