@@ -40,8 +40,8 @@ def measure_load(job, group, traced=True):
     scales = sum(tensor.nbytes for module in model.modules() for tensor in side_tensors(module))
     held = scales + sum(getattr(each, "ds_tensor", each).nbytes for each in model.parameters())
     whole = scales + sum(shape_of(each).numel() * each.element_size() for each in model.parameters())
-    # A tensor that is read in place from its file is made by no operation, so the largest is added.
-    mapped = plan.facts.largest_in_block * next(model.parameters()).element_size()
+    # A tensor that is read in place from its file is made by no operation, so a layer's largest is added.
+    mapped = plan.facts.largest_linear * next(model.parameters()).element_size()
     return {"peak": live.peak + mapped, "held": held, "whole": whole, "seconds": seconds}
 
 

@@ -166,7 +166,8 @@ class MemoryModel(ActivationModel):
     def _loading(self) -> float:
         """One tensor at a time is whole and unquantized, beside its packed form."""
         facts, is_sharded = self.facts, shards_weights(self.precision.strategy)
-        in_block = self.is_quantized * facts.largest_in_block * (self.compute_bytes + 1)
+        copies = 2 if facts.fused_experts else 1  # transformers stacks the experts, and then joins gate and up
+        in_block = self.is_quantized * facts.largest_in_block * (copies * self.compute_bytes + 1)
         if not is_sharded:
             return self._weights + in_block
         whole_tables = (2 - facts.tied + 1) * facts.embedding * (self.is_quantized and self.workload.trained_tokens > 0)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from finetune.guards.saved import check_keys
 from finetune.run.events import Heartbeat
-from finetune.train import finish
+from finetune.train import finish, samples
 from tests.guards.firing import fires, train
 from tests.support import (
     ROOT,
@@ -85,9 +85,9 @@ def test_the_keys_that_the_first_release_saved_for_a_wrapper_would_not_pass():
 @pytest.mark.parametrize(
     ("failing", "said"),
     [
-        ("finish.load_saved", "it could not be run"),
-        ("samples.Sampler", "no sample answers"),
-        ("finish.check_files", "could not be checked"),
+        ((finish, "load_saved"), "it could not be run"),
+        ((samples, "Sampler"), "no sample answers"),
+        ((finish, "check_files"), "could not be checked"),
     ],
 )
 def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, failing, said):
@@ -95,7 +95,7 @@ def test_an_error_while_checking_the_saved_model_does_not_lose_it(monkeypatch, f
         assert Path("run/model/adapter_model.safetensors").exists(), "a kill here would lose the model"
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(f"finetune.train.{failing}", out_of_memory)
+    monkeypatch.setattr(*failing, out_of_memory)
     run = train(eval__samples=1, train__max_steps=1)
     (finding,) = run.summary["findings"]
     assert said in finding["what"] and "out of memory" in finding["evidence"]
