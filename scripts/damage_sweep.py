@@ -96,7 +96,7 @@ class Project:
     def _outcome(self, verb, run):
         try:
             if verb == "eval":
-                return finetune.eval(run).model_dump(exclude={"predictions"})
+                return finetune.eval(run).model_dump(exclude={"predictions", "notes"})
             if verb == "generate":
                 return finetune.generate(run, "the sea", max_new_tokens=8)
             if verb == "export":
