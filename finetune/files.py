@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
@@ -11,7 +12,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from finetune.errors import UsageError
 
 _PACKAGE = Path(__file__).parent
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY|ACCESS_KEY")
@@ -68,6 +71,23 @@ def atomic(path: Path) -> Iterator[Path]:
         publish(partial, path)
     finally:
         remove(partial)
+
+
+@contextmanager
+def exclusively(path: Path, destination: Path, elsewhere: str) -> Iterator[IO[str]]:
+    """Open and lock the file that stands for `destination`. The kernel drops the lock of a process that dies."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+", buffering=1, encoding="ascii", errors="replace")
+    except OSError as error:
+        raise UsageError(f"{destination} cannot be written.", f"{elsewhere.capitalize()}.", str(error)) from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            what = f"Another process is already writing to {destination}."
+            raise UsageError(what, f"Wait for it or stop it, or {elsewhere}.") from None
+        yield file
 
 
 def leftovers(folder: Path) -> list[Path]:

@@ -11,9 +11,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from finetune.config import interpolation, recipes
+from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
 from finetune.config.keys import SEARCH_PATH, all_keys, keys_under, nest, sections
 from finetune.config.layers import Layer, layers_of
-from finetune.config.schema import UNLISTED, Card, Config, WeightedSource, parse_hardware, unlisted_card
+from finetune.config.schema import Config, WeightedSource
 from finetune.errors import ConfigError, nearest, suggest
 
 # A later layer that sets the first key means to drop the others from earlier layers.

@@ -11,7 +11,8 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from finetune.config.limits import refuse_oversized_yaml
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
 from finetune.errors import ConfigError, nearest
 
 # They choose a file to compose, and are not settings themselves.

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config import recipes
+from finetune.config.cards import parse_hardware
 from finetune.config.keys import OTHER_TOOLS, all_keys, flatten, sections
-from finetune.config.schema import NEWEST_RECIPE_FORMAT, parse_hardware
+from finetune.config.schema import NEWEST_RECIPE_FORMAT
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
 

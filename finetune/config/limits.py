@@ -5,22 +5,31 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from finetune.errors import ConfigError
 
-MAX_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 20
 _MAX_REFERENCES = 100
 
 
+def bounded_yaml(path: Path) -> bytes:
+    """A file's content, which is safe to expand. Raises `yaml.YAMLError` if it does not parse."""
+    with path.open("rb") as file:
+        text = file.read(_MAX_BYTES + 1)
+    refuse_oversized_yaml(text, path)
+    return text
+
+
 def refuse_oversized_yaml(text: str | bytes, name: object) -> None:
     """Raises `yaml.YAMLError` if it does not parse."""
     fix = "A recipe holds settings only; put data into a file, and name it in data.path."
-    if len(text) > MAX_BYTES:
+    if len(text) > _MAX_BYTES:
         raise ConfigError(f"{name} is over 1 MiB.", fix)
     anchors: dict[str, tuple[int, int]] = {}  # the values that each stands for, and their depth
     opened: list[list[Any]] = []  # for each list or mapping: its anchor, the values before it, the greatest depth in it

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from finetune.config.limits import MAX_BYTES, refuse_oversized_yaml
+from finetune.config.limits import bounded_yaml
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled, expanded
 
@@ -77,10 +77,7 @@ def _files_in(folders: Sequence[Path]) -> dict[str, Path]:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        refuse_oversized_yaml(text, path)
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = yaml.compose(bounded_yaml(path), yaml.SafeLoader)
         tree = {} if node is None else _plain(node, path)
     except yaml.YAMLError as error:
         fix = "Save it as UTF-8, indent with spaces, and quote text that holds `: ` or starts with a bracket."

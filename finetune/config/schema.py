@@ -3,71 +3,25 @@
 from __future__ import annotations
 
 import codecs
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
+from finetune.config.cards import Card, parse_hardware
 from finetune.config.command import as_command
 from finetune.config.objectives import TRAITS, ObjectiveName, Traits
 from finetune.config.scorers import METRICS, REWARDS, parse_scorer
+from finetune.config.values import MOST, Auto, Count, Frozen, Names, NonNegative, Positive, Share, Whole, Words, listed
 from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
 
 NEWEST_RECIPE_FORMAT = 2
-
-
-def _not_a_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    """Accept `a,b` and `[a, b]` as typed in a shell."""
-    if not isinstance(value, str):
-        return () if value is None else value
-    if value.startswith("[") and value.endswith("]"):
-        value = value[1:-1]
-    return tuple(item.strip().strip("'\"") for item in value.split(",") if item.strip())
-
-
-def _split(value: Any) -> Any:
-    """At spaces, since a value may hold commas. Hydra's `[a,b]` is a list too."""
-    if isinstance(value, str):
-        return _listed(value) if value.startswith("[") else tuple(value.split())
-    return () if value is None else value
-
-
-# Far above any real setting, and low enough for every product of settings to stay a number.
-_MOST = 10**12
 _MOST_RANKS = 8192
-Count = Annotated[int, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
-Whole = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_a_boolean)]
-Positive = Annotated[float, Field(gt=0, le=_MOST), BeforeValidator(_not_a_boolean)]
-NonNegative = Annotated[float, Field(ge=0, le=_MOST), BeforeValidator(_not_a_boolean)]
-Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_split)]
-Auto = Literal["auto"]
+
 Method = Literal["qlora", "lora", "lora8bit", "full"]
 Strategy = Literal["single", "ddp", "zero2", "zero3", "zero3_offload"]
 Dtype = Literal["bf16", "fp16", "fp32"]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-        defer_build=True,
-    )
-
-    def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
 
 
 class Model(Frozen):
@@ -246,7 +200,7 @@ class Preference(Frozen):
 class Reward(Frozen):
     functions: Names = ()
     """For `grpo`: `exact_match`, `number`, `json`, `FILE.py:FUNCTION` or `model:HUB_ID[:LABEL]`. Files are run."""
-    weights: Annotated[tuple[Annotated[float, Field(ge=-_MOST, le=_MOST)], ...], BeforeValidator(_listed)] = ()
+    weights: Annotated[tuple[Annotated[float, Field(ge=-MOST, le=MOST)], ...], BeforeValidator(listed)] = ()
     """One for each function; 1 by default. A sample's reward is their weighted sum."""
 
     @model_validator(mode="after")
@@ -348,50 +302,6 @@ class Slurm(Frozen):
     """An Apptainer image to run in."""
 
 
-class CardRates(Frozen):
-    """What a card sustains in large products, in elementwise kernels and in an all-reduce."""
-
-    tflops: Positive
-    memory_gbps: Positive
-    link_gbps: Positive = 8
-
-
-class Card(Frozen):
-    """A file of `conf/hardware/`."""
-
-    name: str
-    usable_gib: Positive
-    capability: Positive
-    tflops: Positive | None = None
-    """The published dense 16-bit rate."""
-    rates: CardRates | None = None
-    reported_as: str | None = None
-    """A word of the name that its driver gives it."""
-
-
-_GENERATIONS = {"volta": 7.0, "turing": 7.5, "ampere": 8.0, "ada": 8.9, "hopper": 9.0, "blackwell": 10.0}
-UNLISTED = f"For another card, give its memory and generation, as in 2x48gb_ada ({', '.join(_GENERATIONS)})."
-
-
-def parse_hardware(spec: str) -> tuple[int, str]:
-    """The count and the card of a value such as `4x3080`."""
-    parsed = re.fullmatch(r"(?:([1-9]\d*)x)?(?:rtx_?)?(.+)", spec.lower())
-    return (int(parsed[1] or 1), parsed[2]) if parsed else (1, spec)
-
-
-def unlisted_card(name: str) -> Card | None:
-    """From its memory and generation, as in `48gb_ada`. Its speed is unknown."""
-    found = re.fullmatch(rf"([1-9]\d{{0,3}}(?:\.\d+)?) ?gi?b[-_ ]?({'|'.join(_GENERATIONS)})", name)
-    if not found:
-        return None
-    # The driver, and on some cards error correction, take a few percent.
-    return Card(
-        name=f"{found[1]} GB {found[2].capitalize()} card",
-        usable_gib=0.93 * float(found[1]),
-        capability=_GENERATIONS[found[2]],
-    )
-
-
 class Config(Frozen):
     format: Literal[1] = 1
     """A recipe that says 2 has its `${…}` resolved. A resolved config is plain values, which is format 1."""
@@ -407,7 +317,7 @@ class Config(Frozen):
     """How devices share the work. `auto` is the fastest that fits."""
     hardware: str = "auto"
     """`auto`, `cpu`, or count and card, such as `4x3080`. For another card, its size and generation: `2x48gb_ada`."""
-    cards: dict[str, Card] = {}
+    cards: dict[str, Card] = {}  # noqa: RUF012 (pydantic copies it)
     """Cards of your own, by name. `hardware` fills this from the `hardware/` folder of `--config-dir`."""
     miniature: bool = False
     """Run the same architecture and plan, shrunk, with random weights, on this machine."""

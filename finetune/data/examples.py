@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.cache import TokenStore
 from finetune.errors import ConfigError

@@ -13,7 +13,8 @@ import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
 from finetune.data.examples import Corpus, Example, Examples
 from finetune.data.rows.tally import Reasons, Tally, total
 from finetune.data.tokens.tokenizer import Vocabulary

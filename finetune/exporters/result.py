@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.display import Displayable, fields
 
 

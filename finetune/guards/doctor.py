@@ -14,7 +14,7 @@ from typing import Literal
 from rich.console import RenderableType
 from rich.text import Text
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.display import Displayable, fields
 from finetune.errors import UsageError
 from finetune.files import cache_folder, redact

@@ -7,7 +7,6 @@ stopped. The output itself appears only once it is whole.
 from __future__ import annotations
 
 import dataclasses
-import fcntl
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -18,10 +17,10 @@ from typing import IO, TYPE_CHECKING, Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.display import Displayable, count, say
 from finetune.errors import DataError, UsageError
-from finetune.files import atomic, cache_folder, digest, file_digest
+from finetune.files import atomic, cache_folder, digest, exclusively, file_digest
 from finetune.infer.options import Decoding
 from finetune.infer.progress import counting
 from finetune.infer.questions import Questions
@@ -163,16 +162,7 @@ def _answer(
 def _journal(to: Path, key: str) -> Iterator[tuple[IO[str], Results]]:
     """With what it holds of this very job. It is deleted once the output is written."""
     path = to.with_name(f".{to.name}.progress")
-    try:
-        to.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+", buffering=1, encoding="ascii", errors="replace")
-    except OSError as error:
-        raise UsageError(f"{to} cannot be written.", "Choose another place for --to.", str(error)) from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another process is already writing {to}.", "Wait for it, or stop it.") from None
+    with exclusively(path, to, "choose another place for --to") as file:
         file.seek(0)
         results: Results = {}
         if file.readline().strip() == key:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.display import Displayable, count, table
 
 

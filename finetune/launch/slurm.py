@@ -11,7 +11,8 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from finetune.config.schema import Config, Frozen, Slurm
+from finetune.config.schema import Config, Slurm
+from finetune.config.values import Frozen
 from finetune.display import Displayable, fields
 from finetune.errors import ConfigError, UsageError
 from finetune.files import write_text

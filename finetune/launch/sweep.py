@@ -10,7 +10,8 @@ from typing import Any
 from rich.console import RenderableType
 
 from finetune.config.keys import flatten
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
 from finetune.display import Displayable, table
 from finetune.errors import FinetuneError, Stopped
 from finetune.files import digest, expanded, redact

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
 
 # Layers of one module that read the same input.
 SIBLINGS = (

@@ -16,7 +16,8 @@ from typing import Any, Literal
 import psutil
 
 from finetune.config import recipes
-from finetune.config.schema import UNLISTED, Card, Frozen, parse_hardware, unlisted_card
+from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
+from finetune.config.values import Frozen
 from finetune.errors import ConfigError, UsageError, suggest
 from finetune.plan import installation
 

@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from finetune.config.schema import Dtype, Frozen, Method, Strategy
+from finetune.config.schema import Dtype, Method, Strategy
+from finetune.config.values import Frozen
 from finetune.errors import ConfigError
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import Hardware

@@ -9,7 +9,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from finetune.config.objectives import TRAITS, ObjectiveName
-from finetune.config.schema import Frozen, Method, Strategy
+from finetune.config.schema import Method, Strategy
+from finetune.config.values import Frozen
 from finetune.data.packs import Packing
 from finetune.display import Displayable, count, duration, fields
 from finetune.plan.facts import Facts, Workload

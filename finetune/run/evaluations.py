@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.stored import cached_record, write_record
 
 

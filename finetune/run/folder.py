@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import io
 import itertools
@@ -16,7 +15,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from finetune.config.scorers import parse_scorer
 from finetune.data.examples import Example, Examples
 from finetune.data.rows.prompts import Question
 from finetune.errors import Damaged, UsageError
-from finetune.files import atomic, cache_folder, expanded, leftovers, remove
+from finetune.files import atomic, cache_folder, exclusively, expanded, leftovers, remove
 from finetune.plan.schema import Plan
 from finetune.run import checkpoints, metrics, rollouts
 from finetune.run.identity import differences, job_id
@@ -196,21 +195,8 @@ class RunFolder:
             record.unmarked_steps if record.job or not record.identity else list(checkpoints.listed(self.checkpoints))
         )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The kernel drops the lock when its holder dies, so none is ever stale."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise UsageError(f"{self.path} cannot be written.", "Set output to another folder.", str(error)) from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                what = f"Another process is already running in {self.path}."
-                raise UsageError(what, "Wait for it or stop it, or set output to another folder.") from None
-            yield
+    def locked(self) -> AbstractContextManager[object]:
+        return exclusively(self.path / ".lock", self.path, "set output to another folder")
 
     def _ids_found(self) -> Iterator[str | None]:
         with suppress(Damaged):

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from finetune.config.schema import Config, Frozen
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
 from finetune.data.examples import Corpus
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.hub import ModelFiles

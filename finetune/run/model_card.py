@@ -8,8 +8,9 @@ from pathlib import Path
 import yaml
 from pydantic import Field
 
-from finetune.config.schema import Dtype, Frozen
+from finetune.config.schema import Dtype
 from finetune.config.scorers import parse_scorer
+from finetune.config.values import Frozen
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.files import write_text
 from finetune.guards.preflight import versions

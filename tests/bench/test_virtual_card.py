@@ -19,7 +19,8 @@ from finetune.plan.facts import Workload
 from finetune.plan.hardware import GIB, cards, described
 from finetune.plan.problem import Problem
 from finetune.plan.schema import FUSED_KERNELS
-from finetune.plan.speed import Pass, SpeedModel
+from finetune.plan.speed import SpeedModel
+from finetune.plan.work import Pass
 from finetune.prepare.model_source import facts_of
 
 LAYERS = 2

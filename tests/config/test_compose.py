@@ -11,8 +11,9 @@ import finetune
 from finetune.cli.main import main
 from finetune.config.compose import compose
 from finetune.config.keys import all_keys, parse_overrides
-from finetune.config.schema import Config, Data, Frozen, Source
+from finetune.config.schema import Config, Data, Source
 from finetune.config.sweep import combinations, split_sweep
+from finetune.config.values import Frozen
 from finetune.prepare.topology import find_topology
 from tests import support
 

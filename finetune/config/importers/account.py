@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.config.schema import Frozen
+from finetune.config.values import Frozen
 from finetune.display import Displayable, fields
 from finetune.errors import ConfigError
 

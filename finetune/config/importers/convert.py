@@ -14,7 +14,7 @@ from finetune.config.compose import explained
 from finetune.config.importers import axolotl, llama_factory
 from finetune.config.importers.account import Account, Imported
 from finetune.config.keys import OTHER_TOOLS, all_keys, nest
-from finetune.config.limits import MAX_BYTES, refuse_oversized_yaml
+from finetune.config.limits import bounded_yaml
 from finetune.config.schema import Config
 from finetune.errors import ConfigError, UsageError
 from finetune.escapes import printable
@@ -71,10 +71,7 @@ def import_config(config: str | os.PathLike[str], to: str | os.PathLike[str]) ->
 
 def _read(path: Path) -> dict[Any, Any]:
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        refuse_oversized_yaml(text, path)
-        tree = yaml.safe_load(text)
+        tree = yaml.safe_load(bounded_yaml(path))
     except OSError as error:
         raise ConfigError(f"{path} cannot be read.", "Check the path.", error.strerror or "") from None
     except (yaml.YAMLError, ValueError) as error:

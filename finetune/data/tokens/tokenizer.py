@@ -8,7 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from finetune.config.schema import Frozen, Model
+from finetune.config.schema import Model
+from finetune.config.values import Frozen
 from finetune.data.tokens.chat import CHATML, PLAIN, ChatFormat, added_bos
 from finetune.errors import ConfigError, UsageError
 from finetune.files import cache_folder, digest, expanded, write_text
