@@ -1,7 +1,8 @@
-"""Damage every stored file in every way, and see what each verb does: python scripts/damage_sweep.py [SEED] [METHOD]
+"""Damage every stored file in every way, and see what each verb does: python scripts/damage_sweep.py [SEED] [KIND]
 
 Each file of a stopped and of a finished run, of their base and of their cache is deleted, cut in half, or has one byte
 changed. Resuming, `eval`, `generate` and `export` must then give the undamaged result, or refuse with exit 2.
+KIND is lora, qlora, full, dpo or grpo.
 """
 
 import gc
@@ -22,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import finetune
 from finetune.files import file_digest
 from finetune.run.mailbox import Mailbox
-from tests.support import run_inline, settings, steps_of, tiny
+from tests.support import grpo, pairs, run_inline, settings, steps_of, tiny, write_csv
 
 DAMAGES = ("deleted", "cut", "changed")
 VERBS = ("resume", "eval", "generate", "export")
@@ -45,12 +46,17 @@ def damage(path, how, rng):
 class Project:
     """A folder with a base, a cache, a stopped run and a finished one. Each case works on a fresh copy."""
 
-    def __init__(self, root, method="lora"):
+    def __init__(self, root, kind="lora"):
         self.clean, self.work = root / "clean", root / "work"
         extras = {"data__eval_fraction": 0.2, "train__save_every": 1, "guards__skip": "rehearsal"}
-        self.keys = settings(model__name="base", method=method, eval__every=1, eval__keep_best=True, **extras)
+        self.keys = settings(model__name="base", eval__every=1, eval__keep_best=True, **extras)
         self.keys["data.system"] = "Answer in 12 words."
         shutil.copytree(tiny(), self.work / "base")
+        if kind == "dpo":
+            rows = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "no"} for row in pairs()]
+            self.keys |= {"objective": kind, "data.path": str(write_csv(root / "pairs.csv", rows))}
+        else:
+            self.keys |= grpo(rollout__kl=0.1) if kind == "grpo" else {"method": kind}
         with self._inside():
             stop = lambda _: 15 * (len(steps_of(finetune.Run("stopped").metrics)) == 3)  # noqa: E731
             with patch.object(Mailbox, "stop_requested", stop):
@@ -103,7 +109,8 @@ class Project:
                 return self._digests(finetune.export(run, format="merged", to="exported").path)
             done = finetune.train(overrides=self.keys | {"output": run})
             done.plan, done._folder.held_out()
-            return steps_of(done.metrics), done.summary["saved_step"], self._digests(done.model_path)
+            samples = [file_digest(path) for path in Path(run).glob("rollouts.jsonl")]
+            return steps_of(done.metrics), done.summary["saved_step"], self._digests(done.model_path), samples
         except finetune.FinetuneError as error:
             return error
 
