@@ -24,7 +24,9 @@ def sniff(header: str, delimiters: str) -> tuple[str, bool] | None:
     return dialect.delimiter, dialect.skipinitialspace
 
 
-def cells(source: Iterable[str], delimiter: str, padded: bool = False) -> Iterator[Cells | Malformed]:
+def cells(
+    source: Iterable[str], delimiter: str, padded: bool = False, note: Note | None = None
+) -> Iterator[Cells | Malformed]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 1))
     text, size = "", 0
 
@@ -52,8 +54,20 @@ def cells(source: Iterable[str], delimiter: str, padded: bool = False) -> Iterat
             else:
                 yield Malformed("text follows a closing quote", QUOTING, line)
         else:
+            if note and delimiter == "\t" and reader.line_num > line and _may_be_rows(row):
+                note(
+                    f"lines {line} to {reader.line_num} are read as one row, since a quote opens a cell and a later one"
+                    " closes it; if they are rows of their own, remove the quotes or save the file as xlsx"
+                )
+                note = None
             if any(cell.strip(" \t\r\n\x1a") for cell in row):
                 yield line, row
+
+
+def _may_be_rows(row: list[str]) -> bool:
+    """In a file with no quoting, two stray quotes join the rows between them."""
+    lines = [line.split("\t") for line in "\t".join(row).splitlines() if line]
+    return len(row) > 1 and all(len(cells) == len(row) and cells[0].strip() for cells in lines)
 
 
 def markdown_cells(source: Iterable[str], note: Note) -> Iterator[Cells]:

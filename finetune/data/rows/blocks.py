@@ -118,6 +118,8 @@ def _read_blocks(blocks: list[Any]) -> Content:
             content.results.append(read_result(body))
         elif kind == "json":
             content.text += take_text(take(block, "json"), "a turn")
+        elif kind == "document":
+            content.text += "\n" * bool(content.text) + take_text(take(body, "data"), "a document")
         elif kind == "encrypted":  # no model can be taught it, so it is only reported
             blocks[place] = {"encrypted_block": True}
         elif kind == "reasoning" or (block.get("thought") is True and block.pop("thought")):
@@ -132,6 +134,8 @@ def _kind(block: dict[str, Any]) -> tuple[str | None, Any]:
     if block.get("type") is not None:
         name = spelling(str(block["type"]))
         inner = block.get(find(block, name) or "")
+        if name == "document" and isinstance(inner, dict) and inner.keys() <= {"data", "id"}:
+            return name, inner  # Cohere's tools answer in these. Other vendors' documents are files.
         return _KINDS.get(name), inner if isinstance(inner, dict) else block
     key = find(block, *_KINDS)
     return (None, None) if key is None else (_KINDS[spelling(key)], block[key])

@@ -81,7 +81,7 @@ def _read_text(file: TextIO, named: str | None, source: Source, known: headers.K
     delimiter, padded = ("|", False) if is_markdown else headers.dialect_of(head, source.delimiter, known)
 
     def split(text: Iterable[str]) -> Iterator[tables.Cells | Malformed]:
-        return tables.markdown_cells(text, note) if is_markdown else tables.cells(text, delimiter, padded)
+        return tables.markdown_cells(text, note) if is_markdown else tables.cells(text, delimiter, padded, note)
 
     if is_markdown:
         is_prose = any(line.strip() and line[0] != "#" and not re.search("[|+]", line) for line in head.splitlines())

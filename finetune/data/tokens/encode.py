@@ -192,6 +192,8 @@ class Encoder:
         if tokenized.longest <= self._max_length:
             kinds = dict.fromkeys(left_out(conversation, "".join(tokenized.texts), self._format))
             yield from (f"the template leaves out {kind}" for kind in kinds)
+        if any(_has_lone_think_end(turns.messages[place]["content"], tokenized.texts) for place in turns.places):
+            yield "an answer has </think> with no <think>, and the template takes the text before it as reasoning"
         if len(tokenized.examples) > 1:
             yield "the template rewrites earlier turns, so answers are split into examples of their own"
         if not self._format.takes_tools and uses_tools(conversation):
@@ -239,6 +241,11 @@ class Encoder:
 
     def _after_stop(self, ids: array[int]) -> array[int]:
         return ids[ids.index(self._stop_id) + 1 :]
+
+
+def _has_lone_think_end(answer: str, rendered: list[str]) -> bool:
+    is_lone = "</think>" in answer and not answer.lstrip().startswith("<think>")
+    return is_lone and not any(answer.strip() in text for text in rendered)
 
 
 def _hash(ids: array[int]) -> int:

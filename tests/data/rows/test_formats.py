@@ -177,6 +177,12 @@ def test_quoting_as_rfc_4180_has_it(written, cell, line_end):
     assert fields_of("quoted.csv") == [{"x": "1", "y": cell, "z": "2"}, {"x": "3", "y": "4", "z": cell}]
 
 
+def test_stray_quotes_that_join_rows_are_pointed_out(read):
+    joined = read(saved('q\ta\nSaid?\t"Ahoy\nHow far?\tMiles\nHow long?\t12"\nWho?\tMe\n', "stray.tsv"))
+    assert "lines 2 to 4 are read as one row" in joined.notes
+    assert "one row" not in read(saved('q\ta\nCode?\t"if a:\n\tb"\nWho?\tMe\n', "quoted.tsv")).notes
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -78,6 +78,13 @@ AGENTS = {
         ],
         "tools": [{"functionDeclarations": [TOOL]}],
     },
+    "cohere's tools": {
+        "messages": [
+            SYSTEM, ASKED, CALLED,
+            turn("tool", [{"type": "document", "document": {"data": '{"m": 3}', "id": "0"}}]), ANSWERED,
+        ],
+        "tools": AGENT[1],
+    },
     "langchain": {
         "messages": [
             {"type": "system", "content": "S", "tools": json.dumps([TOOL])},

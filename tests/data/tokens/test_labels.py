@@ -167,6 +167,13 @@ def test_a_header_that_is_missing_or_in_the_answer_moves_to_the_prompt():
     assert "another model's chat template" in str(encoded("llama3", conversation(asked, "So.")).tally.remarks)
 
 
+@pytest.mark.parametrize(("name", "is_rewritten"), [("qwen3", True), ("qwen2_5", False)])
+def test_an_answer_that_a_template_splits_at_a_tag_is_reported(name, is_rewritten):
+    remarks = encoded(name, conversation("Which tag?", "Write </think> to end it.")).tally.remarks
+    assert ("as reasoning" in str(remarks)) == is_rewritten
+    assert not encoded(name, conversation("Why?", "<think>Hm</think>So.")).tally.remarks
+
+
 def test_what_a_template_leaves_out_is_reported():
     call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
     messages = [{"role": "user", "content": "Q", "name": "Quilliam"}, {"role": "assistant", "content": "Looking."}]
