@@ -6,33 +6,27 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import itertools
 import json
 import os
 import shutil
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from pydantic import BaseModel
 
 from finetune.config.compose import compose
 from finetune.config.schema import Config
 from finetune.config.scorers import parse_scorer
-from finetune.data.examples import Example, Examples
-from finetune.data.rows.prompts import Question
+from finetune.data.examples import Example
 from finetune.errors import Damaged, UsageError
 from finetune.files import atomic, cache_folder, exclusively, expanded, leftovers, remove
 from finetune.plan.schema import Plan
-from finetune.run import checkpoints, metrics, rollouts
+from finetune.run import checkpoints, held_out, metrics, rollouts
 from finetune.run.identity import differences, job_id
 from finetune.run.job import Job
 from finetune.run.model_card import SavedModel
@@ -110,23 +104,7 @@ class RunFolder:
 
     def held_out(self) -> list[Example]:
         self._check("held_out.npz")
-        if not (path := self.path / "held_out.npz").exists():
-            return []
-        try:
-            with np.load(path) as stored:
-                ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
-                sequences = list(map(Example, ids, supervised, stored["origins"].tolist()))
-                if "questions" in stored:
-                    questions = (Question(*each) for each in json.loads(stored["questions"].tobytes()))
-                    return [replace(each, question=asked) for each, asked in zip(sequences, questions, strict=True)]
-                if "paired" in stored:
-                    return [
-                        replace(one, rejected=other) for one, other in zip(sequences[::2], sequences[1::2], strict=True)
-                    ]
-                labels = stored["labels"].tolist() if "labels" in stored else [None] * len(sequences)
-                return [replace(each, label=label) for each, label in zip(sequences, labels, strict=True)]
-        except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, OSError, RuntimeError) as error:
-            raise Damaged(path, str(error)[:200], REBUILD) from None
+        return held_out.read(path) if (path := self.path / "held_out.npz").exists() else []
 
     def is_finished(self) -> bool:
         with suppress(Damaged):
@@ -224,7 +202,7 @@ class RunFolder:
         makers = {
             "config.yaml": recipe.encode,
             "plan.json": job.plan.model_dump_json(indent=2).encode,
-            "held_out.npz": lambda: _as_npz(job.corpus.split()[1]),
+            "held_out.npz": lambda: held_out.as_bytes(job.corpus.split()[1]),
         }
         record = Record(
             format=FORMAT,
@@ -303,25 +281,6 @@ class RunFolder:
                 shutil.copyfile(path, self.path / path.name)
             return str(self.path / path.name)
         return str(path) if path.exists() or "*" in name else name
-
-
-def _as_npz(held_out: Examples) -> bytes | None:
-    """Kept with the run, so that `finetune eval` needs neither the data file nor the token cache."""
-    if not (examples := [sequence for row in held_out for sequence in row.sequences]):
-        return None
-    verdicts: dict[str, Any] = {"paired": True} if examples[0].rejected else {}
-    verdicts |= {} if examples[0].label is None else {"labels": [example.label for example in examples]}
-    if examples[0].question:
-        verdicts["questions"] = np.frombuffer(json.dumps([each.question for each in examples]).encode(), np.uint8)
-    np.savez_compressed(
-        buffer := io.BytesIO(),
-        ids=np.concatenate([example.ids for example in examples]),
-        supervised=np.concatenate([example.supervised for example in examples]),
-        ends=np.cumsum([len(example.ids) for example in examples]),
-        origins=np.array([example.origin for example in examples]),
-        **verdicts,
-    )
-    return buffer.getvalue()
 
 
 def _digest(content: bytes) -> str:
