@@ -92,6 +92,8 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A fix for a misspelt name: the nearest choice, then all of them."""
     choices = list(choices)
+    if not choices:
+        return "There is none to choose from."
     match = nearest(word, choices)
     return (f"Did you mean {match}? " if match else "") + f"Choose from: {listing(choices, 60)}."
 

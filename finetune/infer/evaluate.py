@@ -15,6 +15,7 @@ from finetune.config.schema import Config, Eval
 from finetune.config.scorers import METRICS, parse_scorer
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example
+from finetune.data.rows.preferences import NoPreferences
 from finetune.data.rows.prompts import Question
 from finetune.errors import ConfigError, DataError, UsageError
 from finetune.files import digest
@@ -39,22 +40,33 @@ _EXAMPLES_PER_PASS = 256
 _SLACK_TOKENS = 8
 _USUAL_LIMIT = 256
 _ALWAYS_THERE = ("loss", "perplexity", "exact_match")
+_VERDICTS = ("chosen", "rejected", "label")
+# Preferences get answers only if a metric is named.
+_ANSWERED = ("examples", "prompts")
 _RESERVED = {*Evaluation.model_fields, "reward", "summary", "exit_code"} - {*METRICS}
 
 
 def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | None = None) -> Evaluation:
     config = _config(tuned, overrides)
-    examples, notes, name = _examples(tuned, config, "data.path" in overrides)
+    try:
+        examples, notes, name = _examples(tuned, config, "data.path" in overrides)
+    except NoPreferences:
+        if overrides.keys() & {f"data.{key}" for key in _VERDICTS}:
+            raise
+        config = config.replace(objective="sft", data=config.data.replace(**dict.fromkeys(_VERDICTS)))
+        examples, notes, name = _examples(tuned, config, True)
+        notes += ("This file does not say which answers are good, so each is taken as the right one.",)
+    are_named = "eval.metrics" in overrides or config.eval.metrics != Eval().metrics
     tuned.base_files()  # so that a wrong base is refused before any work
     metrics = load_metrics(config.eval.metrics)
-    asked = _asked(tuned, config, examples, max_new_tokens)
-    if not asked and config.eval.metrics != Eval().metrics:
+    asked = _asked(tuned, config, examples, max_new_tokens) if are_named or config.traits.rows in _ANSWERED else []
+    if not asked and are_named:
         notes += ("The data has no questions and answers, so eval.metrics does not apply.",)
-    objective = _Objective(tuned, examples)
+    objective = _Objective(tuned, config, examples)
     scores: dict[str, Any] = dict.fromkeys(prefix + each for prefix in ("", "base_") for each in _ALWAYS_THERE)
     answers, by_row = dict[str, list[Answer]](), dict[str, Any]()
     for prefix, label in (("base_", "Base"), ("", "Tuned")):
-        with tuned.sampling(tuned=not prefix, as_started=bool(prefix) and config.objective != "sft") as sampler:
+        with tuned.sampling(tuned=not prefix, as_started=bool(prefix) and tuned.config.objective != "sft") as sampler:
             found: dict[str, float | None] = dict(objective.measure(sampler, label))
             answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
         for metric, function in metrics.items() if asked else ():
@@ -102,6 +114,8 @@ def _examples(tuned: Tuned, config: Config, is_own_file: bool) -> tuple[list[Exa
         return examples, (), "held-out"
     try:
         data = _read(tuned, config)
+    except NoPreferences:
+        raise
     except DataError as error:
         fix = f"{error.fix}\nScores need the right answers. For a file without them, use finetune predict."
         raise DataError(
@@ -127,7 +141,7 @@ def _asked(tuned: Tuned, config: Config, examples: list[Example], limit: int | N
         ]
         limit = limit or config.rollout.max_tokens
         return [(Request(each.ids[:-1].tolist(), limit), question, each.origin) for each, question in questions]
-    if not tuned.saved.is_chat or (is_usual and config.objective != "sft"):
+    if not tuned.saved.is_chat:
         return []
     rows = [(*each.last_answer(), each.origin) for each in examples if each.label is not False]
     generous = max(_USUAL_LIMIT, 2 * max((len(answer) for _, answer, _ in rows), default=0))
@@ -164,8 +178,8 @@ def _answer(tuned: Tuned, sampler: Sampler, asked: Sequence[Asked], label: str) 
 class _Objective:
     """What training itself measures on held-out data. The base comes first, since it may be the reference."""
 
-    def __init__(self, tuned: Tuned, examples: list[Example]) -> None:
-        self._tuned, self._examples, config = tuned, examples, tuned.config
+    def __init__(self, tuned: Tuned, config: Config, examples: list[Example]) -> None:
+        self._tuned, self._config, self._examples = tuned, config, examples
         self._objective, self._rewards = objective_for(config, tuned.plan.workload.max_length), None
         if config.reward.functions:
             fetch_models(models := find_models(config))
@@ -174,7 +188,7 @@ class _Objective:
             )
 
     def measure(self, sampler: Sampler, label: str) -> dict[str, float]:
-        config, examples, objective = self._tuned.config, self._examples, self._objective
+        config, examples, objective = self._config, self._examples, self._objective
         if self._rewards:
             with counting(f"{label}: reward", len(examples)) as advance:
                 roller = Roller(config, sampler, self._tuned.tokenizer, self._rewards, heartbeat=partial(advance, 0))

@@ -52,6 +52,10 @@ def write_processors(base: Path, folder: Path, trained: Any, trust_remote_code: 
         trained.save_pretrained(folder)
         return
     _copy(base, folder, TOKENIZER_FILES)
+    settings = folder / "tokenizer_config.json"
+    if not (settings.exists() and read_json(settings).get("tokenizer_class")):
+        # It would be found through config.json, which an adapter lacks. GPT-2's then has no stop token.
+        _update(settings, {"tokenizer_class": type(own).__name__}, create=True)
     if _behaviour(own) == _behaviour(trained):
         return
     (folder / "tekken.json").unlink(missing_ok=True)  # Mistral's own tokenizer would be preferred, and knows no change

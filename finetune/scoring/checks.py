@@ -6,11 +6,12 @@ import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from fractions import Fraction
 
 # A minus is a sign unless it follows a word or a number, as in 10-12. A comma groups digits only in threes.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−](?=[$€£]?\.?\d)[$€£]?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_NUMBER = re.compile(rf"((?<![\w)])-[$€£]?)?({_DECIMAL})(?:/({_DECIMAL}))?")
+_LATEX = {r"\{,\}|,\\!": ",", r"\\\$": "$", r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}": r"\1/\2", "[−–]": "-"}
 
 
 def exact_match(answer: str, expected: str | None) -> float | None:
@@ -35,9 +36,15 @@ def valid_json(answer: str, _expected: str | None) -> float:
         return 0.0
 
 
-def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$€£]", "", found[-1]).replace("−", "-")) if found else None
+def last_number(text: str) -> Fraction | None:
+    """A fraction is one number, or any sample with the right denominator would be rewarded."""
+    for written, plain in _LATEX.items():
+        text = re.sub(written, plain, text)
+    if not (found := _NUMBER.findall(text)):
+        return None
+    sign, *parts = found[-1]
+    above, below = (Fraction(Decimal(part.replace(",", "") or 1)) for part in parts)
+    return (-above if sign else above) / below if below else None
 
 
 CHECKS: dict[str, Callable[[str, str | None], float | None]] = {

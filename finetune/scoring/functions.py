@@ -6,11 +6,9 @@ import asyncio
 import copy
 import inspect
 import math
-import runpy
-import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,7 +18,8 @@ from typing import Any, NamedTuple
 from finetune.config.scorers import Scorer
 from finetune.data.rows.prompts import Question
 from finetune.errors import ConfigError, ScoringError, suggest
-from finetune.files import expanded, file_digest, redact
+from finetune.files import expanded, redact
+from finetune.scoring import modules
 
 _SHOWN = 600
 
@@ -46,7 +45,9 @@ def load_function(scorer: Scorer) -> Callable[..., Any]:
     """Runs the file."""
     path = file_of(scorer)
     try:
-        names = _run_file(path, file_digest(path))
+        names = vars(modules.import_file(path))
+    except ConfigError:
+        raise
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{path} fails as it is loaded.", "Mend it.", _trace(error)) from None
     if not callable(names.get(scorer.name)):
@@ -55,20 +56,17 @@ def load_function(scorer: Scorer) -> Callable[..., Any]:
     return names[scorer.name]  # type: ignore[no-any-return]
 
 
-@cache
-def _run_file(path: Path, _content: str) -> dict[str, Any]:
-    if str(path.parent) not in sys.path:  # for the modules beside it; last, so that none hides a library
-        sys.path.append(str(path.parent))
-    return runpy.run_path(str(path), run_name=f"finetune_scorer_{path.stem}")
-
-
 def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> Scores:
     """One number or None for each answer. Anything else raises ScoringError, which names the answer to blame."""
     state = SimpleNamespace(global_step=step, max_steps=steps)
     try:
         returned = _invoke(function, answers, state)
     except (Exception, SystemExit) as error:
-        raise blame(name, "raised an exception", _culprit(function, answers, state), _trace(error)) from None
+        answer, detail = _culprit(function, answers, state), _trace(error)
+        if isinstance(error, TypeError | AttributeError):  # most often, it was written for the other form
+            is_text = isinstance(answer.question.prompt, str)
+            detail += f"\neach completion is {'a string, as the data has no' if is_text else 'a list of'} messages"
+        raise blame(name, "raised an exception", answer, detail) from None
     returned = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(returned, list | tuple) or len(returned) != len(answers):
         found = f"{len(returned)} values" if isinstance(returned, list | tuple) else f"a {type(returned).__name__}"
@@ -124,10 +122,15 @@ def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: Simp
     if lacking:
         raise TypeError(f"it takes {lacking[0]!r}, and the data has no such column. {suggest(lacking[0], names)}")
     result = function(**offered)
-    if not inspect.iscoroutine(result):
-        return result
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-        return thread.submit(asyncio.run, result).result()
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since clients and semaphores stay bound to it. A notebook's own thread already runs another."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _culprit(function: Callable[..., Any], answers: Sequence[Answer], state: SimpleNamespace) -> Answer:
@@ -147,6 +150,6 @@ def _ignore(*_: Any, **__: Any) -> None:
 def _trace(error: BaseException) -> str:
     """From the user's first frame on."""
     summary = traceback.TracebackException.from_exception(error)
-    own = [frame for frame in summary.stack if frame.filename != __file__ and "runpy" not in frame.filename]
+    own = [frame for frame in summary.stack if frame.filename not in (__file__, modules.__file__)]
     summary.stack = traceback.StackSummary.from_list(own[-8:])
     return redact("".join(summary.format()).strip())[-3000:]

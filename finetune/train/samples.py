@@ -66,7 +66,7 @@ def _examples(context: Context) -> list[tuple[list[int], list[int]]]:
     """Each prompt, and the answer to it that the data has."""
     source = context.held_out if len(context.held_out) else context.examples
     examples = list(itertools.islice((each for each in source if each.label is not False), context.config.eval.samples))
-    if context.job.is_chat or context.config.traits.rows == "prompts":
+    if context.job.is_chat or context.config.traits.rows != "examples":
         return [example.last_answer() for example in examples]
     cuts = [min(_TEXT_PROMPT_TOKENS, len(example.ids) // 2) for example in examples]
     return [

@@ -16,7 +16,7 @@ from finetune.train import reference
 from finetune.train.reference import take_reference
 from tests.reference import assert_same_gradients, gradients, own_loss, plain_twin
 from tests.run.running import stop_after, train
-from tests.support import SYSTEM, assert_same_curve, curve, engine_for, judged_csv, settings, steps_of
+from tests.support import SYSTEM, assert_same_curve, curve, engine_for, judged_csv, settings, small_csv, steps_of
 
 
 def keys(objective, **more):
@@ -108,6 +108,9 @@ def test_a_run_goes_on_from_an_adapter_resumes_and_is_scored_against_its_start(i
     assert (scores.loss, scores.accuracy) == pytest.approx((last["eval_loss"], last["eval_accuracy"]), rel=1e-3)
     assert scores.base_loss == pytest.approx(math.log(2)) != scores.loss and "accuracy" in str(scores)
     assert finetune.eval(whole, data=job["data__path"]).examples == 11
+    named = finetune.eval(whole, overrides={"eval.metrics": "exact_match"}, max_new_tokens=2)
+    plain = finetune.eval(whole, data=small_csv(), max_new_tokens=2)
+    assert (scores.exact_match, named.exact_match, plain.exact_match) == (None, 0, 0) and plain.perplexity > 1
 
 
 @pytest.mark.fires("reference")

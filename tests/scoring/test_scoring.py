@@ -2,13 +2,15 @@
 
 import subprocess
 import sys
-from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.data.rows.prompts import Question
+from finetune.errors import ConfigError, ScoringError
 from finetune.scoring.checks import last_number, number, valid_json
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import confusions, load_metrics
@@ -24,10 +26,18 @@ from finetune.scoring.metrics import confusions, load_metrics
         ("1,2,3", "3"),
         ("\\boxed{−.5}", "-0.5"),
         ("none", None),
+        ("x = 3/2.", "1.5"),
+        (r"-\dfrac{7}{2}", "-3.5"),
+        ("48/2 = 24 at $5/hour", "5"),
+        ("1/0", None),
+        ("1e-05", "0.00001"),
+        ("–5", "-5"),
+        (r"-\$1{,}000", "-1000"),
+        (r"10,\!000", "10000"),
     ],
 )
 def test_the_last_number(text, last):
-    assert last_number(text) == (last and Decimal(last))
+    assert last_number(text) == (last and Fraction(last))
 
 
 @given(st.integers(-(10**12), 10**12), st.sampled_from(["{}", "{:,}", "{}.0", "The answer is {:,}.", "1 + 2 = {}!"]))
@@ -62,3 +72,48 @@ def test_a_function_is_the_same_in_a_new_python_unless_it_or_what_it_uses_has_ch
         return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout
 
     assert stored(3) == stored(3, "\n\nunrelated = 1\n") != stored(4)
+
+
+USERS_FILE = """
+import asyncio, multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+limit = asyncio.Semaphore(1)
+
+async def judge(text):
+    async with limit:
+        return await asyncio.sleep(0, len(text))
+
+async def judged(completions):
+    return await asyncio.gather(*map(judge, completions))
+
+def size(text):
+    return len(text)
+
+def pooled(completions):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(size, completions))
+
+def chatty(completions):
+    return [len(each[0]["content"]) for each in completions]
+"""
+
+
+def test_functions_keep_their_event_loop_and_may_use_a_pool(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("own_judges.py").write_text(USERS_FILE)
+    judged, pooled, chatty = load_metrics([f"own_judges.py:{name}" for name in ("judged", "pooled", "chatty")]).values()
+    given = answers(("", "a"), ("", "bb"))
+    assert judged(given).by_row == judged(given).by_row == pooled(given).by_row == [1, 2]
+    with pytest.raises(ScoringError, match="each completion is a string"):
+        chatty(given)
+
+
+def test_two_files_do_not_share_a_neighbour_of_one_name(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for folder in map(Path, "ab"):
+        folder.mkdir()
+        (folder / "own_helpers.py").write_text(f"NAME = '{folder}'")
+        (folder / "score.py").write_text(f"import own_helpers\ndef {folder}(completions): return [1]")
+    with pytest.raises(ConfigError, match=r"in place of .*b/own_helpers\.py"):
+        load_metrics(["a/score.py:a", "b/score.py:b"])

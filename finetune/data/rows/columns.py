@@ -123,7 +123,7 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     def usual(key: str, names: Sequence[str], *taken: str | None, more: str = "") -> str | None:
         matches = [found[name] for name in names if name in found and name not in map(canonical, filter(None, taken))]
         if len(matches) > 1 and key == "response" and not needs_answers:
-            return None
+            return found.get("answer")  # beside a worked solution, that is the result
         if len(matches) > 1:
             options = " or ".join(f"data.{key}={shlex.quote(name + more)}" for name in matches)
             raise DataError(f"{file} has several columns that could be the {key}.", f"Add {options}.")
@@ -185,6 +185,10 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
 
 def has_prompt(rows: Sequence[dict[str, Any]]) -> bool:
     return any(canonical(name) in (*_PROMPTS, *_CONTEXTS) for row in rows for name in row)
+
+
+def has_response(rows: Sequence[dict[str, Any]]) -> bool:
+    return any(canonical(name) in _RESPONSES for row in rows for name in row)
 
 
 def unanswered_turns(rows: Sequence[dict[str, Any]]) -> str | None:

@@ -12,15 +12,23 @@ from typing import Any, NamedTuple
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
 from finetune.data.read.records import Malformed, canonical
-from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, has_prompt, recognise, unanswered_turns
+from finetune.data.rows.blocks import are_blocks
+from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, has_prompt, has_response, recognise, unanswered_turns
 from finetune.data.rows.conversations import Conversation, Message, role_of
 from finetune.data.rows.fields import Fields
 from finetune.data.rows.shapes import Empty, as_turns, read_row
 from finetune.errors import DataError, listing, suggest
 
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
-_TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+_GOOD = ("true", "1", "1.0", "+1", "yes", "y", "good", "desirable", "👍")
+_BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "n", "bad", "undesirable", "👎")
+_TRUTH = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 _LAST_SPEAKER = re.compile(r"(?s).*(?:^|\n)(?:#+ )?[A-Z]\w{0,15}:(?=\s)")
+HUMAN_TURN = re.compile(r"(?:^|\n)(?:#+ )?(?:Human|User):")
+
+
+class NoPreferences(DataError):
+    """The columns that would say which answers are good are not there."""
 
 
 class Continuation(NamedTuple):
@@ -37,23 +45,28 @@ class Preference(NamedTuple):
 
 
 def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
-    if kind == "prompts":
-        return recognise(rows, source, file, needs_answers=False)
     chosen, rejected = (
         _column(rows, "chosen", source.chosen, CHOSEN),
         _column(rows, "rejected", source.rejected, REJECTED),
     )
+    if rejected and kind in ("pairs", "prompts"):  # ms-swift's chosen answer is the last of `messages`
+        chosen = chosen or _answered_turns(rows, source)
+    if kind == "prompts":
+        return _for_prompts(chosen, rejected, rows, source, file)
     label = _column(rows, "label", source.label, _LABELS)
     names = f"its columns are {listing([repr(name[:60]) for name in rows[0]])}"
     if kind == "pairs":
         if not (chosen and rejected):
             other = " For answers with a label, set objective=kto." if label else ""
             fix = f"Name their columns: data.chosen=COLUMN data.rejected=COLUMN.{other}"
-            raise DataError(f"{file} has no chosen and rejected answers.", fix, names)
+            raise NoPreferences(f"{file} has no chosen and rejected answers.", fix, names)
         return replace(_around(chosen, rows, source, file), rejected=rejected)
     if kind == "labelled" and not label:
         other = "For pairs, set objective=dpo." if chosen and rejected else "Name its column: data.label=COLUMN."
-        raise DataError(f"{file} has no label that says which answers are good.", other, names)
+        raise NoPreferences(f"{file} has no label that says which answers are good.", other, names)
+    if label and (kind == "labelled" or source.label) and _are_classes(rows, label):
+        fix = "Keep only two values, for good and for bad, such as true and false."
+        raise DataError(f"{file} has more than two numbers among its labels.", fix)
     if kind == "examples" and chosen and rejected and not source.names_columns:
         try:
             return recognise(rows, source, file)  # a guard refuses it, unless the first release began a run on it
@@ -62,9 +75,22 @@ def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source,
                 f"{file} holds pairs of a chosen and a rejected answer.", for_pairs(rows, source, file) or ""
             ) from None
     columns = recognise(rows, source, file)
-    if columns.text and (kind == "labelled" or source.label):
+    has_no_answers = columns.text or canonical(label or "") in columns.named
+    if has_no_answers and (kind == "labelled" or source.label):
         raise DataError(f"{file} has no answers to go with its labels.", "Set data.prompt and data.response.", names)
     return replace(columns, label=label if kind == "labelled" or source.label else None)
+
+
+def _for_prompts(
+    chosen: str | None, rejected: str | None, rows: Sequence[dict[str, Any]], source: Source, file: str
+) -> Columns:
+    """A pair's prompt is the one that training takes, and its right answer is the chosen one."""
+    if not (chosen and rejected) or source.text or source.response or has_response(rows):
+        return recognise(rows, source, file, needs_answers=False)
+    columns = _around(chosen, rows, source, file)
+    if columns.prompts or columns.template:
+        return columns
+    return Columns(messages=chosen) if as_turns(rows[0].get(chosen)) else replace(columns, rejected=rejected)
 
 
 def for_pairs(rows: Sequence[dict[str, Any]], source: Source, file: str) -> str | None:
@@ -96,7 +122,15 @@ def unused_label(rows: Sequence[dict[str, Any]], columns: Columns) -> str | None
     name = _column(rows, "label", None, _LABELS)
     if not name or columns.text or canonical(name) in columns.named:
         return None
-    return name if all(truth(row.get(name)) is not None for row in rows if row.get(name) not in (None, "")) else None
+    values = [str(row[name]).strip() for row in rows if row.get(name) not in (None, "")]
+    typos = [value for value in values if truth(value) is None]
+    return None if len(typos) > len(values) / 10 or _are_classes(rows, name) else name
+
+
+def _are_classes(rows: Sequence[dict[str, Any]], name: str) -> bool:
+    """More than two numbers, as -1, 0 and 1, are classes or grades."""
+    values = (str(row.get(name)).strip() for row in rows)
+    return len({float(value) for value in values if re.fullmatch(r"[-+]?\d+(\.\d+)?", value)}) > 2
 
 
 def truth(value: Any) -> bool | None:
@@ -124,13 +158,20 @@ def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preferenc
     names = columns.response or "", columns.rejected or ""
     if not (columns.prompts or columns.template) and not as_turns(fields.peek(names[0])):
         return _from_transcripts(*(fields.text(name, "a transcript") for name in names))
-    sides: list[Conversation] = []
-    for own, name in zip((fields, fields.twin()), names, strict=True):
-        whole = _is_whole(own, name) or not (columns.prompts or columns.template)
-        side = read_row(own, Columns(messages=name) if whole else replace(columns, response=name), system)
+    if len({isinstance(fields.peek(name), list) for name in names if _is_bare(fields.peek(name))}) > 1:
+        raise Malformed("one answer is a list, and the other is not", "Give each pair a row of its own.")
+    twin, sides, are_whole = fields.twin(), list[Conversation](), _is_whole(fields, names[1])
+    for own, name in zip((fields, twin), names, strict=True):
+        if _is_whole(own, name) or not (columns.prompts or columns.template or sides):
+            side = read_row(own, Columns(messages=name), system)
+        else:
+            around = columns if columns.prompts or columns.template else Columns(prompts=(names[0],))
+            side = read_row(own, replace(around, response=name), system)
         assert isinstance(side, Conversation)
         sides.append(side)
     chosen, rejected = (side.messages for side in sides)
+    if not are_whole and len(rejected) > len(chosen) and rejected[: len(chosen)] == chosen:
+        del rejected[len(chosen) - 1]  # the prompt's column ends in the chosen answer
     shared = next(
         (place for place, turns in enumerate(zip(chosen, rejected, strict=False)) if turns[0] != turns[1]), None
     )
@@ -138,6 +179,8 @@ def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preferenc
         raise Empty("the two answers are equal" if len(chosen) == len(rejected) else "empty answer")
     if not shared or any(side[shared]["role"] != "assistant" for side in (chosen, rejected)):
         raise Malformed("the two conversations differ before any answer does", "Give both the same prompt.")
+    if chosen[shared - 1]["role"] == "assistant" and shared == len(chosen) - 1 and not are_whole:
+        raise Malformed("the prompt ends in an assistant turn", "Remove it, or put its text before both answers.")
     return Preference(tuple(_scored_from(shared, side) for side in sides))
 
 
@@ -149,6 +192,8 @@ def _from_transcripts(chosen: str, rejected: str) -> Preference:
     lead = _LAST_SPEAKER.match(common) or re.match(r"(?s).*\S(?=\s)", common) or re.match(r"(?s).*[^\0-\x7f]", common)
     if not lead:
         raise Malformed("the two texts share no beginning", "Add a column with their prompt, or set data.prompt.")
+    if HUMAN_TURN.fullmatch(lead[0].rpartition("\n")[2]):
+        raise Empty("the two transcripts differ before any answer does")
     answers = [Continuation(lead[0], text[lead.end() :]) for text in (chosen, rejected)]
     if not all(each.answer.strip() for each in answers):
         raise Empty("empty answer")
@@ -170,9 +215,23 @@ def _is_whole(fields: Fields, name: str) -> bool:
     return bool(turns) and role_of((turns or [None])[0]) in ("system", "user")
 
 
+def _is_bare(answer: Any) -> bool:
+    return (
+        answer not in (None, "", []) and not as_turns(answer) and not (isinstance(answer, list) and are_blocks(answer))
+    )
+
+
+def _answered_turns(rows: Sequence[dict[str, Any]], source: Source) -> str | None:
+    name = source.messages or _column(rows, "messages", None, ("messages", "conversations"))
+    turns = as_turns(Fields(rows[0]).peek(name)) if name and name in Fields(rows[0]) else None
+    return name if turns and role_of(turns[-1]) == "assistant" else None
+
+
 def _around(chosen: str, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
     """The columns of the prompt that the answers follow. There may be none."""
     prompt = source.prompt or source.messages
+    if prompt == chosen:
+        return Columns(response=chosen)
     if not (prompt or source.prompt_template):
         if _is_whole(Fields(rows[0]), chosen):
             return Columns(response=chosen)
@@ -185,5 +244,6 @@ def _around(chosen: str, rows: Sequence[dict[str, Any]], source: Source, file: s
 def _column(rows: Sequence[dict[str, Any]], key: str, given: str | None, usual: Sequence[str]) -> str | None:
     found = {canonical(name): name for row in rows for name in row}
     if given and not any(given in Fields(row) for row in rows):
-        raise DataError(f"The data has no column {given!r}, which data.{key} names.", suggest(given, found.values()))
+        what = f"The data has no column {given!r}, which data.{key} names."
+        raise NoPreferences(what, suggest(given, found.values()))
     return given or next((found[name] for name in usual if name in found), None)

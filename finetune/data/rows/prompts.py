@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from finetune.data.read.jsonfiles import Number
-from finetune.data.read.records import Document, Note, Record, Row
+from finetune.data.read.records import Document, Malformed, Note, Record, Row
 from finetune.data.rows.columns import Columns
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.rows.fields import Fields
+from finetune.data.rows.preferences import Continuation, read_pair
 from finetune.data.rows.shapes import Empty, as_turns, read_turns
 
 
@@ -37,6 +38,8 @@ class Prompt(NamedTuple):
     given: str | Conversation
     """Plain text is continued, and a conversation is answered."""
     question: Question
+    loses_turn: bool = False
+    """Whether the prompt ended in an assistant turn, though the answer has a column of its own."""
 
 
 def by_line(rows: Iterator[Row], note: Note) -> Iterator[Row]:
@@ -71,15 +74,22 @@ def plain_columns(row: dict[str, Any]) -> dict[str, Any]:
 
 def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns, system: str | None) -> Prompt:
     """`raw` is from `plain_columns`, since reading uses `fields` up."""
+    if columns.rejected:
+        transcript = read_pair(fields, columns, system).answers[0]
+        if not isinstance(transcript, Continuation):
+            raise Malformed("this pair is of messages, and the first is of text", "Store all rows alike.")
+        return Prompt(transcript.prompt, Question(row, transcript.prompt, transcript.answer, raw, is_continued=True))
     if columns.response and (columns.response not in fields or fields.peek(columns.response) in (None, "")):
         columns = replace(columns, response=None)
     has_turns = bool(columns.messages or (columns.prompts and as_turns(fields.peek(columns.prompts[0]))))
     content = read_turns(fields, columns, system)
     if isinstance(content, str):
         return Prompt(content, Question(row, content, None, raw, is_continued=True))
-    messages, answer = content.messages, None
+    messages, answers = content.messages, list[str]()
     while messages and messages[-1]["role"] == "assistant":
-        answer = messages.pop()["content"] + (f"\n{answer}" if answer else "")
+        answers.insert(0, messages.pop()["content"])
+    loses_turn = bool(columns.response) and len(answers) > 1
+    answer = answers[-1] if loses_turn else "\n".join(answers)
     if (
         not messages
         or messages[-1]["role"] == "system"
@@ -87,4 +97,4 @@ def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns,
     ):
         raise Empty("empty prompt")
     prompt = plain_columns({"": messages})[""] if has_turns else messages[-1]["content"]
-    return Prompt(content, Question(row, prompt, answer if answer and answer.strip() else None, raw))
+    return Prompt(content, Question(row, prompt, answer if answer.strip() else None, raw), loses_turn)

@@ -61,7 +61,9 @@ def read_turns(fields: Fields, columns: Columns, system: str | None) -> str | Co
 
 
 def _without_repeat(before: list[Message], turns: list[Message]) -> list[Message]:
-    """A history may end with the question, and a column of answers may hold the whole conversation."""
+    """A history may end with the question, a prompt with its answer, and an answer may be the whole conversation."""
+    if before and turns == before[-1:] and turns[0]["role"] == "assistant":
+        return []
     if before and turns and before[-1]["role"] == "user" and turns[0]["role"] != "assistant":
         for size in range(min(len(before), len(turns)), 0, -1):
             if turns[:size] == before[-size:]:

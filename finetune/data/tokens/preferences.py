@@ -6,7 +6,7 @@ from array import array
 
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
-from finetune.data.rows.preferences import Continuation, Preference
+from finetune.data.rows.preferences import HUMAN_TURN, Continuation, Preference
 from finetune.data.rows.scan import Item
 from finetune.data.rows.tally import Place, record
 from finetune.data.tokens.encode import Encoded, Encoder, Tokenized
@@ -34,6 +34,8 @@ class PreferenceEncoder(Encoder):
         ]
         for token in quiet[1].control_tokens.keys() - tally.control_tokens.keys():
             record(tally.control_tokens, token, place)
+        if any(isinstance(each, Continuation) and HUMAN_TURN.search(each.answer) for each in preference.answers):
+            record(tally.remarks, "the human speaks again after the transcripts part, and that is scored too", place)
         if any(len(side.examples) != 1 for side in sides):
             fix = "Let the conversations differ only in their last answer, or choose another model.chat_template."
             raise Malformed("the chat template cannot score these answers as one sequence", fix)

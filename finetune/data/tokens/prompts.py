@@ -32,8 +32,10 @@ class PromptEncoder(Encoder):
         return ids if ids[:1] == self._bos else self._bos + ids
 
     def _add_prompt(self, prompt: Prompt, place: Place, out: Encoded) -> None:
-        (given, question), tally, limit = prompt, out.tally, self._max_length
+        (given, question, loses_turn), tally, limit = prompt, out.tally, self._max_length
         ids, is_chat = self.ids(given), isinstance(given, Conversation)
+        if loses_turn:
+            record(tally.remarks, "the prompt's last assistant turn is left out, and not continued", place)
         tally.conversations += is_chat
         tally.longest = max(tally.longest, len(ids))
         if len(ids) > limit and (is_chat or self._drop_overlong):  # without its end, a question is another one

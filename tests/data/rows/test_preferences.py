@@ -1,6 +1,7 @@
 """Pairs and labelled answers, as people have them."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ PAIRS = {
     "whole": {"chosen": [*EARLIER, GOOD], "rejected": [*EARLIER, BAD]},
     "whole and more": {"prompt": "Q0", "messages": EARLIER, "chosen": [*EARLIER, GOOD], "rejected": [*EARLIER, BAD]},
     "openai": {"input": {"messages": EARLIER}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+    "answered already": {"messages": [*EARLIER, GOOD], "chosen": "Good", "rejected": "Bad one"},
+    "whole and text": {"chosen": [*EARLIER, GOOD], "rejected": "Bad one"},
 }  # fmt: skip
 PROMPT = "### User:\nQ0\n\n### Assistant:\nA0</s>\n\n### User:\nQ\n\n### Assistant:\n"
 
@@ -42,6 +45,40 @@ def test_only_the_answers_that_differ_are_scored(layout, as_csv):
     assert ("not used" in " ".join(report.notes)) == (layout == "whole and more")
 
 
+@pytest.mark.parametrize("layout", PAIRS)
+def test_a_pair_is_answered_from_the_prompt_that_it_is_trained_on(layout):
+    path = write_jsonl("rows.jsonl", [PAIRS[layout]])
+    assert shown(path, objective="grpo", reward__functions="exact_match")[1] == [[PROMPT, "a sample"]]
+
+
+def test_a_rejected_answer_may_stand_beside_an_answered_conversation():
+    path = write_jsonl("rows.jsonl", [{"messages": [*EARLIER, GOOD], "rejected_response": "Bad one"}])
+    for keys in ({}, {"data__chosen": "messages"}, {"data__messages": "messages"}):
+        assert shown(path, objective="dpo", **keys)[1] == [[PROMPT, "Good</s>"], [PROMPT, "Bad one</s>"]]
+    assert shown(path)[1][0][-1] == "Good</s>"
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "Q", "chosen": "Good", "rejected": ["Bad", "Worse"]}, "one answer is a list"),
+        ({"prompt": [*EARLIER, turn("assistant", "Well,")], "chosen": "yes", "rejected": "no"}, "ends in an assistant"),
+        ({"chosen": "Human: Why?\n\nAssistant: So", "rejected": "Human: How?\n\nAssistant: So"}, "before any answer"),
+    ],
+)
+def test_what_is_no_pair_of_answers_is_not_scored_as_one(row, cause):
+    with pytest.raises(finetune.DataError, match=cause):
+        shown(write_jsonl("rows.jsonl", [row]), objective="dpo")
+
+
+def test_turns_that_are_read_otherwise_than_they_look_are_pointed_out():
+    row = {side: f"Human: Q\n\nAssistant: {side}\n\nHuman: Sure?\n\nAssistant: Yes" for side in ("chosen", "rejected")}
+    assert "the human speaks again" in " ".join(shown(write_jsonl("rows.jsonl", [row]), objective="dpo")[0].notes)
+    path = write_jsonl("rows.jsonl", [{"prompt": [*EARLIER, turn("assistant", "Let me think")], "answer": "1"}])
+    report, spans = shown(path, objective="grpo", reward__functions="number")
+    assert spans == [[PROMPT, "a sample"]] and "assistant turn is left out" in " ".join(report.notes)
+
+
 @pytest.mark.parametrize(
     ("lead", "ends"),
     [("\n\nHuman: Why?\n\nAssistant:", (" I think so.", " I think not.")), ("The sea is", (" blue", " black"))],
@@ -49,6 +86,7 @@ def test_only_the_answers_that_differ_are_scored(layout, as_csv):
 def test_two_transcripts_are_scored_from_where_their_answers_begin(lead, ends):
     path = write_jsonl("rows.jsonl", [{"chosen": lead + ends[0], "rejected": lead + ends[1]}])
     assert shown(path, objective="orpo")[1] == [[lead, f"{end}</s>"] for end in ends]
+    assert shown(path, objective="grpo", reward__functions="exact_match")[1] == [[lead, "a sample"]]
 
 
 def test_useless_pairs_are_dropped_and_counted_and_the_dump_has_both_answers():
@@ -79,8 +117,19 @@ def test_labels_in_any_spelling():
     assert shown(path, objective="kto")[1] == [[PROMPT, "Good</s>"]]
     finetune.data(overrides=settings(data__path=path, objective="kto"), dump="dump.jsonl")
     assert [json.loads(line)["label"] for line in Path("dump.jsonl").read_text().splitlines()] == [True, False] * 3
-    with pytest.raises(finetune.DataError, match="line 7: the label is neither"):
-        shown(write_jsonl("rows.jsonl", [*rows, rows[0] | {"label": 3}]), objective="kto")
+    for label, cause in [("maybe", "line 7: the label is neither"), (-1, "more than two numbers")]:
+        with pytest.raises(finetune.DataError, match=cause):
+            shown(write_jsonl("rows.jsonl", [*rows, rows[0] | {"label": label}]), objective="kto")
+
+
+@pytest.mark.parametrize(
+    ("labels", "are_verdicts"),
+    [("1 -1", True), ("Good BAD", True), ("Y N", True), ("true false " * 5 + "flase", True), ("0 1 " * 9 + "2", False)],
+)
+def test_under_sft_no_spelling_of_a_label_lets_bad_answers_through(labels, are_verdicts):
+    rows = [{"prompt": f"Q{place}", "answer": "A", "label": label} for place, label in enumerate(labels.split())]
+    with pytest.raises(finetune.DataError, match="labelled as bad") if are_verdicts else nullcontext():
+        assert shown(write_csv("rows.csv", rows))[0].kept == len(rows)
 
 
 @pytest.mark.parametrize("layout", [*PAIRS, pytest.param("labels", marks=pytest.mark.fires("objective"))])
