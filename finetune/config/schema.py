@@ -136,6 +136,12 @@ class Data(Source):
     on_bad_row: Literal["error", "skip"] = "error"
     """Stop at a malformed row, or skip and count it."""
 
+    @property
+    def usual_system(self) -> str | None:
+        """The system prompt that the model is used with: the one that all sources of a mix have, or else this one's."""
+        systems = {source.system or self.system for source in self.mix}
+        return systems.pop() if len(systems) == 1 else self.system
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.mix and self.path:

@@ -29,6 +29,8 @@ class PreparedData:
     setup: TokenizerSetup
     is_templated: bool = False
     """Plain text that is already in the chat template."""
+    columns: tuple[str, ...] = ()
+    """The canonical names of those that the training files have."""
 
 
 def prepare_data(
@@ -39,6 +41,8 @@ def prepare_data(
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
     sources = _sources(config)
+    if len({source.system for source in sources}) > 1:
+        notes.append("The sources' system prompts differ, so generate, predict and serve will add only data.system.")
     entries = [
         CacheEntry(find_files(source, notes.append, kind), source, config, kind, max_length, setup)
         for source in sources
@@ -63,7 +67,8 @@ def prepare_data(
             raise DataError(f"Nothing is left to learn from in {_names(entry.files)}.", fix, reasons)
     content = "+".join(entry.content for entry in entries)
     templated = sum(reading.tally.templated for reading in readings[: len(corpus.train)])
-    return PreparedData(corpus, setup.vocabulary, report, content, setup, 2 * templated > report.examples)
+    columns = tuple(sorted({name for reading in readings[: len(corpus.train)] for name in reading.tally.columns}))
+    return PreparedData(corpus, setup.vocabulary, report, content, setup, 2 * templated > report.examples, columns)
 
 
 def _sources(config: Config) -> list[Source]:
@@ -82,7 +87,8 @@ def _sources(config: Config) -> list[Source]:
             sources.append(Source(**(shared | columns | own)))
         sources = sources or [Source(**shared)]
     if data.eval_path:
-        sources.append(Source(**(shared | {"path": data.eval_path, "split": data.eval_split})))
+        system = None if data.text else data.usual_system
+        sources.append(Source(**(shared | {"path": data.eval_path, "split": data.eval_split, "system": system})))
     return sources
 
 

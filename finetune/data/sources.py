@@ -73,7 +73,8 @@ def is_hub_id(name: str) -> bool:
 def store_rows(data: Any) -> Path:
     """Write a list, DataFrame or Dataset as JSON Lines, so that it is read, cached and resumed like any file."""
     if hasattr(data, "to_dict") and hasattr(data, "isna"):
-        data = data.astype(object).where(~data.isna(), None).to_dict("records")
+        data = data.astype(object).where(~data.isna(), "" if data.ndim == 1 else None)
+        data = data.tolist() if data.ndim == 1 else data.to_dict("records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         fix = 'Pass a path, a list of dicts or strings, a DataFrame, or one split, as in dataset["train"].'
         raise DataError(f"A {type(data).__name__} cannot be used as data.", fix)

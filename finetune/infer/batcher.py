@@ -1,11 +1,12 @@
-"""One thread that owns the model, and answers together all the requests that are waiting when it becomes free."""
+"""One thread that owns the model, and answers requests together. New ones join those that are under way."""
 
 from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from finetune.infer.text import TextStream
@@ -29,6 +30,23 @@ class Ticket:
     deliver: Callable[[Piece | Exception], None]
     """Called from the model's thread."""
     is_cancelled: bool = False
+    _answer: Completion = field(default_factory=Completion)
+
+    def rest(self) -> Request:
+        request, ids = self.request, self._answer.ids
+        return replace(
+            request, prompt=[*request.prompt, *ids], max_tokens=request.max_tokens - len(ids), drawn=len(ids)
+        )
+
+    def add(self, completion: Completion, has_ended: bool) -> bool:
+        """Deliver its newest token. Returns whether the answer is finished."""
+        self._answer.ids.append(completion.ids[-1])
+        self._answer.has_stopped = completion.has_stopped
+        text = self.stream.read(self._answer, has_ended)
+        reason = "stop" if completion.has_stopped or self.stream.has_met_stop else "length" if has_ended else None
+        if text or reason:
+            self.deliver(Piece(text, len(self._answer.ids), reason))
+        return bool(reason)
 
 
 class Batcher:
@@ -51,29 +69,33 @@ class Batcher:
         self._thread.join()
 
     def _work(self) -> None:
+        active: list[Ticket] = []
         while not self._stopping.is_set():
-            taken = [self._waiting.get()]
+            taken: list[Ticket | None] = [*active] or [self._waiting.get()]
             while len(taken) < MOST_AT_ONCE and not self._waiting.empty():
                 taken.append(self._waiting.get())
-            self._answer([ticket for ticket in taken if ticket and not ticket.is_cancelled])
+            active = self._answer([ticket for ticket in taken if ticket and not ticket.is_cancelled])
 
-    def _answer(self, tickets: list[Ticket]) -> None:
-        unfinished = set(tickets)
+    def _answer(self, tickets: list[Ticket]) -> list[Ticket]:
+        """Returns those that were broken off, to go on together with newcomers."""
+        unfinished, requests = dict.fromkeys(tickets), [ticket.rest() for ticket in tickets]
+        started, due, is_breaking_off = time.monotonic(), None, False
 
         def listen(index: int, completion: Completion, has_ended: bool) -> bool:
-            ticket = tickets[index]
-            if ticket.is_cancelled or self._stopping.is_set():
+            nonlocal due, is_breaking_off
+            ticket, now = tickets[index], time.monotonic()
+            if ticket.is_cancelled or self._stopping.is_set() or ticket.add(completion, has_ended):
+                del unfinished[ticket]
                 return True
-            text = ticket.stream.read(completion, has_ended)
-            reason = "stop" if completion.has_stopped or ticket.stream.has_met_stop else "length" if has_ended else None
-            if text or reason:
-                ticket.deliver(Piece(text, len(completion.ids), reason))
-            if reason:
-                unfinished.remove(ticket)
-            return bool(reason)
+            # Going on reads all the text again, so at least as long is first spent on writing.
+            due = due or 2 * now - started
+            is_breaking_off |= now >= due and len(unfinished) < MOST_AT_ONCE and not self._waiting.empty()
+            return is_breaking_off
 
         try:
-            self._sampler.sample([ticket.request for ticket in tickets], listen)
+            self._sampler.sample(requests, listen)
         except Exception as error:  # such as running out of memory, which the next requests may not
             for ticket in unfinished:
                 ticket.deliver(error)
+            return []
+        return list(unfinished)

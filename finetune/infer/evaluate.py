@@ -91,7 +91,14 @@ def _config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
         raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", fix)
     if "data.path" not in given and (keys := [key for key in given if key.startswith("data.")]):
         raise ConfigError(f"{keys[0]} does not apply to the held-out split.", "Add data.path=FILE.")
-    own = {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
+    own: dict[str, Any] = {
+        "data.eval_path": None,
+        "data.eval_fraction": 0,
+        "eval.patience": None,
+        "eval.keep_best": False,
+    }
+    if (data := tuned.config.data).mix and data.usual_system and "data.text" not in given:
+        own["data.system"] = data.usual_system
     saved_tokenizer = {"model.chat_template": None, "model.new_tokens": ()}
     config = tuned.folder.config({**(own if "data.path" in given else {}), **saved_tokenizer, **given})
     names = [parse_scorer(text).name for text in dict.fromkeys(config.eval.metrics)]

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -22,11 +23,9 @@ from finetune.rendezvous import LOOPBACK
 
 MAX_BODY_BYTES = 1 << 20
 _USUAL_TOKENS, _MOST_CHOICES = 1024, 16
-# These would change the answer, so they are refused unless they have the value that changes nothing.
-_UNSUPPORTED = {
-    "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "top_k": -1, "logit_bias": {}, "best_of": 1,
-    "logprobs": False, "echo": False, "suffix": "", "response_format": {"type": "text"}, "tool_choice": "auto",
-}  # fmt: skip
+# Any other option could change the answer, so it is refused unless it is empty or has the value that changes nothing.
+_HARMLESS = re.compile(r"model|user|metadata|store|service_tier|safety_identifier|prompt_cache_\w+|parallel_tool_calls")
+_NEUTRAL = {"repetition_penalty": 1, "top_k": -1, "best_of": 1, "response_format": {"type": "text"}}
 
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -34,6 +33,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=200)]
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
     prompt: str | list[str] | None = None
     max_tokens: Annotated[int, Field(gt=0)] | None = None
     max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
@@ -105,8 +105,10 @@ async def _read(request: Request) -> Body:
         first = error.errors()[0]
         raise HTTPException(400, f"{(*first['loc'], 'The request')[0]}: {first['msg']}.") from None
     for option, value in (body.model_extra or {}).items():
-        if option in _UNSUPPORTED and value not in (None, _UNSUPPORTED[option]):
-            raise HTTPException(400, f"{option} is not supported. For that, export the model and serve it with vLLM.")
+        if value and value != _NEUTRAL.get(option) and not _HARMLESS.fullmatch(option):
+            raise HTTPException(
+                400, f"{option[:60]} is not supported. For that, export the model and serve it with vLLM."
+            )
     return body
 
 
@@ -176,7 +178,7 @@ class _Exchange:
     def _prompts(self, tuned: Tuned) -> list[str]:
         body = self.body
         if self._is_chat:
-            return [tuned.prompt(*as_conversation(body.messages, body.tools))]
+            return [tuned.prompt(*as_conversation(body.messages, None if body.tool_choice == "none" else body.tools))]
         prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt or []
         if not 0 < len(prompts) * (body.n or 1) <= _MOST_CHOICES:
             raise UsageError("prompt is missing, or asks for too many answers.", f"Give 1 to {_MOST_CHOICES} texts.")

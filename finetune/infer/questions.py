@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.config.compose import compose
 from finetune.config.schema import Source
-from finetune.data.read.records import Malformed, Record
-from finetune.data.rows.columns import recognise
+from finetune.data.read.records import Malformed, Note, Record, Row, canonical
+from finetune.data.rows.columns import Columns
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
+from finetune.data.rows.formats import format_named
+from finetune.data.rows.preferences import recognise_for
 from finetune.data.rows.prompts import read_prompt
 from finetune.data.rows.scan import bad_row, open_rows
-from finetune.data.rows.shapes import Empty
+from finetune.data.rows.shapes import PROMPT_COLUMNS, Empty
 from finetune.data.sources import find_files
-from finetune.errors import ConfigError
+from finetune.errors import ConfigError, DataError, listing
 from finetune.run.folder import RunFolder
 
 _PROMPT_KEYS = ("text", "prompt", "prompt_template", "messages")
@@ -30,6 +32,13 @@ class InputRow(NamedTuple):
     columns: dict[str, Any]
     prompt: Conversation | str
     """A string says why there is none."""
+
+
+class _Layout(NamedTuple):
+    rows: Iterator[Row]
+    columns: Columns | None
+    hidden: frozenset[str]
+    """Columns that would join the prompt by their names, though training had none of them."""
 
 
 class Questions:
@@ -43,18 +52,19 @@ class Questions:
         if not overrides.get("data.path"):
             raise ConfigError("There is nothing to predict.", "Name the file: data.path=FILE.")
         data = folder.config().data
-        trained = next((each for each in (data, *data.mix) if each.names_columns), data)
+        self._trained = trained = next((each for each in (data, *data.mix) if each.names_columns), data)
         given = {key: value for key, value in overrides.items() if key in known}
+        self._given = self._source = compose(None, given).data
+        self._known: frozenset[str] = frozenset()
         if not any(f"data.{key}" in given for key in _PROMPT_KEYS):
-            given |= {f"data.{key}": getattr(trained, key) for key in _PROMPT_KEYS}
-        self._source: Source = compose(None, given).data
-        self._answers = self._source.response or trained.response
+            self._source = compose(None, given | {f"data.{key}": getattr(trained, key) for key in _PROMPT_KEYS}).data
+            self._known = frozenset(folder.record().columns)
         self.notes: dict[str, None] = {}
         self.files = find_files(self._source, self.notes.setdefault, "prompts")
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._source.model_dump(include=set(Source.model_fields) - {"path"})
+        return self._source.model_dump(include=set(Source.model_fields) - {"path"}) | {"known": sorted(self._known)}
 
     def __iter__(self) -> Iterator[InputRow]:
         for path in self.files:
@@ -64,31 +74,77 @@ class Questions:
                 raise bad_row(path, problem, skippable=False) from None
 
     def _rows(self, path: Path) -> Iterator[InputRow]:
-        def note(text: str) -> None:
-            self.notes.setdefault(f"{path.name}: {text}")
-
-        source = self._source
-        sample, rows = open_rows(path, source, "prompts", note)
-        if (
-            self._answers
-            and not (source.text or source.messages)
-            and any(self._answers in Fields(row) for row in sample)
-        ):
-            source = source.replace(response=self._answers)  # so that it is not taken for a part of the prompt
-        find_columns = partial(recognise, source=source, file=str(path), needs_answers=False)
-        columns = find_columns(sample) if sample else None
-        if columns:
-            note(replace(columns, response=None).describe())
-        for row in rows:
+        notes: list[str] = []
+        try:
+            layout = self._layout(path, self._source, notes)
+        except DataError:
+            notes.clear()
+            if not (layout_alone := self._self_evident(path, notes)):
+                raise
+            layout = layout_alone
+        rows, columns, hidden = layout
+        for row in _noting_gaps(rows, format_named(path), notes.append):
             if isinstance(row, Malformed):
                 yield InputRow(row.cells, f"line {row.line}: {row.what}")
             elif isinstance(row, Record) and row.wraps is None:
                 try:
-                    columns = columns or find_columns([row.fields])
-                    given = read_prompt(0, {}, Fields(copy.deepcopy(row.fields)), columns, source.system).given
+                    fields = Fields(copy.deepcopy(_without(row.fields, hidden)))
+                    columns = columns or recognise_for("prompts", [row.fields], self._source, str(path))
+                    given = read_prompt(0, {}, fields, columns, self._source.system).given
                     yield InputRow(
                         row.fields,
                         Conversation([{"role": "user", "content": given}]) if isinstance(given, str) else given,
                     )
                 except (Malformed, Empty) as problem:
                     yield InputRow(row.fields, problem.args[0])
+        self.notes |= dict.fromkeys(f"{path.name}: {text}" for text in notes)
+
+    def _layout(self, path: Path, source: Source, notes: list[str]) -> _Layout:
+        sample, rows = open_rows(path, source, "prompts", notes.append)
+        if not sample:
+            return _Layout(rows, None, frozenset())
+        # Where the file has the answers too, they must not be taken for a part of the prompt.
+        for key in ("chosen", "rejected") if source.text or source.messages else ("chosen", "rejected", "response"):
+            if (name := getattr(source, key) or getattr(self._trained, key)) and any(name in Fields(r) for r in sample):
+                source = source.replace(**{key: name})
+        find_columns = partial(recognise_for, "prompts", source=source, file=str(path))
+        present = {canonical(name) for row in sample for name in row}
+        hidden, columns = frozenset((present & PROMPT_COLUMNS) - self._known if self._known else ()), None
+        with suppress(DataError):
+            found = find_columns([_without(row, hidden) for row in sample]) if hidden else None
+            if found and any(name.partition(".")[0] in self._known for name in found.named - {found.response}):
+                columns = found
+        if columns:
+            notes.append(f"not put into the prompt, since training had none: {listing(sorted(hidden))}")
+        else:
+            hidden, columns = frozenset(), find_columns(sample)
+        notes.append(columns.describe_prompt())
+        return _Layout(rows, columns, hidden)
+
+    def _self_evident(self, path: Path, notes: list[str]) -> _Layout | None:
+        """A file that lacks training's columns will do if it holds only prompts, and training did not reword them."""
+        if self._source.prompt_template or "+" in (self._source.prompt or ""):
+            return None
+        with suppress(DataError):
+            layout = self._layout(path, self._given, notes)
+            sample, _ = open_rows(path, self._given, "prompts", notes.append)
+            if layout.columns and (layout.columns.messages or all(len(row) == 1 for row in sample)):
+                return layout
+        return None
+
+
+def _without(row: dict[str, Any], hidden: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if canonical(name) not in hidden}
+
+
+def _noting_gaps(rows: Iterator[Row], kind: str | None, note: Note) -> Iterator[Row]:
+    """Whoever pastes the answers back into their sheet must know that rows have moved."""
+    expected, gap = None, None
+    for row in rows:
+        gap = gap or (expected if expected and row.line > expected else None)
+        cells = row.fields if isinstance(row, Record) and kind in ("csv", "tsv", "xlsx") else {}
+        breaks = sum(str(cell).count("\n") for cell in cells.values()) * (kind != "xlsx")
+        expected = row.line + breaks + 1 if cells else None
+        yield row
+    if gap:
+        note(f"blank rows are left out, so the rows from line {gap} on have moved up")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.read.records import Malformed
+from finetune.data.read.workbooks import Typed
 from finetune.data.rows.prompts import plain_columns
 from finetune.data.rows.values import as_text
 
@@ -50,6 +51,10 @@ def write_xlsx(path: Path, columns: Sequence[str], rows: Rows) -> list[str]:
 
     def cell(value: Any) -> Any:
         nonlocal cut
+        if isinstance(value, Typed):
+            made = WriteOnlyCell(sheet, value.value)
+            made.number_format = value.number_format
+            return made
         number = plain_columns({"": value})[""]
         if type(number) in (int, float) and abs(number) < 1e15 and math.isfinite(number):  # Excel keeps 15 digits
             return number
@@ -68,14 +73,18 @@ def write_xlsx(path: Path, columns: Sequence[str], rows: Rows) -> list[str]:
 
 def write_jsonl(path: Path, _columns: Sequence[str], rows: Rows) -> list[str]:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(_text(row) + "\n" for row in rows)
+        file.writelines(_text({name: _whole(value) for name, value in row.items()}) + "\n" for row in rows)
     return []
+
+
+def _whole(value: Any) -> Any:
+    return value.unrounded() if isinstance(value, Typed) else value
 
 
 def _text(value: Any) -> str:
     """A number stays as it was typed."""
     try:
-        return as_text(value, "")
+        return as_text(_whole(value), "")
     except Malformed:  # bytes, or half of a surrogate pair
         return json.dumps(plain_columns({"": value})[""])
 

@@ -71,6 +71,7 @@ class Prepared:
             vocabulary=self.data.vocabulary,
             is_chat=self.data.report.kind == "chat",
             is_templated=self.data.is_templated,
+            columns=self.data.columns,
             reward_models=self.reward_models,
             identity=identity,
             id=job_id(identity),

@@ -51,6 +51,8 @@ class Record(BaseModel, extra="forbid"):
     """The checkpoints that the first release left, which carry no id."""
     is_chat: bool | None = None
     is_templated: bool = False
+    columns: list[str] = []
+    """Those of the training data, so that `predict` puts no other into a prompt."""
 
 
 class RunFolder:
@@ -213,6 +215,7 @@ class RunFolder:
             unmarked_steps=self.unmarked_steps(),
             is_chat=job.is_chat,
             is_templated=job.is_templated,
+            columns=list(job.columns),
         )
         notes = [] if old.identity or not (self.path / "job.json").exists() else [self._set_aside("job.json")]
         return notes + self.write({name: makers[name]() for name in names}, record)

@@ -33,6 +33,7 @@ class Training(Frozen):
 class Job(Training):
     mode: Literal["train", "check", "bench"] = "train"
     corpus: Corpus
+    columns: tuple[str, ...] = ()
     reward_models: dict[str, RewardModel] = Field(default_factory=dict)
     identity: dict[str, Any]
     output: Path

@@ -65,7 +65,7 @@ def describe_model(folder: Path, job: Training, stop_ids: list[int], step: int) 
         revision=job.files.commit,
         is_chat=job.is_chat,
         is_templated=job.is_templated,
-        system=job.config.data.system,
+        system=job.config.data.usual_system,
         stop_ids=tuple(stop_ids),
         compute=job.plan.precision.compute,
         vocabulary=job.vocabulary.replace(folder=Path()),

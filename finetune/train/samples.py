@@ -91,7 +91,7 @@ def _tell(context: Context, before: Answers, after: Answers) -> None:
         return
     job = context.job
     tokenizer = load_tokenizer(job.vocabulary.folder, job.config.model.trust_remote_code)
-    frame = frame_of(tokenizer, job.config.data.system) if job.is_chat else ("", "")
+    frame = frame_of(tokenizer, job.config.data.usual_system) if job.is_chat else ("", "")
     for (prompt, expected), old, new in zip(_examples(context), before, after, strict=True):
         answers = tokenizer.batch_decode([expected, old, new], skip_special_tokens=True)
         context.tell(events.Sampled(without_frame(tokenizer, frame, prompt), *answers))

@@ -60,6 +60,27 @@ def test_axolotls_keys_and_defaults():
         finetune.import_recipe("theirs.yaml", to="ours.yaml")
 
 
+def test_axolotls_wording_and_files_are_kept_and_held_out_columns_are_not_said_to_be():
+    kind = {"field_instruction": "ticket", "field_output": "reply", "format": "Sum up: {instruction} ({input})"}
+    own = {"path": "json", "data_files": ["a.jsonl", "b.jsonl"], "type": kind, "roles_to_train": ["assistant"]}
+    held_out = [{"path": ".", "data_files": "c.jsonl", "type": {"field_output": "a"}}]
+    result, config = imported({"base_model": "org/model", "datasets": [own], "test_datasets": held_out})
+    assert [(each.path, each.prompt_template) for each in config.data.mix] == [
+        (name, "Sum up: {ticket} ({input})") for name in own["data_files"]
+    ]
+    assert (config.data.eval_path, list(result.changed)) == ("c.jsonl", ["test_datasets.0.type.field_output"])
+    own |= {"data_files": "a.jsonl", "type": kind | {"format": "[INST] {instruction} {input} [/INST]"}}
+    result, config = imported({"base_model": "org/model", "datasets": [own]})
+    assert (config.data.prompt, list(result.changed)) == ("ticket+input", ["datasets.0.type.format"])
+
+
+def test_switching_off_what_is_usually_on_is_a_change_and_an_adapter_keeps_its_shape():
+    more = {"enable_thinking": False, "resume_from_checkpoint": "step-5", "adapter_name_or_path": "mine"}
+    result, config = imported(FACTORY | more)
+    assert {"enable_thinking", "resume_from_checkpoint"} <= result.changed.keys() and "lora_rank" in result.dropped
+    assert config.model.name == "mine" and "lora" not in yaml.safe_load(Path("ours.yaml").read_text())
+
+
 def test_axolotls_grpo_counts_samples_in_its_batch():
     trl = {"reward_funcs": ["lib.rewards.tidy"], "num_generations": 3, "beta": 0.01, "use_vllm": True}
     _, config = imported(AXOLOTL | {"rl": "grpo", "trl": trl})
@@ -90,7 +111,13 @@ def test_llama_factorys_index_and_defaults_give_each_row_once():
 
 @pytest.mark.parametrize(
     "settings",
-    [AXOLOTL | {"reward_model": True}, AXOLOTL | {"processor_type": "x"}, FACTORY | {"stage": "rm"}, {"a": 1}],
+    [
+        AXOLOTL | {"reward_model": True},
+        AXOLOTL | {"processor_type": "x"},
+        FACTORY | {"stage": "rm"},
+        {"a": 1},
+        FACTORY | {"do_predict": True},
+    ],
 )
 def test_what_cannot_be_done_is_refused_and_nothing_is_written(settings):
     with pytest.raises(finetune.ConfigError):

@@ -1,6 +1,7 @@
 """Every row of a file comes back in its place, with an answer or the reason why it has none."""
 
 import csv
+import datetime
 import json
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.cli.main import main
+from finetune.data.sources import store_rows
 from finetune.infer import predict, tables
+from finetune.infer.questions import Questions
 from tests.support import write_csv, write_jsonl
-from tests.trained import FACTS, memorised
+from tests.trained import FACTS, memorised, train
 
 SEA, CITY = (row["q"] for row in FACTS)
 
@@ -115,3 +118,50 @@ def test_no_cell_is_lost_from_an_odd_table(inline):
     assert first >= {"1", "2", "3"} and second >= {"Hello", " there", "4", "5", "6"} and "share a name" in str(result)
     finetune.predict(run, data=pandas.DataFrame({"q": [SEA]}, pandas.Index(["a"], name="id")), to="out.csv")
     assert read("out.csv")[0]["id"] == "a"
+
+
+def prompts_in(run, path, **keys):
+    questions = Questions(run._folder, {"data.path": str(path)} | keys)
+    return [[turn["content"] for turn in row.prompt.messages] for row in questions], " ".join(questions.notes)
+
+
+def test_the_prompt_is_made_of_the_columns_that_training_had(inline):
+    run = train(train__max_steps=1)
+    row = {"Prompt": "Why?", "query": "x", "context": "A ticket", "system": "Windows 11"}
+    prompts, notes = prompts_in(run, write_csv("new.csv", [row]))
+    assert prompts == [["Why?"]] and "training had none: context, query, system" in notes
+    assert prompts_in(run, "new.csv", **{"data.prompt": "query"})[0] == [["Windows 11", "x"]]
+    assert prompts_in(run, write_csv("new.csv", [{"question": "Why?", "input": "So"}]))[0] == [["Why?\n\nSo"]]
+    with pytest.raises(finetune.DataError, match=r"Add data\.prompt=body, or"):
+        prompts_in(run, write_csv("new.csv", [{"customer": "Ann", "body": "Why?"}]))
+
+    Path("gaps.csv").write_text('id,prompt\n1,"Two\nlines"\n2,Hi\n,\n3,Why?\n')
+    assert "from line 5 on have moved up" in prompts_in(run, "gaps.csv")[1]
+
+
+def test_bare_prompts_need_not_have_the_column_that_training_named(inline):
+    import pandas as pd
+
+    rows = [{"ticket": row["q"], "team": row["a"]} for row in FACTS]
+    run = train(data__path=write_csv("own.csv", rows), data__prompt="ticket", data__response="team", train__max_steps=1)
+    Path("lines.txt").write_text(f"{SEA}\n{CITY}\n")
+    chats = write_jsonl("chats.jsonl", [{"messages": [{"role": "user", "content": text}]} for text in (SEA, CITY)])
+    for path in ("lines.txt", chats, store_rows(pd.Series([SEA, CITY]))):
+        assert prompts_in(run, path)[0] == [[SEA], [CITY]]
+    with pytest.raises(finetune.DataError, match="no column 'ticket'"):
+        prompts_in(run, write_csv("other.csv", [{"question": "Why?", "body": "So"}]))
+
+
+def test_a_workbooks_numbers_and_dates_come_back_whole(inline):
+    book, values = openpyxl.Workbook(), [1234.5678, 0.12345, 1.5, 7, datetime.datetime(2026, 1, 2)]
+    book.active.append(["prompt", *"abcde"])
+    book.active.append(["Why?", *values])
+    for cell, shown in zip(book.active[2][1:], ("0.00", "0%", "0.00", "000", "dd.mm.yyyy"), strict=True):
+        cell.number_format = shown
+    book.save("in.xlsx")
+    run = train(train__max_steps=1)
+    for to in ("out.xlsx", "out.jsonl", "out.csv"):
+        finetune.predict(run, data="in.xlsx", to=to, max_new_tokens=1)
+        expected = values if to == "out.xlsx" else ["1234.5678", "12.345%", "1.50", "007", "2026-01-02"]
+        assert [read(to)[0][name] for name in "abcde"] == expected
+    assert openpyxl.load_workbook("out.xlsx").active["C2"].number_format == "0%"

@@ -2,7 +2,9 @@
 
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
@@ -11,7 +13,7 @@ import finetune
 from finetune.infer import batcher
 from finetune.model.sampling import sampler
 from tests.support import start, wait_for
-from tests.trained import FACTS, memorised
+from tests.trained import FACTS, memorised, train
 
 pytestmark = pytest.mark.usefixtures("inline")
 SEA = [{"role": "user", "content": FACTS[0]["q"]}]
@@ -30,7 +32,7 @@ def test_openais_client_gets_what_generate_gives():
             return client.chat.completions.create(model="run", messages=messages, **options)
 
         assert [model.id for model in client.models.list()] == ["run"]
-        whole = chat()
+        whole = chat(tool_choice="none", user="Ann", extra_body={"top_k": 0})
         assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("blue water", "stop")
         *chunks, last = chat(stream=True, stream_options={"include_usage": True})
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "blue water" and last.usage == whole.usage
@@ -64,6 +66,7 @@ def test_openais_client_gets_what_generate_gives():
             {"temperature": -1},
             {"max_tokens": 0},
             {"frequency_penalty": 1},
+            {"extra_body": {"min_p": 0.5}},
             {"messages": [{"role": "user", "content": "sea " * 600}]},
         ]
         for options in wrong:
@@ -76,6 +79,23 @@ def test_openais_client_gets_what_generate_gives():
             chat(extra_headers={"Host": "elsewhere.example"})
         with pytest.raises(finetune.UsageError, match="cannot be used"):
             finetune.serve(run, port=client.base_url.port)
+
+
+def test_a_request_joins_one_that_is_under_way_and_changes_nothing_in_it(monkeypatch):
+    with finetune.serve(train(train__max_steps=1), port=0, background=True) as server:
+        create = partial(
+            client_of(server.url).chat.completions.create, model="run", messages=SEA, temperature=1, seed=1
+        )
+        alone, rows, choose = create(max_tokens=60), [], sampler.choose
+        # Each token takes long enough for the second request to arrive.
+        monkeypatch.setattr(
+            sampler, "choose", lambda *args: (rows.append(len(args[0])), time.sleep(0.03), choose(*args))[2]
+        )
+        stream = create(max_tokens=60, stream=True)
+        first = next(stream)
+        create(max_tokens=2)
+        text = "".join(chunk.choices[0].delta.content for chunk in (first, *stream))
+        assert text == alone.choices[0].message.content and rows.count(2) == 2 and len(rows) == 60
 
 
 def test_a_client_that_leaves_is_not_answered_further_and_a_full_queue_refuses(monkeypatch):

@@ -1,13 +1,14 @@
 """A finished run is scored, and answers."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import finetune
 from finetune.cli.arguments import parse
-from tests.support import write_csv
+from tests.support import settings, small_csv, tiny, write_csv
 from tests.trained import FACTS, memorised, train
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -97,3 +98,25 @@ def test_what_people_try_from_python_and_the_shell():
     with pytest.raises(finetune.ConfigError, match="finetune predict"):
         parse(["generate", "run", "data.path=x.csv"])
     assert parse(["generate", "run", "--", "data.path=x.csv"]).prompt == "data.path=x.csv"
+
+
+def test_a_system_prompt_that_all_sources_share_stays_with_the_model():
+    sources = [{"path": small_csv(), "system": "Be brief."}] * 2
+    run = train(data__path=None, data__mix=sources, data__eval_path=small_csv(), train__max_steps=1)
+    assert run._folder.saved_model().system == "Be brief."
+    assert finetune.eval(run, data=small_csv(), max_new_tokens=1).loss == finetune.eval(run, max_new_tokens=1).loss
+    differing = settings(data__path=None, data__mix=[sources[0], sources[0] | {"system": "Be long."}])
+    assert "system prompts differ" in " ".join(finetune.data(overrides=differing).notes)
+
+
+def test_an_adapters_tokenizer_loads_as_its_bases_though_only_config_json_named_its_class():
+    from transformers import AutoTokenizer
+
+    shutil.copytree(tiny("gpt2"), "base")
+    Path("base/tokenizer_config.json").write_text("{}")
+    own = AutoTokenizer.from_pretrained("base")
+    Path("text.txt").write_text("The sea is blue. " * 20)
+    run = train(
+        model__name="base", data__path="text.txt", train__max_steps=1, guards__skip="rehearsal,untrained_tokens"
+    )
+    assert AutoTokenizer.from_pretrained(run.model_path).eos_token == own.eos_token == "<|endoftext|>"

@@ -15,6 +15,7 @@ from finetune.display import Displayable, fields
 from finetune.errors import ConfigError
 
 UNKNOWN = "finetune has nothing like it, and trains without it"
+_USUALLY_ON = re.compile(r"enable_thinking|scale_rewards|shuffle_\w+")
 
 
 class Imported(Displayable, Frozen):
@@ -107,6 +108,11 @@ class Account:
         self.carried.pop(self._prefix + key, None)
         self.changed[self._prefix + key] = how
 
+    def drop(self, pattern: str, reason: str) -> None:
+        for key in [key for key in self.left if re.fullmatch(pattern, key)]:
+            self.dropped[self._prefix + key] = reason
+            del self.left[key]
+
     def refuse(self, key: str, what: str) -> ConfigError:
         return ConfigError(
             f"This config {what}, which finetune cannot do.", "Keep using the other tool for it.", self._prefix + key
@@ -116,7 +122,8 @@ class Account:
         """Each table is from a pattern for their keys to what to say of them."""
         for key in list(self.left):
             reason = next((why for pattern, why in dropped.items() if re.fullmatch(pattern, key)), None)
-            if reason or not self.has(key):
+            is_set = self.has(key) or (self.left[key] is False and _USUALLY_ON.fullmatch(key))
+            if reason or not is_set:
                 self.dropped[self._prefix + key] = reason or "empty or switched off"
             else:
                 self.change(key, next((how for pattern, how in changed.items() if re.fullmatch(pattern, key)), UNKNOWN))

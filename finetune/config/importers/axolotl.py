@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 from finetune.config.importers import shared
@@ -31,6 +32,7 @@ _CHANGED = shared.CHANGED | {
     r"group_by_length": "a step's examples are drawn at random, whatever their length",
 }
 _FAST_PLUGINS = r".*\.(liger|cut_cross_entropy|kernels)\..*"
+_CHAT_MARKUP = re.compile(r"<\||\[INST]|<s>|<start_of_turn>|###|\{system}|\b(assistant|user):", re.I)
 _USUAL_TURNS = {"role", "content", "from", "value", "system", "user", "assistant", "human", "gpt", "tool"}
 
 
@@ -53,8 +55,7 @@ def convert(account: Account) -> None:
     account.carry("wandb_project", "track.wandb")
     account.carry("use_tensorboard", "track.tensorboard")
     if account.has("plugins") and all(re.fullmatch(_FAST_PLUGINS, each) for each in names(account.left["plugins"])):
-        account.dropped["plugins"] = PLANNED
-        del account.left["plugins"]
+        account.drop("plugins", PLANNED)
     account.close(_DROPPED, _CHANGED)
 
 
@@ -67,12 +68,12 @@ def _method(account: Account) -> None:
         "full" if not adapter else "qlora" if in_4bit or adapter == "qlora" else "lora8bit" if in_8bit else "lora"
     )
     if not adapter:
-        for key in [key for key in account.left if key.startswith(("lora_", "peft_"))]:
-            account.dropped[key] = "there is no adapter"
-            del account.left[key]
+        account.drop("(lora|peft)_.*", "there is no adapter")
         return
     if account.has("lora_model_dir"):
         account.carry("lora_model_dir", "model.name", convert=str)
+        account.drop(r"lora_(r|alpha|dropout|target_\w+)|peft_use_(rslora|dora)", shared.OWN_ADAPTER)
+        return
     account.carry("lora_r", "lora.r", 8)
     account.carry("lora_alpha", "lora.alpha", 8, number)
     account.carry("lora_dropout", "lora.dropout", convert=number)
@@ -131,13 +132,15 @@ def _data(account: Account) -> None:
             "This config lists no data set.", "`datasets` must be a list, whose entries start with `- path:`."
         )
     rows = account.recipe.get("objective", "sft")
-    shared.carry_sources(
-        account, [_source(account.within(f"{key}.{place}", each), rows) for place, each in enumerate(entries)]
-    )
+    listed = (account.within(f"{key}.{place}", each) for place, each in enumerate(entries))
+    shared.carry_sources(account, [source for entry in listed for source in _sources(entry, rows)])
     held_out = account.left.get("test_datasets")
     if isinstance(held_out, list) and len(held_out) == 1:
-        source = _source(account.within("test_datasets.0", account.take("test_datasets", "data.eval_path")[0]), rows)
-        account.recipe |= {"data.eval_path": source["path"], "data.eval_split": source.get("split", "train")}
+        entry = account.within("test_datasets.0", account.take("test_datasets", "data.eval_path")[0])
+        first, *others = _sources(entry, rows)
+        shared.carry_held_out_source(account, "test_datasets.0.", first)
+        if others:
+            entry.change("data_files", "only the first is held out; data.eval_path takes a glob")
         account.take("val_set_size", "data.eval_path")
     else:
         shared.carry_held_out(account, "val_set_size")
@@ -156,13 +159,16 @@ def _data(account: Account) -> None:
         tokens.close({"pad_token": "nothing is padded"}, {".*": "the tokenizer's own is kept"})
 
 
-def _source(entry: Account, objective: str) -> dict[str, Any]:
+def _sources(entry: Account, objective: str) -> list[dict[str, Any]]:
+    """One for each of its files."""
     entry.carry("path", "data.path", convert=str)
     if "data.path" not in entry.recipe:
         raise ConfigError("A data set of this config has no path.", "Give it one, as axolotl needs too.")
-    files = names(entry.left.get("data_files") or [])
-    if len(files) == 1 and entry.recipe["data.path"] in ("json", "csv", "parquet", "text"):
-        entry.carry("data_files", "data.path", convert=lambda _: files[0])
+    path, files = entry.recipe["data.path"], entry.left.get("data_files")
+    is_loader = path in ("json", "csv", "parquet", "text", "arrow")
+    paths = [path]
+    if files and not isinstance(files, dict) and (is_loader or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)):
+        paths = [str(Path("" if is_loader else path, name)) for name in names(entry.take("data_files", "data.path"))]
     entry.carry("name", "data.subset", convert=str)
     split = str(entry.left.get("split") or "")
     entry.carry("split", "data.split", convert=lambda given: re.split(r"[\[+]", given)[0])
@@ -172,23 +178,26 @@ def _source(entry: Account, objective: str) -> dict[str, Any]:
     for key in ("message_property_mappings", "roles"):
         if set(re.findall(r"\w+", str(entry.left.get(key)))) <= _USUAL_TURNS:
             entry.take(key, "the usual names, which are recognised")
+    for key, usual in {"roles_to_train": ["assistant"], "train_on_eos": "turn", "train_on_eot": "turn"}.items():
+        if entry.left.get(key) == usual:
+            entry.take(key, "how answers are learned here too")
     dropped = {r"ds_type|message_field_(role|content)": "it is recognised from the file"}
     entry.close(
         dropped,
         {
             r"roles_to_train|train_on_eo[st]": "each answer is learned, with its stop token",
             r"chat_template.*": OWN_TEMPLATE,
+            r"data_files": f"all of {path} is read; download these files, and name them as data.path",
         },
     )
-    return shared.source_of(entry)
+    return [shared.source_of(entry) | {"path": each} for each in paths]
 
 
 def _columns(entry: Account, objective: str) -> None:
     kind = entry.left.get("type")
     if isinstance(kind, dict):
         own = entry.within("type", entry.left.pop("type"))
-        prompt = [own.take(key, "data.prompt") for key in ("field_instruction", "field_prompt", "field_input")]
-        own.recipe |= {"data.prompt": "+".join(filter(None, prompt))} if any(prompt) else {}
+        _prompt(own)
         for key, ours in {
             "field_output": "response",
             "field_completion": "response",
@@ -212,3 +221,24 @@ def _columns(entry: Account, objective: str) -> None:
     entry.carry("field_messages", "data.messages")
     for side in ("chosen", "rejected") if objective in ("dpo", "orpo", "simpo") else ():
         entry.carry(f"field_{side}", f"data.{side}")
+
+
+def _prompt(own: Account) -> None:
+    """Their format is a task's wording, which is kept, or a chat template of its own, which is not."""
+    key = "format" if own.has("format") else "prompt_format"
+    wording, columns = str(own.left.get(key) or ""), dict[str, str]()
+    is_kept = bool(re.sub(r"\{\w+}", "", wording).strip()) and not _CHAT_MARKUP.search(wording)
+    for part in ("instruction", "prompt", "input"):
+        ours = "data.prompt_template" if is_kept else "data.prompt"
+        if column := own.take(f"field_{part}", ours, part if f"{{{part}}}" in wording else None):
+            columns[part] = str(column)
+    if is_kept:
+        own.carry(
+            key, ours, convert=lambda _: re.sub(r"\{(\w+)}", lambda at: f"{{{columns.get(at[1], at[1])}}}", wording)
+        )
+        if own.left.get("no_input_format") == wording:
+            own.take("no_input_format", ours)
+        elif own.has("no_input_format"):
+            own.change("no_input_format", "rows with no input are worded by `format` too")
+    elif columns:
+        own.recipe[ours] = "+".join(columns.values())

@@ -46,7 +46,8 @@ _USUAL_TAGS = {
 
 
 def convert(account: Account, config: Path) -> None:
-    if account.left.get("do_train") is False or "export_dir" in account.left:
+    trains = account.left.get("do_train", not (account.has("do_predict") or account.has("do_eval")))
+    if trains is False or "export_dir" in account.left:
         raise ConfigError(
             "This config trains nothing.", "Import the one that trained the model. To merge, use finetune export."
         )
@@ -96,6 +97,8 @@ def _method(account: Account) -> None:
         return
     if account.has("adapter_name_or_path") and "," not in str(account.left["adapter_name_or_path"]):
         account.carry("adapter_name_or_path", "model.name", convert=str)
+        account.drop(r"lora_\w+|use_(rslora|dora)", shared.OWN_ADAPTER)
+        return
     account.carry("lora_rank", "lora.r", 8, int)
     account.carry("lora_alpha", "lora.alpha", 2 * account.recipe["lora.r"], number)
     account.carry("lora_dropout", "lora.dropout", convert=number)
@@ -130,8 +133,7 @@ def _data(account: Account, config: Path, stage: str) -> None:
             each["weight"] = float(weight)
     if len(held_out := names(account.left.get("eval_dataset") or "")) == 1:
         account.take("eval_dataset", "data.eval_path")
-        other = source(held_out[0])
-        account.recipe |= {"data.eval_path": other["path"], "data.eval_split": other.get("split", "train")}
+        shared.carry_held_out_source(account, f"dataset.{held_out[0]}.", source(held_out[0]))
     else:
         shared.carry_held_out(account, "val_size")
     account.carry("cutoff_len", "data.max_length", 2048)

@@ -10,14 +10,19 @@ from finetune.errors import ConfigError
 PLANNED = "the plan decides dtypes, sharding, recomputation and kernels"
 HOUSEKEEPING = "only about logs, caches and files, which finetune handles itself"
 OWN_TEMPLATE = "the model's own chat template is used, or a plain one if it has none; `finetune data` shows it"
+OWN_ADAPTER = "the adapter that it goes on from has its own"
 DROPPED = {
     r"bf16|fp16|tf32|pure_bf16|bfloat16|float16|.*gradient_checkpointing.*|deepspeed|fsdp.*|ddp_.*|torch_compile.*"
     r"|.*liger.*|flash_att.*|attn_implementation|(per_device_)?eval_batch_size|low_cpu_mem_usage|device_map": PLANNED,
-    r"output_dir|logging_.*|save_(only_model|safetensors|strategy)|resume_from_checkpoint|dataloader_.*|run_name"
+    r"output_dir|logging_.*|save_(only_model|safetensors|strategy)|dataloader_.*|run_name"
     r"|remove_unused_columns|(eval|hub)_strategy|hf_use_auth_token|wandb_(entity|watch|name|log_model)": HOUSEKEEPING,
 }
 CHANGED = {
     r"neftune_noise_alpha": "no noise is added to the embeddings",
+    r"resume_from_checkpoint": "training starts anew; to go on from those weights, name them as model.name",
+    r"early_stopping_\w+": "it does not stop early; set eval.patience, with eval.every and held-out data",
+    r"enable_thinking": "reasoning is learned where the data has it, and the template decides the rest",
+    r"shuffle_\w+": "the examples are always shuffled",
     r"adam_(beta\d|epsilon)": "AdamW keeps its usual settings",
 }
 _OPTIMIZERS = {
@@ -111,6 +116,16 @@ def carry_sources(account: Account, sources: list[dict[str, Any]]) -> None:
         account.recipe |= {f"data.{key}": value for key, value in sources[0].items()}
     else:
         account.recipe["data.mix"] = [source | {"weight": None} for source in sources]
+
+
+def carry_held_out_source(account: Account, prefix: str, source: dict[str, Any]) -> None:
+    """After the training sources, since ours is read with their keys. `prefix` is that of its own keys."""
+    account.recipe |= {"data.eval_path": source["path"], "data.eval_split": source.get("split", "train")}
+    for key, value in source.items():
+        if key not in ("path", "split") and value != account.recipe.get(f"data.{key}"):
+            for theirs, ours in list(account.carried.items()):
+                if theirs.startswith(prefix) and ours == f"data.{key}":
+                    account.change(theirs, f"held-out data is read with the training data's {ours}, and not {value!r}")
 
 
 def source_of(entry: Account) -> dict[str, Any]:

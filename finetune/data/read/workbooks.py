@@ -14,6 +14,20 @@ from finetune.data.read.records import MAX_RECORD, Malformed, too_large
 from finetune.data.read.tables import Cells
 
 
+class Typed(str):
+    """How a number or a date is shown. Its own value is for writing it out again."""
+
+    value: Any
+    number_format: str
+
+    def unrounded(self) -> str:
+        if type(self.value) is not float:
+            return str(self)
+        percent = "%" * self.endswith("%")
+        digits = f"{self.value * (100 if percent else 1):.15g}"
+        return str(self) if float(digits) == float(self.replace(",", "").removesuffix("%")) else digits + percent
+
+
 def sheets_of(file: BinaryIO) -> dict[str, Callable[[], Iterator[Cells]]]:
     import openpyxl
 
@@ -50,15 +64,21 @@ def _cells(page: Any) -> Iterator[Cells]:
         for number, row in enumerate(page.iter_rows(), 1):
             if number > 1 << 20:
                 raise ValueError("it numbers more rows than a sheet can have")
-            if any(texts := [_as_shown(cell) for cell in row]):
+            if any(texts := [_read(cell) for cell in row]):
                 yield number, texts
+
+
+def _read(cell: Any) -> str:
+    if cell.value is None or isinstance(cell.value, str):
+        return (cell.value or "").replace("_x000D_", "\r")
+    typed = Typed(_as_shown(cell))
+    typed.value, typed.number_format = cell.value, cell.number_format or "General"
+    return typed
 
 
 def _as_shown(cell: Any) -> str:
     """A cell as the spreadsheet shows it, for the formats that people type: 007, 1.50, 12%, dates."""
     value = cell.value
-    if value is None or isinstance(value, str):
-        return (value or "").replace("_x000D_", "\r")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):

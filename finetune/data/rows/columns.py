@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from finetune.errors import DataError, listing, suggest
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")
 _CONTEXTS = ("input", "context", "inputs")
+USUAL_PROMPTS = frozenset((*_PROMPTS, *_CONTEXTS))
 _RESPONSES = ("response", "completion", "answer", "output", "target", "assistant", "solution", "reply", "a", "answers")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "accepted", "preferred", "preferred_output", "response_j")
 REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
@@ -79,6 +80,9 @@ class Columns:
     def describe(self) -> str:
         judged = f", rejected ones from {self.rejected!r}" if self.rejected else ""
         return self._describe_example() + judged + (f", labels from {self.label!r}" if self.label else "")
+
+    def describe_prompt(self) -> str:
+        return (self if self.rejected else replace(self, response=None))._describe_example()
 
     def _describe_example(self) -> str:
         if self.rejected and not (self.prompts or self.template):
@@ -178,13 +182,12 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
                 raise DataError(f"data.system needs conversations, and {file} holds plain text.", fix)
             return Columns(text=content[0])
     columns = listing([repr(name[:60]) for name in found.values()])
-    raise DataError(
-        f"It is not clear which columns of {file} to learn from.", _advice(rows, source), f"its columns are {columns}"
-    )
+    what = f"It is not clear which columns of {file} {'to learn from' if needs_answers else 'hold the prompts'}."
+    raise DataError(what, _advice(rows, source, needs_answers), f"its columns are {columns}")
 
 
 def has_prompt(rows: Sequence[dict[str, Any]]) -> bool:
-    return any(canonical(name) in (*_PROMPTS, *_CONTEXTS) for row in rows for name in row)
+    return any(canonical(name) in USUAL_PROMPTS for row in rows for name in row)
 
 
 def has_response(rows: Sequence[dict[str, Any]]) -> bool:
@@ -219,7 +222,7 @@ def _ends_unanswered(rows: Sequence[dict[str, Any]], name: str) -> bool:
     return all(isinstance(row.get(name), list) and row[name] and role_of(row[name][-1]) == "user" for row in rows)
 
 
-def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
+def _advice(rows: Sequence[dict[str, Any]], source: Source, needs_answers: bool) -> str:
     """Keys that give the right result as they stand, as far as names and values can tell."""
     if any(len(name) > 40 or name.endswith(("?", ".", "!")) for name in rows[0]):
         return "Its first row seems to be data. Add a header row, such as question,answer, or set data.delimiter."
@@ -250,11 +253,9 @@ def _advice(rows: Sequence[dict[str, Any]], source: Source) -> str:
     plain = (
         "" if source.names_columns or source.system or chats else f", or data.text={shlex.quote(prompt)} for plain text"
     )
-    prompt, response = shlex.quote("+".join([prompt, *contexts])), shlex.quote(response)
-    return (
-        f"Add data.prompt={prompt} data.response={response} to learn answers{plain}. "
-        "If these are not column names, add a header row or set data.delimiter."
-    )
+    keys = f"data.prompt={shlex.quote('+'.join([prompt, *contexts]))}"
+    keys += f" data.response={shlex.quote(response)} to learn answers" * needs_answers
+    return f"Add {keys}{plain}. If these are not column names, add a header row or set data.delimiter."
 
 
 def _paths(rows: Sequence[dict[str, Any]]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -83,7 +84,7 @@ def records(rows: Iterator[Cells | Malformed], known: Known, note: Note, ragged:
         elif row[1] == header:
             note("a repeat of the header among the rows is skipped")
         else:  # a line break inside a cell is the same break, whichever system saved the file
-            texts = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row[1]] + [""] * width * ragged
+            texts = [re.sub(r"\r\n?", "\n", cell) if "\r" in cell else cell for cell in row[1]] + [""] * width * ragged
             yield Record(row[0], by_name(list(zip(names[:width], texts, strict=False))))
 
 

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
-from finetune.data.read.records import Document, Malformed, Note, Record, Row
+from finetune.data.read.records import Document, Malformed, Note, Record, Row, canonical
 from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
@@ -39,6 +39,7 @@ Item = tuple[Place, Content | Document]
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1 << 20
 _ROWS_FOR_COLUMNS = 100
+_COLUMNS_KEPT = 300
 
 
 class Leniency(NamedTuple):
@@ -111,6 +112,8 @@ def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leni
                 if label and truth(row.fields.get(label)) is False:
                     what = f"{path} holds answers that are labelled as bad, and they would be learned."
                     tally.other_objective = what, for_labels(label)
+                if len(tally.columns) < _COLUMNS_KEPT:
+                    tally.columns.update(map(canonical, row.fields))
                 columns = columns or recognise_for(kind, [row.fields], source, str(path))
                 content = _read(row.fields, columns, source.system, kind, leniency, place, tally)
             except Malformed as problem:
@@ -120,6 +123,8 @@ def _items(index: int, path: Path, source: Source, kind: RowKind, leniency: Leni
             except Empty as reason:
                 record(tally.dropped, str(reason), place)
             else:
+                if tally.rows == 1 and not source.system and _has_system(content):
+                    note("it has a system prompt of its own; generate, predict and serve add one only from data.system")
                 yield place, content
     except Malformed as problem:
         raise bad_row(path, problem, skippable=False) from None
@@ -179,6 +184,10 @@ def _read(
     if isinstance(content, Empty):
         raise content
     return content
+
+
+def _has_system(content: Content) -> bool:
+    return isinstance(content, Conversation) and content.messages[0]["role"] == "system"
 
 
 def _size(content: Content | Continuation | Document) -> int:

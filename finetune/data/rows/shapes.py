@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.rows.blocks import are_blocks, read_content
-from finetune.data.rows.columns import PLACEHOLDER, Columns
+from finetune.data.rows.columns import PLACEHOLDER, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation, Message, read_conversation, role_of
 from finetune.data.rows.fields import Fields, take
 from finetune.data.rows.tools import Tool, read_tools
@@ -19,6 +19,8 @@ _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction"
 _TOOLS = ("tools", "functions", "tool_config", "toolconfig")
 _HISTORIES = ("history", "chat_history", "conversation_history")
 _ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
+PROMPT_COLUMNS = _ADDITIONS | USUAL_PROMPTS
+"""The names by which a column joins a prompt unasked."""
 _EXCELS_LONGEST_CELL = 32_767
 _SQUAD_CELL = re.compile(r"""\[?\{\s*["'](text|answer_start)["']|\[(["'].*["'])?\]$""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")

@@ -34,6 +34,8 @@ class Tally(BaseModel):
     """By path: fields inside turns that hold text, and that nothing reads."""
     unused: dict[str, Place] = {}
     """The path of every field that nothing reads, and where it is first seen."""
+    columns: set[str] = set()
+    """Canonical names, of the first few hundred."""
     other_objective: tuple[str, str] | None = None
     """Under `sft`, if the rows are preferences: what they are, and the fix."""
     transcripts: int = 0

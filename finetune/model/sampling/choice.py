@@ -23,6 +23,12 @@ class Request:
     top_p: float = 1
     seed: tuple[int, ...] = (0,)
     """The only source of its randomness."""
+    drawn: int = 0
+    """For an answer that is taken up again: how many of the prompt's last tokens are its own."""
+
+
+def stream_of(request: Request, vocabulary: int) -> np.random.PCG64:
+    return np.random.PCG64(request.seed).advance(request.drawn * (-(-vocabulary // _BLOCK) + _BLOCK))
 
 
 def choose(logits: Tensor, requests: Sequence[Request], streams: Sequence[np.random.PCG64]) -> tuple[Tensor, Tensor]:

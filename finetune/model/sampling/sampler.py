@@ -12,11 +12,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from finetune.model.network import Network
-from finetune.model.sampling.choice import Request, choose
+from finetune.model.sampling.choice import Request, choose, stream_of
 from finetune.model.sampling.linears import prepared_linears
 from finetune.model.sampling.own_cache import OwnCache
 from finetune.model.sampling.packed_cache import PackedCache
@@ -105,12 +104,12 @@ class Sampler:
         self, wave: list[int], requests: Sequence[Request], completions: list[Completion], listen: Listener | None
     ) -> None:
         limits = {index: self._limit(requests[index]) for index in wave}
-        streams = {index: np.random.PCG64(requests[index].seed) for index in wave}
         is_packed = self.packs and not self._rotates_alone(requests[wave[0]])
         with self.network.attending_by_itself(self.packs and not is_packed):
             prompts = [requests[index].prompt for index in wave]
             cache = (PackedCache if is_packed else OwnCache)(self.network, prompts, max(limits.values()))
             logits = cache.start()
+            streams = {index: stream_of(requests[index], logits.shape[1]) for index in wave}
             while True:
                 tokens, log_probs = choose(logits, [requests[each] for each in wave], [streams[each] for each in wave])
                 going_on = []
