@@ -112,11 +112,9 @@ def test_a_system_prompt_that_all_sources_share_stays_with_the_model():
 def test_an_adapters_tokenizer_loads_as_its_bases_though_only_config_json_named_its_class():
     from transformers import AutoTokenizer
 
-    shutil.copytree(tiny("gpt2"), "base")
+    shutil.copytree(tiny("gpt2", vocab_size=800), "base")
     Path("base/tokenizer_config.json").write_text("{}")
     own = AutoTokenizer.from_pretrained("base")
     Path("text.txt").write_text("The sea is blue. " * 20)
-    run = train(
-        model__name="base", data__path="text.txt", train__max_steps=1, guards__skip="rehearsal,untrained_tokens"
-    )
+    run = train(model__name="base", data__path="text.txt", train__max_steps=1)
     assert AutoTokenizer.from_pretrained(run.model_path).eos_token == own.eos_token == "<|endoftext|>"
