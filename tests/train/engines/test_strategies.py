@@ -17,6 +17,7 @@ from finetune.run import rollouts
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.events import Sampled
 from finetune.run.folder import RunFolder
+from finetune.scoring.rewards import fetch_models
 from finetune.train.reference import take_reference
 from finetune.train.stages import run_rank
 from finetune.train.steps import loss_on
@@ -154,6 +155,7 @@ class Launch:
         self.job = job_for(
             overrides if recipe else overrides | {"launch.processes": self.ranks}, self.folder / label, recipe
         )
+        fetch_models(self.job.reward_models)  # as the launcher does, since ranks download nothing
         self.cases[label] = {"job": self.job.model_dump_json(), **case}
 
     def run(self):
