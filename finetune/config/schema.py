@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
-from finetune.config.cards import Card, parse_hardware
+from finetune.config.cards import Card
 from finetune.config.command import as_command
+from finetune.config.consistency import check_objective, check_sections
 from finetune.config.objectives import TRAITS, ObjectiveName, Traits
 from finetune.config.scorers import METRICS, REWARDS, parse_scorer
 from finetune.config.values import MOST, Auto, Count, Frozen, Names, NonNegative, Positive, Share, Whole, Words, listed
@@ -17,7 +18,6 @@ from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
 
 NEWEST_RECIPE_FORMAT = 2
-_MOST_RANKS = 8192
 
 Method = Literal["qlora", "lora", "lora8bit", "full"]
 Strategy = Literal["single", "ddp", "zero2", "zero3", "zero3_offload"]
@@ -394,58 +394,6 @@ class Config(Frozen):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        per_node = self.launch.processes if self.launch.processes != "auto" else 1
-        if max(per_node, parse_hardware(self.hardware)[0]) * self.launch.nodes > _MOST_RANKS:
-            raise ConfigError(
-                f"This job would have over {_MOST_RANKS:,} ranks.", "Check hardware, launch.processes and launch.nodes."
-            )
-        several_ranks = self.launch.processes not in ("auto", 1) or self.launch.nodes > 1
-        if self.strategy == "single" and several_ranks:
-            raise ConfigError("strategy=single contradicts launching several ranks.", "Set strategy=auto.")
-        if self.eval.every and self.eval.per_epoch:
-            raise ConfigError("eval.every contradicts eval.per_epoch.", "Keep one; eval.per_epoch=null clears it.")
-        if self.train.offload_activations is True and self.train.recompute in ("none", 0):
-            raise ConfigError(
-                "train.offload_activations=true contradicts train.recompute=none: only recomputed layers offload.",
-                "Set train.recompute=all.",
-            )
-        for key in ("patience", "keep_best"):
-            if getattr(self.eval, key) and not (self.data.eval_path or self.data.eval_fraction):
-                raise ConfigError(f"eval.{key} needs held-out data.", "Set data.eval_fraction or data.eval_path.")
-        if self.eval.patience and not (self.eval.every or self.eval.per_epoch):
-            raise ConfigError("eval.patience needs evaluations during training.", "Set eval.every or eval.per_epoch.")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_the_objective(self) -> Self:
-        rows, usual = self.traits.rows, Preference()
-        is_judged = rows in ("pairs", "labelled")
-
-        def names(key: str) -> bool:
-            return any(getattr(source, key) for source in (self.data, *self.data.mix))
-
-        without_effect = {
-            "data.chosen": rows != "pairs" and names("chosen"),
-            "data.rejected": rows != "pairs" and names("rejected"),
-            "data.label": rows in ("pairs", "prompts") and names("label"),
-            "data.response": rows == "pairs" and names("response"),
-            "data.text": is_judged and names("text"),
-            "preference.beta": not is_judged and self.preference.beta != usual.beta,
-            "preference.sft_weight": not is_judged and self.preference.sft_weight,
-            "preference.margin": self.objective != "simpo" and self.preference.margin != usual.margin,
-            "train.router_loss": rows != "examples" and self.train.router_loss,
-            "reward.functions": rows != "prompts" and self.reward.functions,
-            **{f"rollout.{key}": rows != "prompts" for key in self.rollout.model_dump(exclude_defaults=True)},
-        }
-        for key in (key for key, is_set in without_effect.items() if is_set):
-            fix = f"Remove it, or add '~{key}' if a recipe sets it; or choose another objective."
-            raise ConfigError(f"{key} does not go with objective={self.objective}.", fix)
-        if self.objective == "kto" and self.train.batch_size == 1:
-            raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
-        if rows == "prompts" and not self.reward.functions:
-            fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
-            raise ConfigError("objective=grpo needs a reward.", fix)
-        if rows == "prompts" and self.strategy.startswith("zero3"):
-            what = "objective=grpo cannot run under ZeRO-3, where each sampled token would gather every weight."
-            raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")
+        check_sections(self)
+        check_objective(self)
         return self

@@ -28,7 +28,11 @@ class Request:
 
 
 def stream_of(request: Request, vocabulary: int) -> np.random.PCG64:
-    return np.random.PCG64(request.seed).advance(request.drawn * (-(-vocabulary // _BLOCK) + _BLOCK))
+    return np.random.PCG64(request.seed).advance(request.drawn * _numbers_per_token(vocabulary))
+
+
+def _numbers_per_token(vocabulary: int) -> int:
+    return math.ceil(vocabulary / _BLOCK) + _BLOCK
 
 
 def choose(logits: Tensor, requests: Sequence[Request], streams: Sequence[np.random.PCG64]) -> tuple[Tensor, Tensor]:
@@ -71,7 +75,7 @@ def _draw(probs: Tensor, streams: Sequence[np.random.PCG64]) -> Tensor:
         probs = functional.pad(probs, (0, -vocabulary % _BLOCK))
     blocks = probs.view(rows, -1, _BLOCK)
     # From raw bits, whose stream NumPy promises never to change.
-    bits = np.stack([stream.random_raw(blocks.shape[1] + _BLOCK) for stream in streams])
+    bits = np.stack([stream.random_raw(_numbers_per_token(vocabulary)) for stream in streams])
     exponential = -np.log(((bits >> 12) + 0.5) / 2**52)
     between, within = torch.from_numpy(exponential).float().to(probs.device).split([blocks.shape[1], _BLOCK], 1)
     block: Tensor = (blocks.sum(-1) / between).argmax(-1)
