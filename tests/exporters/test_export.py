@@ -168,7 +168,9 @@ def test_llama_cpp_rotates_as_yarn_was_set():
     expected = run.load()[0](torch.tensor([ids])).logits[0, -1].log_softmax(-1)
     (note,) = result.notes
     with llama_server(result.path, *re.findall(r"--yarn\S+|\b\d\b", note)) as post:
-        (found,) = post("completion", prompt=ids, n_predict=1, n_probs=20)["completion_probabilities"]
+        # The server fails on a token that is half a character. The grammar rules those out, and changes no score.
+        answer = post("completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"')
+    (found,) = answer["completion_probabilities"]
     assert max(abs(each["logprob"] - expected[each["id"]]) for each in found["top_logprobs"]) < 0.06
 
 
