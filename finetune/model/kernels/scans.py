@@ -99,14 +99,16 @@ class _Decays:
     """How much of the state is left, from each token's log of that [chunks, heads, size]."""
 
     def __init__(self, logs: Tensor) -> None:
-        self._total = logs.cumsum(-1)[..., None]
-        later = torch.ones(logs.shape[-1], logs.shape[-1], dtype=torch.bool, device=logs.device).triu(1)
-        self.between = (self._total - self._total.mT).masked_fill(later, -torch.inf).exp()
+        size = logs.shape[-1]
+        later = torch.ones(size, size, dtype=torch.bool, device=logs.device).triu(1)
+        # Each span is summed alone. A difference of running totals loses its digits after a token that forgets much.
+        spans = torch.where(later.mT, logs[..., None], 0).cumsum(-2)
+        self.between = spans.masked_fill(later, -torch.inf).exp()
         """[chunks, heads, size, size]: from an earlier token to a later one, and 0 the other way."""
-        self.from_start = self._total.exp()
+        self.from_start = logs.cumsum(-1)[..., None].exp()
 
     def to_end(self) -> Tensor:
-        return (self._total[:, :, -1:] - self._total).exp()
+        return self.between[:, :, -1, :, None]
 
 
 def _carry(

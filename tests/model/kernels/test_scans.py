@@ -85,6 +85,15 @@ def test_a_state_follows_its_path_through_the_pack_and_no_other(name, prefix, ro
     assert_matches(scans, name, prefix, rows)
 
 
+def test_a_token_that_forgets_everything_costs_the_later_ones_no_digits():
+    torch.manual_seed(0)
+    q, k, v, g, beta = (each for each, _ in inputs_for("delta_rule", 100, 6))
+    g[::20] = -3000
+    found = scans.delta_rule(q, k, v, g, beta, Layout(tree(0, [[100]]), "tiled", torch.device("cpu")))
+    expected = delta_rule(q, k, v, g, beta)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
 def each_sequence(function, lengths, *tensors):
     parts = zip(*(each[0].split(lengths.tolist()) for each in tensors), strict=True)
     return torch.cat([function(*part) for part in parts])[None]
