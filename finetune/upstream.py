@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from ctypes import c_longlong
 from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -35,6 +37,22 @@ def import_bitsandbytes() -> ModuleType:
         if loaded:
             sys.modules["kernels"] = loaded
     return bitsandbytes  # type: ignore[no-any-return]
+
+
+def dequantize_4bit_by_block(library: Any) -> None:
+    """With AVX-512, bitsandbytes' C library takes every row to begin a block, and else gives it other rows' scales."""
+
+    def by_block(kernel: Callable[..., None], *arguments: Any) -> None:
+        *pointers, blocksize, rows, columns = arguments
+        size = rows.value * columns.value
+        width = size if size % blocksize.value else blocksize.value
+        if columns.value % blocksize.value:
+            rows, columns = c_longlong(size // width), c_longlong(width)
+        kernel(*pointers, blocksize, rows, columns)
+
+    for kind, dtype in itertools.product(("nf4", "fp4"), ("fp32", "bf16", "fp16")):
+        name = f"cdequantize_blockwise_cpu_{kind}_{dtype}"
+        setattr(library, name, partial(by_block, getattr(library, name)))
 
 
 @contextmanager

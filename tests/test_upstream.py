@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from finetune import upstream
+from tests import avx512
 from tests.support import engine_for, settings, tiny
 
 
@@ -49,6 +50,34 @@ def test_an_eval_pass_still_repacks_4bit_weights():
         return not torch.equal(before, layer.weight.data)
 
     assert repacked(lambda _: None) and not repacked(upstream.keep_4bit_layout)
+
+
+def restores_4bit(shape):
+    """Every block has a scale of its own, so a wrong one shows."""
+    from finetune.model.weights.quantized import bnb
+
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    weight *= (1 + torch.arange(weight.numel()) // 64).view(shape)
+    restored = bnb.functional.dequantize_4bit(*bnb.functional.quantize_4bit(weight, quant_type="nf4"))
+    return (restored - weight).norm() < 0.12 * weight.norm()
+
+
+def test_avx512_still_gives_4bit_rows_the_wrong_scales(monkeypatch):
+    from finetune.model.weights.quantized import bnb
+
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("needs AVX-512")
+    monkeypatch.setattr(bnb.cextension.lib, avx512.KERNEL, bnb.cextension.lib[avx512.KERNEL])
+    assert not restores_4bit((8, 16))
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (7, 48), (6, 96), (2, 8, 32)])
+def test_4bit_rows_that_end_inside_a_block_get_their_own_scales(shape, monkeypatch):
+    assert restores_4bit(shape)
+    library = avx512.scale_by_row(monkeypatch)
+    assert not restores_4bit(shape)
+    upstream.dequantize_4bit_by_block(library)
+    assert restores_4bit(shape)
 
 
 def test_pefts_dora_still_loses_8bit_scales():

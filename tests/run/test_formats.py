@@ -2,7 +2,8 @@
 
 Release ad99635 wrote the folders in `format1/`, from `recipe.yaml`. Their paths were made relative, and they are never
 rewritten. It got two kinds wrong: `wrapper*` have the keys of the language model alone, and in `experts*` peft adapted
-other layers than were planned.
+other layers than were planned. `experts_qlora*` also met a defect of bitsandbytes on AVX-512, so their figures hold
+only with that defect.
 """
 
 import re
@@ -19,6 +20,7 @@ from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
 from finetune.run import identity
 from finetune.run.folder import RunFolder
+from tests import avx512
 from tests.reference import stock
 from tests.support import assert_same_curve, steps_of
 
@@ -87,14 +89,18 @@ def test_a_folder_that_used_a_later_key_is_another_job():
         finetune.train("recipe.yaml", overrides={"output": "finished"})
 
 
-@pytest.mark.parametrize("name", ["wrapper", "wrapper_full", "experts", "experts_qlora"])
+@pytest.fixture(params=["wrapper", "wrapper_full", "experts", "experts_qlora"])
+def name(request, monkeypatch):
+    avx512.scale_by_row(monkeypatch)
+    return request.param
+
+
 def test_a_run_that_the_release_got_wrong_resumes_as_it_began(name):
     run = finetune.train(f"{name}_stopped/config.yaml", overrides={"output": f"{name}_stopped"}, quiet=True)
     assert_same_curve(steps_of(run.metrics), steps_of(finetune.Run(f"{name}_finished").metrics))
     assert ("trainable" in [finding["guard"] for finding in run.summary["findings"]]) == ("experts" in name)
 
 
-@pytest.mark.parametrize("name", ["wrapper", "wrapper_full", "experts", "experts_qlora"])
 def test_a_model_that_the_release_got_wrong_opens_in_every_verb_and_an_export_mends_it(name):
     run, base = finetune.Run(f"{name}_finished"), Path(name.partition("_")[0])
     stored = {path: path.read_bytes() for path in run.model_path.iterdir()}

@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from finetune.model.families import structure
 from finetune.model.weights.dtypes import TORCH
 from finetune.plan.precision import Precision
-from finetune.upstream import import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
+from finetune.upstream import dequantize_4bit_by_block, import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
 
 bnb: Any = import_bitsandbytes()
+dequantize_4bit_by_block(bnb.cextension.lib)
 
 
 def quantization_config(precision: Precision, skipped: list[str]) -> Any:
