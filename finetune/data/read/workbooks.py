@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
-from finetune.data.read.records import MAX_RECORD, Malformed, too_large
+from finetune.data.read.records import MAX_RECORD, Malformed, Note, too_large
 from finetune.data.read.tables import Cells
+
+# A formula whose result is an empty text has t="str", and so does not match.
+_UNCALCULATED = re.compile(rb'<c r="([A-Z]+\d+)"(?: s="\d+"| t="n")*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
+_LONGEST_FORMULA = 1 << 16
 
 
 class Typed(str):
@@ -28,10 +32,15 @@ class Typed(str):
         return str(self) if float(digits) == float(self.replace(",", "").removesuffix("%")) else digits + percent
 
 
-def sheets_of(file: BinaryIO) -> dict[str, Callable[[], Iterator[Cells]]]:
+def sheets_of(file: BinaryIO, note: Note) -> dict[str, Callable[[], Iterator[Cells]]]:
     import openpyxl
 
-    _check_parts(zipfile.ZipFile(file))
+    _check_parts(archive := zipfile.ZipFile(file))
+    if cell := _uncalculated_cell(archive):
+        note(
+            f"formulas with no stored result read as empty (the first is in {cell}); open and save the workbook in a"
+            " spreadsheet, or export the data as CSV if they are meant as text"
+        )
     with _as_damage():
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     return {page.title: partial(_cells, page) for page in book.worksheets}
@@ -56,6 +65,16 @@ def _check_parts(archive: zipfile.ZipFile) -> None:
                 size = 0 if re.search(rb"</(\w+:)?(row|si)>", block) else size + len(block)
                 if size > MAX_RECORD or part.file_size > max(500 * part.compress_size, 16 * MAX_RECORD):
                     raise too_large()
+
+
+def _uncalculated_cell(archive: zipfile.ZipFile) -> str | None:
+    """Programs such as pandas write formulas without results, and openpyxl gives those as it gives a blank cell."""
+    for name in (name for name in archive.namelist() if "worksheets/" in name):
+        text = b""
+        for block in iter(partial(archive.open(name).read, 1 << 20), b""):
+            if found := _UNCALCULATED.search(text := text[-_LONGEST_FORMULA:] + block):
+                return found[1].decode()
+    return None
 
 
 def _cells(page: Any) -> Iterator[Cells]:

@@ -49,7 +49,7 @@ def read_rows(path: Path, source: Source, note: Note) -> Iterator[Row]:
             if magic in (b"PAR1", b"\xff\xff\xff\xff"):
                 yield from read_arrow(file, parquet=magic == b"PAR1")
             elif magic == b"PK\x03\x04":
-                sheets = sheets_of(file)
+                sheets = sheets_of(file, note)
                 cells = sheets[headers.choose_sheet(sheets, source.subset, known, note)]()
                 yield from headers.records(cells, known, note, ragged=True)
             elif magic == b"\xd0\xcf\x11\xe0":

@@ -7,6 +7,7 @@ import json
 import re
 import tracemalloc
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -181,6 +182,15 @@ def test_stray_quotes_that_join_rows_are_pointed_out(read):
     joined = read(saved('q\ta\nSaid?\t"Ahoy\nHow far?\tMiles\nHow long?\t12"\nWho?\tMe\n', "stray.tsv"))
     assert "lines 2 to 4 are read as one row" in joined.notes
     assert "one row" not in read(saved('q\ta\nCode?\t"if a:\n\tb"\nWho?\tMe\n', "quoted.tsv")).notes
+
+
+def test_a_formula_with_no_stored_result_is_pointed_out(read):
+    book = workbook([{"q": "Who?", "a": "Me"}, {"q": "Sum?", "a": "=1+1"}])
+    assert "no stored result read as empty (the first is in B5)" in read(saved(book, "written.xlsx")).notes
+    for result, answers in ((b"2", ["Me", "2"]), (b"", ["Me"])):
+        cell = b'<c r="B5" t="str"><f>1+1</f><v>%s</v></c>' % result
+        found = read(saved(rewritten(book, partial(re.sub, rb'<c r="B5".*?</c>', cell)), "calculated.xlsx"))
+        assert found.answers == answers and "formulas" not in found.notes
 
 
 @pytest.mark.parametrize(
