@@ -2,6 +2,7 @@
 
 Each file of a stopped and of a finished run, of their base and of their cache is deleted, cut in half, or has one byte
 changed. Resuming, `eval`, `generate` and `export` must then give the undamaged result, or refuse with exit 2.
+The log of samples cannot be rebuilt, so for it the right result is the same training and a note of the loss.
 KIND is lora, qlora, full, dpo or grpo.
 """
 
@@ -88,12 +89,15 @@ class Project:
                 return "traceback: " + traceback.format_exc(limit=-3)
         if isinstance(found, finetune.FinetuneError):
             return "refused" if found.exit_code == 2 and found.fix else f"exit {found.exit_code}: {found}"
-        return "right" if found == self.expected[verb] else f"wrong: {found} is not {self.expected[verb]}"
+        expected = self.expected[verb]
+        if verb == "resume" and name.name == "rollouts.jsonl":
+            found, expected = (found[:-1], "rollouts.jsonl has lost" in self.said.getvalue()), (expected[:-1], True)
+        return "right" if found == expected else f"wrong: {found} is not {expected}"
 
     def _inside(self):
         stack = ExitStack()
         stack.enter_context(chdir(self.work))
-        stack.enter_context(redirect_stdout(io.StringIO()))
+        self.said = stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(patch.dict(os.environ, FINETUNE_CACHE=str(self.work / "cache")))
         stack.enter_context(patch("finetune.launch.session.run_ranks", run_inline))
         stack.enter_context(patch("finetune.prepare.pipeline.measured_rates", lambda *_: None))

@@ -17,7 +17,7 @@ from finetune.launch.progress import Reporter
 from finetune.launch.session import Callback, Session
 from finetune.launch.summary import publish_summary, write_summary
 from finetune.prepare.pipeline import prepare, topology_of
-from finetune.run import checkpoints, metrics, recovery
+from finetune.run import checkpoints, metrics, recovery, rollouts
 from finetune.run.folder import RunFolder
 from finetune.run.job import Job
 
@@ -87,6 +87,9 @@ def _note_changed_reading(folder: RunFolder, session: Session) -> None:
 def _mend_finished(folder: RunFolder, session: Session, job: Job) -> None:
     """The model is whole, so whatever else is damaged is written again without any rank."""
     names = recovery.damaged_files(folder) + ["summary.json"] * (not folder.is_finished())
+    if not {"summary.json", "metrics.jsonl"} & set(names):  # the log cannot be written again, so a loss is only told
+        for text in rollouts.losses(folder.path, folder.summary()["steps"], folder.metrics()):
+            session.note(text)
     if not names:
         said = f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output."
         session.reporter.say(said)

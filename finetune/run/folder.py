@@ -249,7 +249,7 @@ class RunFolder:
         with atomic(self.metrics_file) as partial:  # it grows, so it has a digest only once the run has ended
             partial.write_bytes(metrics.as_bytes(lines))
         step = checkpoints.read_progress(checkpoint).step if checkpoint else 0
-        return notes + rollouts.rewind(self.path, step, [line["samples"] for line in lines if "samples" in line])
+        return notes + rollouts.rewind(self.path, step, lines)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("ab") as file:

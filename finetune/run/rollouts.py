@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.files import atomic
+from finetune.files import atomic, digest
+from finetune.stored import set_aside
 
 FILE = "rollouts.jsonl"
 Line = dict[str, Any]
@@ -17,34 +18,34 @@ Line = dict[str, Any]
 
 def append(folder: Path, lines: Sequence[Line]) -> None:
     with (folder / FILE).open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
+        file.writelines(map(_sealed, lines))
 
 
 def read(folder: Path) -> Iterator[Line]:
-    """The sound lines."""
+    """The lines that are as they were written."""
     with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
         for text in file:
-            with suppress(ValueError, LookupError, TypeError):
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
                 line = json.loads(text)
-                if (
-                    type(line["step"]) is int
-                    and type(line["prompt"]) is type(line["completion"]) is str
-                    and type(line["reward"]) in (float, int, type(None))
-                ):
+                if line.pop("checksum") == digest(line):
                     yield line
 
 
-def rewind(folder: Path, step: int, per_step: list[int]) -> list[str]:
-    """Forget the samples after `step`. Returns a note if there are fewer before it than `per_step` adds up to."""
-    if not (per_step or (folder / FILE).exists()):
-        return []
-    kept = 0
-    with atomic(folder / FILE) as partial, partial.open("w", encoding="utf-8") as file:
-        for line in read(folder):
-            if line["step"] <= step:
-                kept += bool(file.write(json.dumps(line) + "\n"))
-    lost = sum(per_step) - kept
+def losses(folder: Path, step: int, metrics: Sequence[Line]) -> list[str]:
+    """A note, if there are fewer samples up to `step` than the metrics count."""
+    lost = sum(line.get("samples", 0) for line in metrics) - sum(line["step"] <= step for line in read(folder))
     return [f"{FILE} has lost {lost:,} samples; the training is not affected."] * (lost > 0)
+
+
+def rewind(folder: Path, step: int, metrics: Sequence[Line]) -> list[str]:
+    """Forget the samples after `step`. Returns notes on those that are lost before it."""
+    notes = losses(folder, step, metrics)
+    if (folder / FILE).exists():
+        with atomic(folder / FILE) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(_sealed(line) for line in read(folder) if line["step"] <= step)
+            if notes:
+                notes.append(f"It is set aside as {set_aside(folder / FILE, 'changed').name}.")
+    return notes
 
 
 def extremes(folder: Path, steps: set[int]) -> Iterator[tuple[int, Line, Line]]:
@@ -54,3 +55,7 @@ def extremes(folder: Path, steps: set[int]) -> Iterator[tuple[int, Line, Line]]:
         groups = [list(group) for _, group in itertools.groupby(lines, lambda line: line.get("row"))]
         group = next((each for each in groups if len({line["reward"] for line in each}) > 1), groups[0])
         yield step, max(group, key=lambda line: line["reward"]), min(group, key=lambda line: line["reward"])
+
+
+def _sealed(line: Line) -> str:
+    return json.dumps(line | {"checksum": digest(line)}) + "\n"

@@ -32,6 +32,14 @@ def test_a_sample_of_the_sweep(tmp_path):
         assert project.try_case(*case, seed=0) in ("right", "refused"), case
 
 
+def test_a_changed_sample_is_told_and_its_log_is_kept(tmp_path):
+    project = Project(tmp_path, "grpo")
+    for run in ("finished", "stopped"):
+        assert project.try_case(Path(run, "rollouts.jsonl"), "changed", "resume", run, seed=1) == "right"
+        assert "has lost 1 samples" in project.said.getvalue()
+    assert list(project.work.glob("stopped/changed-rollouts.jsonl-*"))
+
+
 def changed_base(folder):
     weights = load_file(Path(folder, "model.safetensors"))
     weights["model.layers.1.mlp.up_proj.weight"][3, 3] += 1
