@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.files import atomic, digest
-from finetune.stored import set_aside
+from finetune.files import atomic
+from finetune.stored import sealed, set_aside, unseal
 
 FILE = "rollouts.jsonl"
 Line = dict[str, Any]
@@ -18,7 +18,7 @@ Line = dict[str, Any]
 
 def append(folder: Path, lines: Sequence[Line]) -> None:
     with (folder / FILE).open("a", encoding="utf-8") as file:
-        file.writelines(map(_sealed, lines))
+        file.writelines(map(_as_text, lines))
 
 
 def read(folder: Path) -> Iterator[Line]:
@@ -26,8 +26,7 @@ def read(folder: Path) -> Iterator[Line]:
     with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
         for text in file:
             with suppress(ValueError, LookupError, TypeError, AttributeError):
-                line = json.loads(text)
-                if line.pop("checksum") == digest(line):
+                if unseal(line := json.loads(text)):
                     yield line
 
 
@@ -42,7 +41,7 @@ def rewind(folder: Path, step: int, metrics: Sequence[Line]) -> list[str]:
     notes = losses(folder, step, metrics)
     if (folder / FILE).exists():
         with atomic(folder / FILE) as partial, partial.open("w", encoding="utf-8") as file:
-            file.writelines(_sealed(line) for line in read(folder) if line["step"] <= step)
+            file.writelines(_as_text(line) for line in read(folder) if line["step"] <= step)
             if notes:
                 notes.append(f"It is set aside as {set_aside(folder / FILE, 'changed').name}.")
     return notes
@@ -57,5 +56,5 @@ def extremes(folder: Path, steps: set[int]) -> Iterator[tuple[int, Line, Line]]:
         yield step, max(group, key=lambda line: line["reward"]), min(group, key=lambda line: line["reward"])
 
 
-def _sealed(line: Line) -> str:
-    return json.dumps(line | {"checksum": digest(line)}) + "\n"
+def _as_text(line: Line) -> str:
+    return json.dumps(sealed(line)) + "\n"
