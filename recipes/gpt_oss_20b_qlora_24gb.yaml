@@ -8,3 +8,4 @@ lora:
   targets: [all-linear, experts]
 data:
   max_length: 4096
+  overlong: error

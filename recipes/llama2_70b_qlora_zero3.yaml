@@ -5,5 +5,6 @@ strategy: zero3
 hardware: 4xa100_40gb
 data:
   max_length: 4096
+  overlong: error
 train:
   lr: 1e-4

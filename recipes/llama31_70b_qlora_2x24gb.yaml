@@ -5,5 +5,6 @@ method: qlora
 hardware: 2x4090
 data:
   max_length: 2048
+  overlong: error
 train:
   lr: 1e-4

@@ -5,3 +5,4 @@ objective: dpo
 hardware: 1x4090
 data:
   max_length: 4096
+  overlong: error

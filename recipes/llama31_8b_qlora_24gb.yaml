@@ -4,3 +4,4 @@ method: qlora
 hardware: 1x4090
 data:
   max_length: 8192
+  overlong: error

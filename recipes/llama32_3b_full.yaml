@@ -4,6 +4,7 @@ method: full
 hardware: 1xa100_80gb
 data:
   max_length: 4096
+  overlong: error
 train:
   batch_size: 32
   schedule: cosine

@@ -3,3 +3,5 @@ model: mistral7b
 method: qlora
 hardware: 4x3080
 # The 4-bit model fits each 10 GiB card, so the plan is DDP. strategy=zero3_offload works too, and is slower.
+data:
+  overlong: error

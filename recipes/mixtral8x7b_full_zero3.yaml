@@ -7,6 +7,7 @@ strategy: zero3
 hardware: 8xa100_80gb
 data:
   max_length: 32768
+  overlong: error
   eval_fraction: 0.1
 train:
   batch_size: 64

@@ -2,6 +2,8 @@ description: Mistral-Nemo from its 4-bit checkpoint, QLoRA on Colab's T4, with a
 model: nemo12b_4bit
 method: qlora
 hardware: 1xt4
+data:
+  overlong: error
 train:
   batch_size: 8
   optimizer: adamw_8bit

@@ -5,6 +5,7 @@ objective: grpo
 data:
   text: text
   max_length: 12  # only the first words of each review are given
+  overlong: truncate
   eval_fraction: 0.05
 reward:
   functions: model:distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE

@@ -5,5 +5,6 @@ precision: fp16
 hardware: 1xt4
 data:
   max_length: 1024
+  overlong: error
 train:
   recompute: all

@@ -2,6 +2,7 @@ description: QLoRA on a 135M model, on any machine; the bundled sample teaches i
 model: smollm2_135m
 method: qlora
 data:
+  overlong: error
   eval_fraction: 0.1
 train:
   epochs: 8

@@ -6,6 +6,7 @@ strategy: ddp
 hardware: 8xa100_40gb
 data:
   max_length: 4096
+  overlong: error
 train:
   batch_size: 32
   recompute: all

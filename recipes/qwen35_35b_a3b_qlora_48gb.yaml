@@ -4,3 +4,4 @@ method: qlora
 hardware: 1xl40s
 data:
   max_length: 8192
+  overlong: error

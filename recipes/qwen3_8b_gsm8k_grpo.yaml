@@ -6,6 +6,7 @@ objective: grpo
 hardware: 1x4090
 data:
   max_length: 384
+  overlong: error
   system: Work it out in a few short steps, and end with the number alone. /no_think
 reward:
   functions: [number]

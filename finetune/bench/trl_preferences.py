@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from finetune.config.schema import Config
 from finetune.data.examples import Example
+from finetune.objectives.kto import balancing_weight
 
 
 def preference_trainer(
@@ -20,10 +21,13 @@ def preference_trainer(
 
     settings = config.preference
     beta = config.traits.beta if settings.beta == "auto" else settings.beta
+    weight = settings.undesirable_weight
+    if weight == "auto":
+        weight = balancing_weight(sum(bool(each.label) for each in examples) / len(examples))
     simpo = {"loss_type": "simpo", "cpo_alpha": settings.sft_weight, "simpo_gamma": settings.margin}
     trainer_class, config_class, own = {
         "dpo": (trl.DPOTrainer, trl.DPOConfig, {}),
-        "kto": (trl.KTOTrainer, trl.KTOConfig, {}),
+        "kto": (trl.KTOTrainer, trl.KTOConfig, {"undesirable_weight": weight}),
         "simpo": (cpo.CPOTrainer, cpo.CPOConfig, simpo),
         "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
     }[config.objective]

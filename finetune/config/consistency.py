@@ -52,8 +52,10 @@ def check_objective(config: Config) -> None:
         "preference.beta": not is_judged and "beta" in changed,
         "preference.sft_weight": not is_judged and "sft_weight" in changed,
         "preference.margin": config.objective != "simpo" and "margin" in changed,
+        "preference.undesirable_weight": config.objective != "kto" and "undesirable_weight" in changed,
         "train.router_loss": rows != "examples" and config.train.router_loss,
         "reward.functions": rows != "prompts" and config.reward.functions,
+        "reward.completions": rows != "prompts" and config.reward.completions != "content",
         **{f"rollout.{key}": rows != "prompts" for key in config.rollout.model_dump(exclude_defaults=True)},
     }
     for key in (key for key, is_set in without_effect.items() if is_set):

@@ -18,6 +18,7 @@ from typing import Any
 from finetune.config import recipes
 from finetune.config.cards import parse_hardware
 from finetune.config.keys import OTHER_TOOLS, all_keys, flatten, sections
+from finetune.config.relocation import relocate
 from finetune.config.schema import NEWEST_RECIPE_FORMAT
 from finetune.errors import ConfigError, suggest
 from finetune.files import bundled
@@ -107,6 +108,8 @@ def _read(path: Path, group: str | None, search: recipes.SearchPath, chain: tupl
     if tool := next((name for key, name in OTHER_TOOLS.items() if key in tree), None):
         fix = f"Convert it first: finetune import {shlex.quote(str(path))} --to recipe.yaml"
         raise ConfigError(f"{path} is a config for {tool}, and not a recipe.", fix)
+    if group is None:
+        relocate(tree, path.parent)
     format_ = _format(tree.pop("format", None), path)
     listed = tree.pop("defaults", None) or []
     listed = listed if isinstance(listed, list) else [listed]

@@ -66,7 +66,7 @@ class Source(Frozen):
     text: str | None = None
     """The column of plain text."""
     prompt: str | None = None
-    """The column of prompts."""
+    """The column of prompts. `a+b` joins two, and `a+b?` the second where there is one."""
     prompt_template: str | None = None
     """A prompt built from columns: `Context: {context} Question: {question}`."""
     response: str | None = None
@@ -81,6 +81,10 @@ class Source(Frozen):
     """The column that says whether an answer is good. Under `sft`, only the good ones are then learned."""
     system: str | None = None
     """A system prompt for conversations that have none."""
+    system_column: str | None = None
+    """The column of system prompts, if it has another name than `system`."""
+    ignore: Names = ()
+    """Columns to leave unread, though their names would put them into a prompt or leave their row out."""
     template_options: dict[str, JsonValue] | None = None
     """Arguments of the chat template, as `{enable_thinking: false}`. A `chat_template_kwargs` column beats them."""
     encoding: str | None = None
@@ -88,9 +92,9 @@ class Source(Frozen):
     delimiter: str | None = None
     """The table's delimiter: one character, or `tab`. Detected by default."""
     subset: str | None = None
-    """The sheet of a workbook, or the configuration of a Hub data set."""
+    """The one sheet of a workbook or list of a JSON file to read, or the configuration of a Hub data set."""
     split: str = "train"
-    """The split of a Hub data set."""
+    """The split to train on, where data names its splits; `all`, or a part such as `train[:90%]`."""
 
     @property
     def names_columns(self) -> bool:
@@ -137,25 +141,41 @@ class WeightedSource(Source):
 
 class Data(Source):
     mix: tuple[WeightedSource, ...] = ()
-    """Several sources in place of `data.path`, each with any of the keys above and a `weight`; null is its size."""
+    """Several sources in place of `data.path`, each with any of the keys above; joined, unless they have a `weight`."""
     eval_path: str | None = None
     """Held-out data, read like `data.path`."""
     eval_split: str = "test"
-    """The split to read when `data.eval_path` is a Hub data set."""
+    """The split that is held out, where data names its splits."""
     eval_fraction: Share = 0
     """The share of the data to hold out."""
     max_length: Count | Auto = "auto"
-    """Tokens per example, or under `grpo` per prompt. `auto` is 2,048, or the model's context if that is shorter."""
-    overlong: Literal["truncate", "drop"] = "truncate"
-    """What happens to a longer conversation. Longer text is cut into blocks."""
+    """Tokens per example, or under `grpo` per prompt. `auto` holds the longest, up to the model's context."""
+    overlong: Literal["error", "truncate", "drop"] = "error"
+    """What happens to a longer conversation. Plain text is cut into blocks, of 2,048 tokens under `auto`."""
+    control_tokens: Names = ()
+    """Tokens such as `<|fim_middle|>` that a cell's text may become, or `all`. Otherwise it stays text."""
     on_bad_row: Literal["error", "skip"] = "error"
     """Stop at a malformed row, or skip and count it."""
+
+    @property
+    def overlong_rows(self) -> Literal["truncate", "drop"]:
+        """What becomes of those that `error` lets pass: a few beyond the context, or any if its guard is skipped."""
+        if self.overlong == "error":
+            return "drop" if self.max_length == "auto" else "truncate"
+        return self.overlong
 
     @property
     def usual_system(self) -> str | None:
         """The system prompt that the model is used with: the one that all sources of a mix have, or else this one's."""
         systems = {source.system or self.system for source in self.mix}
         return systems.pop() if len(systems) == 1 else self.system
+
+    @field_validator("mix")
+    @classmethod
+    def _joined_unless_weighted(cls, mix: tuple[WeightedSource, ...]) -> tuple[WeightedSource, ...]:
+        if any("weight" in source.model_fields_set for source in mix):
+            return mix
+        return tuple(source.model_copy(update={"weight": None}) for source in mix)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -216,6 +236,8 @@ class Preference(Frozen):
     """For `simpo`: the margin by which the chosen answer should win, γ."""
     sft_weight: NonNegative = 0
     """The weight of a likelihood term on the good answers, which keeps them from becoming unlikely."""
+    undesirable_weight: Positive | Auto = "auto"
+    """For `kto`: the weight of a bad answer, where a good one has 1. `auto` balances the two sides."""
 
 
 class Reward(Frozen):
@@ -223,6 +245,8 @@ class Reward(Frozen):
     """For `grpo`: `exact_match`, `number`, `math`, `json`, `FILE.py:FUNCTION` or `model:HUB_ID[:LABEL]`."""
     weights: Annotated[tuple[Annotated[float, Field(ge=-MOST, le=MOST)], ...], BeforeValidator(listed)] = ()
     """One for each function; 1 by default. A sample's reward is their weighted sum."""
+    completions: Literal["content", "whole"] = "content"
+    """What is scored: the answer alone, or the whole sample with its reasoning and its calls."""
 
     @model_validator(mode="after")
     def _well_formed(self) -> Self:

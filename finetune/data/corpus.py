@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
+from finetune.data.checks import check_data, room_for
 from finetune.data.examples import Corpus, Part
-from finetune.data.report import DataReport, Reading, build_report, room_for
+from finetune.data.report import DataReport, Reading, build_report
+from finetune.data.rows.splits import HELD_OUT, split_named
 from finetune.data.rows.tally import Tally
-from finetune.data.sources import find_files
-from finetune.data.tokens.cache import CacheEntry
+from finetune.data.sources import Found, find_files
+from finetune.data.tokens.cache import CacheEntry, Lengths
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
 from finetune.errors import ConfigError, DataError, nearest
@@ -22,6 +24,8 @@ from finetune.hub import ModelFiles
 
 T = TypeVar("T")
 
+_USUAL_LENGTH = 2048
+_NO_LIMIT = 2**24
 _COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages", "chosen", "rejected", "label")
 
 
@@ -39,38 +43,56 @@ class PreparedData:
     """The canonical names of those that the training files have."""
     prompting: Prompting = field(default_factory=Prompting)
     has_options_column: bool = False
+    has_overlong_rows: bool = False
 
 
-def prepare_data(
-    config: Config,
-    files: ModelFiles,
-    max_length: int,
-    context: int | None,
-    kind: RowKind | None = None,
-    as_in_0_1: bool = False,
-) -> PreparedData:
-    """`context` is the most that the model reads, if it has a limit. `kind` is the objective's by default."""
-    kind = kind or config.traits.rows
+def lengths_of(config: Config, context: int | None) -> Lengths:
+    if config.data.max_length != "auto":
+        return Lengths(config.data.max_length, config.data.max_length, context)
+    most = context or _NO_LIMIT
+    if config.traits.rows == "prompts":
+        most = max(most - config.rollout.max_tokens, most // 2)
+    return Lengths(most, min(_USUAL_LENGTH, most), context)
+
+
+def prepare_data(config: Config, files: ModelFiles, context: int | None) -> PreparedData:
+    """`context` is the most that the model reads, if it has a limit."""
+    kind, lengths = config.traits.rows, lengths_of(config, context)
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
     sources = sources_of(config)
-    entries = [
-        CacheEntry(find_files(source, notes.append, kind), source, config, kind, max_length, setup, as_in_0_1)
-        for source in sources
-    ]
-    with ExitStack() as stack:
-        for entry in entries:
-            entry.scan(stack)
-        readings = [Reading(entry.files, entry.encode()) for entry in entries]
+    held_out_files = find_files(sources[-1], notes.append, kind).files if data.eval_path else []
+    found = [find_files(source, notes.append, kind, held_out_files) for source in sources[: len(data.mix) or 1]]
+    make_entry = partial(CacheEntry, config=config, kind=kind, lengths=lengths, setup=setup)
+    entries = [make_entry(each.files, source) for each, source in zip(found, sources, strict=False)]
+    if data.eval_path:
+        entries.append(make_entry(held_out_files, sources[-1]))
+    readings = _read(entries)
+    tallies = [reading.tally for reading in readings[: len(found)]]
+    if not (data.eval_path or data.eval_fraction) and (own := _own_test_set(data.eval_split, sources, found, tallies)):
+        try:
+            (reading,) = _read([entry := make_entry(*own)])
+            _refuse_if_empty(entry, reading, lengths)
+        except DataError as error:  # a test set often comes without its answers
+            notes.append(f"The {own[1].split} split cannot be held out. {error.what}")
+        else:
+            entries.append(entry)
+            readings.append(reading)
+            notes.append(f"The {own[1].split} split of {_names(entry.files)} is held out.")
+    for split, others in (item for each in found for item in each.others.items()):
+        if others != entries[-1].files:
+            notes.append(
+                f"{_names(others)}: not trained on, being the {split or 'unnamed'} split; data.split=all reads all."
+            )
+
     weights: list[float | None] = [source.weight for source in data.mix] or [None]
     parts = [Part(cache=entry.folder, files=tuple(map(str, entry.files))) for entry in entries]
     corpus = Corpus(
         train=tuple(part.replace(weight=weight) for part, weight in zip(parts, weights, strict=False)),
-        held_out=parts[-1] if data.eval_path else None,
+        held_out=parts[-1] if len(parts) > len(found) else None,
         eval_fraction=data.eval_fraction,
         seed=config.train.seed,
     )
-    tallies = [reading.tally for reading in readings[: len(corpus.train)]]
     prompting = prompting_of(config, tallies)
     # A column may set options that this template does not have.
     used = {name: value for name, value in prompting.template_options.items() if name in _template_words(setup)}
@@ -81,20 +103,48 @@ def prepare_data(
     elif prompting.system and prompting.system != data.usual_system:
         notes.append("All rows share a system prompt, so it goes with the model.")
     _refuse_unknown_options(sources, setup)
-    report = build_report(corpus, readings, setup.vocabulary, max_length, context, notes)
-    for reading, entry in zip(readings, entries, strict=True):
-        if not (entry.folder / "index").stat().st_size and not report.fatal(config):
-            reasons = "; ".join(reading.describe(reading.tally.dropped)) or "it has no rows"
-            fix = room_for(reading.tally.longest, context) if reading.tally.cut_rows else "Check the file."
-            raise DataError(f"Nothing is left to learn from in {_names(entry.files)}.", fix, reasons)
-    content = "+".join(entry.content for entry in entries)
-    templated = sum(reading.tally.templated for reading in readings[: len(corpus.train)])
-    columns = tuple(sorted({name for reading in readings[: len(corpus.train)] for name in reading.tally.columns}))
-    is_templated = 2 * templated > report.examples
-    has_options_column = any(reading.tally.has_options_column for reading in readings)
+    report = build_report(corpus, readings, setup.vocabulary, lengths, notes)
+    report = report.replace(findings=tuple(check_data(config, corpus, report, readings, setup.vocabulary, lengths)))
+    if not report.fatal(config):
+        for reading, entry in zip(readings, entries, strict=True):
+            _refuse_if_empty(entry, reading, lengths)
     return PreparedData(
-        corpus, setup.vocabulary, report, content, setup, is_templated, columns, prompting, has_options_column
+        corpus,
+        setup.vocabulary,
+        report,
+        content="+".join(entry.content for entry in entries),
+        setup=setup,
+        is_templated=2 * sum(tally.templated for tally in tallies) > report.examples,
+        columns=tuple(sorted({name for tally in tallies for name in tally.columns})),
+        prompting=prompting,
+        has_options_column=any(reading.tally.has_options_column for reading in readings),
+        has_overlong_rows=any(reading.tally.cut_rows for reading in readings),
     )
+
+
+def _read(entries: list[CacheEntry]) -> list[Reading]:
+    with ExitStack() as stack:
+        for entry in entries:
+            entry.scan(stack)
+        return [Reading(entry.files, entry.encode()) for entry in entries]
+
+
+def _own_test_set(
+    wanted: str, sources: list[Source], found: list[Found], tallies: list[Tally]
+) -> tuple[list[Path], Source] | None:
+    """The first part of the training sources that calls itself held out, and how to read it."""
+    for source, (files, others), tally in zip(sources, found, tallies, strict=False):
+        for split in (wanted, *HELD_OUT):
+            if split in others or split in tally.other_splits:
+                return others.get(split, files), source.replace(split=split)
+    return None
+
+
+def _refuse_if_empty(entry: CacheEntry, reading: Reading, lengths: Lengths) -> None:
+    if not (entry.folder / "index").stat().st_size:
+        reasons = "; ".join(reading.describe(reading.tally.dropped)) or "it has no rows"
+        fix = room_for(reading.tally.longest, lengths.context) if reading.tally.cut_rows else "Check the file."
+        raise DataError(f"Nothing is left to learn from in {_names(entry.files)}.", fix, reasons)
 
 
 def prompting_of(config: Config, tallies: list[Tally]) -> Prompting:
@@ -131,7 +181,7 @@ def sources_of(config: Config) -> list[Source]:
     data = config.data
     shared = data.model_dump(include=set(Source.model_fields))
     if data.path is None and not data.mix:  # a recipe's column names are for the user's file, not for the sample
-        sample = shared | dict.fromkeys((*_COLUMN_KEYS, "encoding", "delimiter"))
+        sample = shared | dict.fromkeys((*_COLUMN_KEYS, "system_column", "encoding", "delimiter"))
         continued = {"text": "question"} if data.text and config.traits.rows == "prompts" else {}
         sources = [Source(**sample | continued)]
     else:
@@ -143,7 +193,10 @@ def sources_of(config: Config) -> list[Source]:
         sources = sources or [Source(**shared)]
     if data.eval_path:
         system = None if data.text else data.usual_system
-        sources.append(Source(**(shared | {"path": data.eval_path, "split": data.eval_split, "system": system})))
+        held_out = {"path": data.eval_path, "split": data.eval_split, "system": system}
+        if split_named(data.subset):  # the sheet called `train` is not the one to hold out
+            held_out["subset"] = None
+        sources.append(Source(**(shared | held_out)))
     return sources
 
 

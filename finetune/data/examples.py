@@ -111,6 +111,8 @@ class Corpus(Frozen):
     held_out: Part | None
     eval_fraction: float
     seed: int
+    taken_out: tuple[int, ...] = ()
+    """The rows of `train` that `held_out` holds, where a stored run has fixed them."""
 
     def everything(self) -> Examples:
         """Every kept example of the training sources, once, in file order."""
@@ -118,8 +120,12 @@ class Corpus(Frozen):
 
     def split(self) -> tuple[Examples, Examples]:
         everything = self.everything()
-        held = _held_out(everything.column("prompt"), self.eval_fraction, self.seed)
         rows = everything.rows
+        held = (
+            _held_out(everything, self.eval_fraction, self.seed)
+            if self.eval_fraction
+            else np.isin(rows, self.taken_out)
+        )
         evaluation = Examples((self.held_out,)) if self.held_out else everything.select(rows[held])
         return everything.select(_mixed(everything, rows[~held], self.seed)), evaluation
 
@@ -215,15 +221,35 @@ def shuffled(count: int, *seed: int) -> Integers:
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
 
 
-def _held_out(prompts: Integers, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Examples with the same prompt land on the same side, and at least one prompt stays for training."""
-    if not fraction:
-        return np.zeros(len(prompts), np.bool_)
-    _, first, group, sizes = np.unique(prompts, return_index=True, return_inverse=True, return_counts=True)
+def _held_out(examples: Examples, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """A conversation stays on one side, with all that open as it does. Something is always left to train on."""
+    wanted = min(max(1, round(fraction * len(examples))), len(examples) - 1)
+    openings, prompts = examples.column("opening"), examples.column("prompt")
+    _, place, sizes = np.unique(openings, return_inverse=True, return_counts=True)
+    # An opening that more share than are to be held out is a greeting, and tells nothing.
+    held = _whole_groups(np.where(sizes[place] > wanted, prompts, openings), wanted, seed)
+    if 2 * held.sum() < wanted and not examples.column("question").any():
+        # A few prompts have all the answers, as "Write a poem" has. Then it is the answers that are unseen.
+        held = _whole_groups(examples.column("content"), wanted, seed)
+    return held
+
+
+def _whole_groups(keys: Integers, wanted: int, seed: int) -> NDArray[np.bool_]:
+    """Groups of equal keys, in a seeded order, that add up as nearly as they can to `wanted`."""
+    _, first, group, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     order = np.argsort(first)[shuffled(len(sizes), seed, 2**31)]
-    wanted = max(1, round(fraction * len(prompts)))
-    taken = min(int(np.searchsorted(np.cumsum(sizes[order]), wanted)) + 1, len(sizes) - 1)
-    return np.isin(group, order[:taken])
+    taken, lacking = [], wanted
+    for index in order:
+        if not lacking:
+            break
+        if sizes[index] <= lacking:
+            taken.append(index)
+            lacking -= sizes[index]
+    if len(left := order[~np.isin(order, taken)]) > 1:
+        smallest = left[np.argmin(sizes[left])]
+        if sizes[smallest] < 2 * lacking or (not taken and sizes[smallest] <= 4 * wanted):
+            taken.append(smallest)
+    return np.isin(group, taken)
 
 
 def _mixed(everything: Examples, rows: Integers, seed: int) -> Integers:

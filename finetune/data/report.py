@@ -1,4 +1,4 @@
-"""What the model will see, in numbers, and the findings that follow from them."""
+"""What the model will see, in numbers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from rich.text import Text
 
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
-from finetune.data.examples import Corpus, Example, Examples
+from finetune.data.examples import Corpus, Example
 from finetune.data.rows.tally import Reasons, Tally, total
+from finetune.data.tokens.cache import Lengths
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.display import Displayable, count, fields
 from finetune.errors import listing
@@ -25,7 +26,6 @@ from finetune.findings import Finding
 
 _FILE_NOTES_SHOWN = 8
 _REASONS_SHOWN = 24
-_ENOUGH_PAIRS, _NEARLY_ALWAYS = 20, 0.85
 _CHARACTERS_SHOWN = 600
 
 
@@ -45,6 +45,11 @@ class Reading:
             described.append(f"{count(found.count, 'row')}: {reason} ({'; '.join(places)}{more})")
         others = len(reasons) - len(described)
         return described + [f"for {count(others, 'more reason')}"] * bool(others)
+
+    def doubts(self) -> list[str]:
+        """Each with its first place, and its fix on a second line."""
+        places = {reason: found.places[0] for reason, found in self.tally.doubts.items()}
+        return [f"{self.files[file].name}, line {line}: {reason}" for reason, (file, line) in places.items()]
 
     def unused(self) -> str:
         """Each path with its first line. Of many, only the columns that hold them."""
@@ -92,6 +97,8 @@ class DataReport(Displayable, Frozen):
     shown: tuple[Shown, ...] = ()
     are_prompts: bool = False
     """If so, each counts one supervised token, in the place of its samples."""
+    other_splits: int = 0
+    """Beyond `rows`: those in the same files that say they are of another split."""
 
     def fatal(self, config: Config) -> bool:
         return any(finding.fatal and finding.guard not in config.guards.skip for finding in self.findings)
@@ -121,12 +128,7 @@ class DataReport(Displayable, Frozen):
 
 
 def build_report(
-    corpus: Corpus,
-    readings: list[Reading],
-    vocabulary: Vocabulary,
-    max_length: int,
-    context: int | None,
-    notes: list[str],
+    corpus: Corpus, readings: list[Reading], vocabulary: Vocabulary, limits: Lengths, notes: list[str]
 ) -> DataReport:
     tally = Tally()
     for reading in readings[: len(corpus.train)]:
@@ -134,12 +136,20 @@ def build_report(
     everything = corpus.everything()
     train, held_out = corpus.split() if len(everything) else (everything, everything)
     lengths = everything.sequence_lengths() - (everything.column("question") > 0)
+    # Under `auto` it is the usual length, unless a conversation needs more.
+    longest = max((reading.tally.longest for reading in readings), default=0)
+    max_length = min(max(longest, limits.block), limits.most)
     tops, sizes = np.unique(np.minimum(2 ** np.ceil(np.log2(lengths)), max_length), return_counts=True)
-    is_chat = any(reading.tally.conversations > reading.tally.transcripts for reading in readings)
+    is_chat = any(
+        reading.tally.conversations > reading.tally.transcripts + reading.tally.templated for reading in readings
+    )
     notes = [*notes, *_notes(readings)]
+    for reading in readings[: len(corpus.train)]:
+        for split, rows in reading.tally.other_splits.items():
+            notes.append(f"not trained on: {count(rows, 'row')} of the split {split or 'that has no name'}")
     if is_chat and vocabulary.template == "plain":
         notes.append("Chats use the plain format ('### User:', '### Assistant:'), which is saved with the model.")
-    report = DataReport(
+    return DataReport(
         kind="chat" if is_chat else "text",
         rows=tally.rows,
         kept=tally.rows - total(tally.dropped),
@@ -157,15 +167,8 @@ def build_report(
         notes=tuple(notes),
         findings=(),
         are_prompts=bool(everything.column("question").any()),
+        other_splits=sum(sum(reading.tally.other_splits.values()) for reading in readings[: len(corpus.train)]),
     )
-    findings = (*_preference_findings(everything, readings), *_findings(report, tally, readings, vocabulary, context))
-    return report.replace(findings=findings)
-
-
-def room_for(longest: int, context: int | None) -> str:
-    if context is None or longest <= context:
-        return f"Set data.max_length={longest}, which holds them all."
-    return f"The longest has {longest:,} tokens, and the model reads {context:,}. Split or remove what is longer."
 
 
 def show(example: Example, tokenizer: Any) -> list[Shown]:
@@ -196,79 +199,8 @@ def _notes(readings: list[Reading]) -> Iterator[str]:
         yield from (f"dropped {text}" for text in reading.describe(reading.tally.dropped))
         yield from (f"truncated {text}" for text in reading.describe(reading.tally.truncated))
         yield from reading.describe(reading.tally.remarks)
-
-
-def _preference_findings(examples: Examples, readings: list[Reading]) -> Iterator[Finding]:
-    for what, fix in filter(None, (reading.tally.other_objective for reading in readings)):
-        yield Finding("objective", what, "objective=sft learns every answer that it is given, and no other", fix)
-    chosen, labels = examples.column("chosen"), examples.column("label")
-    rejected = examples.column("length") - chosen
-    if (
-        len(examples) >= _ENOUGH_PAIRS
-        and chosen.all()
-        and (share := float((chosen > rejected).mean())) >= _NEARLY_ALWAYS
-    ):
-        what = "The longer answer is nearly always the chosen one, so the model may learn only to write more."
-        fix = "Add pairs in which the shorter answer wins, or set objective=simpo, which averages over tokens."
-        yield Finding("one_sided", what, f"it is in {share:.0%} of {len(examples):,} pairs", fix, False)
-    if len(labels) and 0 <= labels.min() == labels.max():
-        what = f"Every answer is labelled as {'good' if labels[0] else 'bad'}."
-        yield Finding("one_sided", what, f"all {len(labels):,} of them", "Add answers of the other kind.", False)
-
-
-def _findings(
-    report: DataReport, tally: Tally, readings: list[Reading], vocabulary: Vocabulary, context: int | None
-) -> Iterator[Finding]:
-    if found := [text for reading in readings for text in reading.describe(reading.tally.unread_text)]:
-        yield Finding(
-            "unread_fields",
-            "Turns hold text in fields that are not read, so the model would learn from less than the rows say.",
-            "\n".join(found),
-            "If the text belongs to the turn, name its field content or reasoning_content. "
-            "To train without it, add guards.skip=unread_fields.",
-        )
-    if found := [text for reading in readings for text in reading.describe(reading.tally.lost_characters)]:
-        yield Finding(
-            "lost_characters",
-            "The model's tokenizer cannot hold some characters, so the model would never read or write them.",
-            "\n".join(found),
-            "Remove them, add them as model.new_tokens, or choose a model that knows this script. "
-            "To train without them, add guards.skip=lost_characters.",
-        )
-    if tally.cut_rows > tally.conversations / 2 and not tally.answer_tokens:
-        what = f"data.max_length={report.max_length} leaves out most of the prompts."
-        evidence = f"{tally.cut_rows:,} of {tally.conversations:,} are longer"
-        yield Finding("answers_cut", what, evidence, room_for(tally.longest, context))
-    elif tally.lost_tokens > tally.answer_tokens / 4 or tally.cut_rows > tally.conversations / 2:
-        yield Finding(
-            "answers_cut",
-            f"data.max_length={report.max_length} cuts away too much of the answers.",
-            f"{tally.cut_rows:,} of {tally.conversations:,} conversations are longer, and "
-            f"{tally.lost_tokens / tally.answer_tokens:.0%} of the answer tokens would be lost",
-            room_for(tally.longest, context),
-        )
-    if found := [text for reading in readings for text in reading.describe(reading.tally.control_tokens)]:
-        fix = "If it is not meant as a control token, remove it from the text."
-        yield Finding("control_tokens", "Cells hold text that becomes a control token.", "\n".join(found), fix, False)
-    if report.duplicates > report.examples / 10:
-        evidence = f"{report.duplicates:,} of {report.examples:,}"
-        yield Finding("duplicates", "Many examples repeat another.", evidence, "Remove them unless it is meant.", False)
-    if report.overlap:
-        evidence = f"{report.overlap:,} of {report.eval_examples:,} held-out prompts"
-        fix = "Remove them from one side, or evaluation will flatter the model."
-        yield Finding("overlap", "Held-out prompts are also trained on.", evidence, fix, False)
-    if tally.transcripts and vocabulary.was_chat_model:
-        what = "This is an instruct model, but the transcripts are scored as plain text, without its chat template."
-        fix = "To use the template, store each as a list of turns, or give the data a `prompt` column."
-        yield Finding("text_on_chat_model", what, f"{tally.transcripts:,} pairs", fix, False)
-    elif report.kind == "text" and vocabulary.was_chat_model and 2 * tally.templated <= report.examples:
-        yield Finding(
-            "text_on_chat_model",
-            "This is an instruct model, but plain text is trained, and later continued, without its chat template.",
-            "every token is supervised, and nothing is marked as a question or an answer",
-            "To teach answers, give the data a `question` and an `answer` column.",
-            False,
-        )
+        yield from (text.partition("\n")[0] for text in reading.doubts())
+        yield from reading.describe(reading.tally.foreign_templates)
 
 
 def _highlighted(shown: Shown) -> Text:

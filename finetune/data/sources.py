@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import csv
 import glob
+import itertools
 import json
 import os
 import re
+import shlex
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
 from finetune.data.read.records import Note
 from finetune.data.rows.formats import format_named
+from finetune.data.rows.splits import HELD_OUT, UNNAMED, split_in, split_named, splits_to_read, without_slice
 from finetune.errors import DataError, listing, nearest, refuse_if_replaced, suggest
 from finetune.files import cache_folder, digest, expanded, file_digest, redact, write_json
 from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
@@ -24,7 +27,8 @@ from finetune.stored import cached_record
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db", re.I)
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|thumbs\.db", re.I)
+_SHARD = re.compile(r"data/.+-\d{5}-of-\d{5}")
 # The files by which to know a run folder, one that is just starting, a submitted job, and a saved or exported model.
 _OUR_FOLDERS = (
     ("job.json", "config.yaml"),
@@ -33,36 +37,62 @@ _OUR_FOLDERS = (
     ("*.safetensors",),
     ("*.gguf",),
 )
-_SPLIT_NAME = re.compile(r"(^|[-._/ ])(train|training|test|validation|valid|val|dev|eval)([-._/ 0-9]|$)")
 
 
-def find_files(source: Source, note: Note, kind: RowKind = "examples") -> list[Path]:
+class Found(NamedTuple):
+    files: list[Path]
+    others: dict[str, list[Path]]
+    """By split: the files that say they are of another."""
+
+
+def find_files(source: Source, note: Note, kind: RowKind = "examples", besides: Collection[Path] = ()) -> Found:
+    """Of a folder or a glob, it leaves out the files in `besides`."""
     if source.path is None:
         note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
-        return [SAMPLE if kind in ("examples", "prompts") else _judged_sample(kind)]
+        return Found([SAMPLE if kind in ("examples", "prompts") else _judged_sample(kind)], {})
     path = expanded(source.path)
     if path.is_file():
-        files = [path]
-    elif path.is_dir():
-        files = _folder_files(path, source, note)
-    elif glob.has_magic(source.path):
-        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-        files = _without_runs(matches, next(each for each in path.parents if not glob.has_magic(str(each))), note)
+        found = Found([path], {})
+    elif path.is_dir() or glob.has_magic(source.path):
+        root, files = listed_files(source.path, note)
+        taken = {file.resolve() for file in besides}
+        found = _by_split(root, [file for file in files if file.resolve() not in taken] or files, source, note)
     elif is_hub_id(source.path):
-        files = _hub_files(source.path, source)
+        found = Found(_hub_files(source.path, source), {})
     else:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         match = nearest(path.name, siblings)
         fix = f"Did you mean {path.with_name(match)}?" if match else f"Check the path; it is relative to {Path.cwd()}."
         raise DataError(f"There is no file {source.path}.", fix)
-    if not files:
+    if not found.files:
         raise DataError(f"No data files are at {source.path}.", "Check data.path.")
-    for file in files:
+    for file in itertools.chain(found.files, *found.others.values()):
         if re.search(r"[\ud800-\udfff]", str(file.absolute())):
             raise DataError(f"The name of {file.absolute()} is not valid UTF-8.", "Rename it.")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read.", "Give this user permission to read it.")
-    return files
+    return found
+
+
+def listed_files(name: str, note: Note) -> tuple[Path, list[Path]]:
+    """The data files of a folder or a glob, whatever their splits, and the folder that holds them all."""
+    path = expanded(name)
+    if not path.is_dir():
+        root = next(each for each in path.parents if not glob.has_magic(str(each)))
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        return root, _without_runs(list(map(Path, matches)), root, note)
+    files, passed_over = [], []
+    for file in _without_runs(sorted(_walk(path)), path, note):
+        relative = file.relative_to(path)
+        is_hidden = any(part.startswith((".", "~$", "__")) for part in relative.parts)
+        is_state = file.name == "state.json" and file.with_name("dataset_info.json").exists()
+        if not (is_hidden or is_state or _NOT_DATA.fullmatch(file.name)):
+            files.append(file)
+        else:
+            passed_over.append(relative.parts[0] if is_hidden else relative.as_posix())
+    if passed_over:
+        note(f"{path}: not read as data: {listing(list(dict.fromkeys(passed_over)), 8)}; a glob reads all.")
+    return path, files
 
 
 def is_hub_id(name: str) -> bool:
@@ -103,34 +133,65 @@ def _jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _folder_files(folder: Path, source: Source, note: Note) -> list[Path]:
-    relative = [path.relative_to(folder) for path in _without_runs(sorted(folder.rglob("*")), folder, note)]
-    visible = [path for path in relative if not any(part.startswith((".", "~$", "__")) for part in path.parts)]
-    files = [path for path in visible if not _NOT_DATA.fullmatch(path.name)]
-    if left_out := [path.as_posix() for path in visible if _NOT_DATA.fullmatch(path.name)]:
-        note(f"{folder}: not read as data: {listing(left_out, 8)}; a glob reads all.")
-    card = folder / "README.md"
+def _walk(folder: Path) -> Iterator[Path]:
+    """Into linked folders too, each once."""
+    seen = set()
+    for place, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort(key=lambda name: (Path(place, name).is_symlink(), name))
+        yield from (Path(place, name) for name in names)
+
+
+def _by_split(root: Path, files: list[Path], source: Source, note: Note) -> Found:
+    wanted, card = without_slice(source.split), root / "README.md"
+    if wanted == "all" or len(files) < 2:
+        return Found(files, {})
     has_configs = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.M)
-    if not (has_configs or _has_splits(files, source.split)):
-        return [folder / path for path in files]
-    ours = {os.path.realpath(folder / path) for path in files}
-    chosen = [Path(name) for name in _split_files(str(folder), source) if os.path.realpath(name) in ours]
-    if len(chosen) < len(files):
-        note(f"{folder}: its {source.split!r} split is read, {len(chosen)} of {len(files)} files; a glob reads all.")
-    return chosen
+    is_sharded = all(_SHARD.match(file.relative_to(root).as_posix()) for file in files)
+    if (has_configs or is_sharded) and expanded(source.path or "").is_dir():
+        ours = {os.path.realpath(file): file for file in files}
+        splits = {
+            split: [ours[real] for real in map(os.path.realpath, names) if real in ours]
+            for split, names in hub_layout(str(root), source).items()
+        }
+        if unlisted := len(files) - sum(map(len, splits.values())):
+            note(f"{root}: its data card gives {unlisted} files to no split of this configuration; a glob reads all.")
+        return Found(splits.pop(wanted), splits)
+    named = _splits_of(root, files)
+    present = set(named.values())
+    chosen = splits_to_read(wanted, present)
+    if present <= set(HELD_OUT) and len(present) == 1:  # the user has named nothing else
+        chosen = present
+    if not chosen or (split_in(wanted)[0] == UNNAMED and present != {UNNAMED}):
+        fix = f"Set data.split or data.eval_split. {suggest(wanted, ['all', *sorted(present - {UNNAMED})])}"
+        raise DataError(f"{source.path} has no split {wanted!r}.", fix)
+    others = {split: [file for file in files if named[file] == split] for split in sorted(present - chosen)}
+    return Found([file for file in files if named[file] in chosen], others)
 
 
-def _has_splits(files: list[Path], split: str) -> bool:
-    """A table named `train` is a split. A document named `training.md` is about training."""
-    marked = {path: found for path in files if (found := _SPLIT_NAME.search(path.as_posix()))}
-    tables = {path for path in files if format_named(path) not in (None, "md")}
-    if any(len(tables) == len(files) or marked[path][2] in (split, "train") for path in tables & marked.keys()):
-        return True
-    # Documents are split only if each is in a split's folder, or their names differ in nothing else.
-    in_folders = all(len(path.parts) > 1 and _SPLIT_NAME.fullmatch(path.parts[0]) for path in files)
-    stems = {re.sub(r"\d+", "", _SPLIT_NAME.sub(r"\1\3", path.as_posix())) for path in files}
-    has_train = any(found[2] in (split, "train") for found in marked.values())
-    return has_train and len(marked) == len(files) and (in_folders or len(stems) == 1)
+def _splits_of(root: Path, files: list[Path]) -> dict[Path, str]:
+    """`test.csv` is a test set, and so is `qa_test.csv` beside `qa_train.csv`. `testing.md` is about testing."""
+    parts = {file: [*file.relative_to(root).parent.parts, file.name.partition(".")[0]] for file in files}
+    words = {file: split_in(file.relative_to(root).as_posix()) for file in files}
+    others = {(split in HELD_OUT, split == "train", rest) for split, rest in words.values()}
+    has_train_folder = any(split_named(folder) == "train" for each in parts.values() for folder in each[:-1])
+    splits = {}
+    for file in files:
+        split, rest = words[file]
+        is_table = format_named(file) not in (None, "md")
+        has_twin = (False, True, rest) in others or (is_table and (False, False, rest) in others)
+        in_folder = any(map(split_named, parts[file][:-1])) and has_train_folder
+        if split not in HELD_OUT or has_twin or in_folder or (is_table and any(map(split_named, parts[file]))):
+            splits[file] = split
+        elif is_table and re.search("test|holdout|validation", str(parts[file]), re.I) and len(others) > 1:
+            fix = f"To hold it out, add data.eval_path={shlex.quote(str(file))}. To train on it, add data.split=all."
+            raise DataError(f"By its name, {file} may be a test set.", fix)
+        else:
+            splits[file] = UNNAMED
+    return splits
 
 
 def _without_runs(paths: list[Path], root: Path, note: Note) -> list[Path]:
@@ -153,14 +214,14 @@ def _without_runs(paths: list[Path], root: Path, note: Note) -> list[Path]:
 def _hub_files(name: str, source: Source) -> list[Path]:
     from huggingface_hub import HfFileSystem, hf_hub_download
 
-    stored = cache_folder("hub-data") / f"{digest(name, source.subset, source.split)}.json"
+    stored = cache_folder("hub-data") / f"{digest(name, source.subset, without_slice(source.split))}.json"
     if offline():
         files = cached_record(stored, lambda names: [Path(name) for name in names])
         if not files or not all(file.exists() for file in files):
             fix = "Run `finetune fetch` with the same settings on a machine with network access."
             raise DataError(f"HF_HUB_OFFLINE is set, and the data set {name} is not in the cache.", fix)
         return files
-    urls = _split_files(name, source)
+    urls = hub_layout(name, source)[without_slice(source.split)]
     try:
         remote: list[Any] = [HfFileSystem().resolve_path(url) for url in urls]
         local = [
@@ -172,8 +233,8 @@ def _hub_files(name: str, source: Source) -> list[Path]:
     return [Path(file) for file in local]
 
 
-def _split_files(name: str, source: Source) -> list[str]:
-    """`datasets` knows the Hub's layout. The files are then read by our readers, which leave values as typed."""
+def hub_layout(name: str, source: Source) -> dict[str, list[str]]:
+    """The files of each split. `datasets` knows the layout, and our readers then leave values as typed."""
     refuse_if_replaced("pyarrow")
     import datasets
 
@@ -184,7 +245,7 @@ def _split_files(name: str, source: Source) -> list[str]:
     except Exception as error:  # it raises a dozen unrelated types
         fix = "Check data.path and data.subset, the network, and your access. For local files, use a glob."
         raise DataError(f"{name} could not be opened as a data set.", fix, redact(str(error))[:500]) from None
-    if source.split not in splits:
-        fix = f"Set data.split or data.eval_split. {suggest(source.split, map(str, splits))}"
-        raise DataError(f"{name} has no split {source.split!r}.", fix)
-    return list(splits[source.split])
+    if (wanted := without_slice(source.split)) not in splits:
+        fix = f"Set data.split or data.eval_split. {suggest(wanted, map(str, splits))}"
+        raise DataError(f"{name} has no split {wanted!r}.", fix)
+    return {str(split): list(files) for split, files in splits.items()}

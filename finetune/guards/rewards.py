@@ -13,7 +13,7 @@ from finetune.findings import Finding
 from finetune.scoring.checks import CHECKS
 
 _ROWS_CHECKED = 200
-_NEARLY_ALL = 0.9
+NEARLY_ALL = 0.9
 _WINDOW = 24
 
 
@@ -35,7 +35,7 @@ def check_groups(
 ) -> Iterator[Finding]:
     """From the rehearsal's groups, and the share of their samples that reached the limit."""
     limit, needing = config.rollout.max_tokens, [name for name in config.reward.functions if name in REWARDS]
-    if cut_off >= _NEARLY_ALL and (needing or is_chat):
+    if cut_off >= NEARLY_ALL and (needing or is_chat):
         what = "Nearly every sample is cut off" + (
             f", and the reward {needing[0]} needs an ending." if needing else "."
         )

@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from finetune.findings import Finding
+from finetune.guards.rollouts import RewardWatch
 
 _BASELINE_STEPS = 3
 _NON_FINITE_LIMIT, _NON_FINITE_WINDOW = 3, 20
 _DIVERGED_STEPS = 5
 # In nats a token: each has become half as likely.
 _COLLAPSE = 0.7
-_REPETITIVE, _MORE_REPETITIVE = 0.35, 0.2
+# Of text that was less likely than this to begin with, the fall must be larger in proportion.
+_UNLIKELY = -2.8
 
 
 class Watchdog(BaseModel):
@@ -26,9 +28,9 @@ class Watchdog(BaseModel):
     high_steps: int = 0
     pair_log_probs: list[tuple[float, float]] = []
     """Per token, of the chosen and the rejected answers: in the first steps, and then in the latest."""
-    has_collapsed: bool = False
-    repetitions: list[float] = []
-    """Of the samples: in the first steps, and then in the latest."""
+    rewards: RewardWatch = RewardWatch()
+    good_step: int | None = None
+    """The newest checkpoint whose weights the step after it found sound."""
 
     def trusts(self, step: int) -> bool:
         """Whether the weights after this step may replace an older checkpoint."""
@@ -57,34 +59,29 @@ class Watchdog(BaseModel):
             yield Finding("divergence", f"The run diverged from a loss of {start:.3g}.", where, "Lower train.lr.")
 
     def observe_pair(self, step: int, chosen: float, rejected: float) -> Iterator[Finding]:
-        if self.has_collapsed or not math.isfinite(chosen + rejected):
+        if not math.isfinite(chosen + rejected):
             return
         first, latest = self.pair_log_probs[:_BASELINE_STEPS], self.pair_log_probs[_BASELINE_STEPS:]
         latest = [*latest, (chosen, rejected)][-_DIVERGED_STEPS:]
         self.pair_log_probs = first + latest
-        if len(latest) < _DIVERGED_STEPS:
-            return
-        before, now = ([statistics.mean(side) for side in zip(*steps, strict=True)] for steps in (first, latest))
-        if all(new < old - max(_COLLAPSE, -old / 4) for old, new in zip(before, now, strict=True)):
-            self.has_collapsed = True
+        if len(latest) == _DIVERGED_STEPS and self._pairs_have_fallen(latest, _COLLAPSE):
+            before, now = (statistics.mean(chosen for chosen, _ in steps) for steps in (first, latest))
             what = "The chosen answers are becoming much less likely, along with the rejected ones."
-            evidence = f"by step {step} their log-probability fell from {before[0]:.2f} to {now[0]:.2f} a token"
-            fix = "Set preference.sft_weight=1, which holds them up, or lower train.lr."
-            yield Finding("collapse", what, evidence, fix, fatal=False)
+            evidence = f"by step {step} their log-probability fell from {before:.2f} to {now:.2f} a token"
+            yield Finding(
+                "collapse", what, evidence, "Set preference.sft_weight=1, which holds them up, or lower train.lr."
+            )
 
-    def observe_samples(self, step: int, repetition: float, kl: float) -> Iterator[Finding]:
-        if self.has_collapsed:
-            return
-        first, latest = self.repetitions[:_BASELINE_STEPS], self.repetitions[_BASELINE_STEPS:]
-        latest = [*latest, repetition][-_BASELINE_STEPS:]
-        self.repetitions = first + latest
-        before, now = statistics.mean(first or latest), statistics.mean(latest)
-        if now > max(_REPETITIVE, before + _MORE_REPETITIVE):
-            self.has_collapsed = True
-            what = "The samples are collapsing into repetition, which may be cheating the reward."
-            evidence = f"by step {step}, {now:.0%} of their tokens repeat a recent one, up from {before:.0%}"
-            fix = f"Set rollout.kl={2 * kl or 0.05:g}, which keeps the model near its start, or lower train.lr."
-            yield Finding("repetition", what, evidence, fix, fatal=False)
+    def pairs_are_sound(self) -> bool:
+        """Whether the last step showed no sign of a collapse."""
+        return not self._pairs_have_fallen(self.pair_log_probs[-1:], _COLLAPSE / 2)
+
+    def _pairs_have_fallen(self, steps: list[tuple[float, float]], nats: float) -> bool:
+        first = self.pair_log_probs[:_BASELINE_STEPS]
+        before, now = ([statistics.mean(side) for side in zip(*each, strict=True)] for each in (first, steps))
+        return bool(first) and all(
+            new < old - nats * max(1, old / _UNLIKELY) for old, new in zip(before, now, strict=True)
+        )
 
 
 def check_first_margin(loss: float, margin: float, compute: str) -> Iterator[Finding]:

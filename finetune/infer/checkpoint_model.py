@@ -78,9 +78,7 @@ def _training(folder: RunFolder, job: str, base: str | None) -> Training:
     is_chat, is_templated = record.is_chat, record.is_templated
     if is_chat is None:  # the first release did not record it
         kind = folder.summary().get("data", {}).get("kind")
-        is_chat = (
-            kind or prepare_data(config, files, plan.workload.max_length, plan.facts.context).report.kind
-        ) == "chat"
+        is_chat = (kind or prepare_data(config, files, plan.facts.context).report.kind) == "chat"
     setup = TokenizerSetup(files, config.model, record.chat_template)
     if setup.identity != record.identity["model.chat_template (with the tokenizer)"]:
         what = "The chat template or the tokenizer has changed since this run was trained."

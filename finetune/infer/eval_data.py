@@ -14,6 +14,7 @@ from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example
 from finetune.data.rows.preferences import NoPreferences
+from finetune.data.sources import is_hub_id
 from finetune.errors import ConfigError, DataError, UsageError
 from finetune.files import digest
 from finetune.findings import enforce
@@ -38,6 +39,7 @@ def eval_config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
         fix = "Only data.* keys, eval.metrics and model.name apply."
         raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", fix)
     settings: dict[str, Any] = {"model.chat_template": None, "model.new_tokens": ()}  # the saved tokenizer has both
+    settings["data.control_tokens"] = (*tuned.config.data.control_tokens, *tuned.config.model.new_tokens)
     if "data.path" not in given:
         if keys := [key for key in given if key.startswith("data.")]:
             raise ConfigError(f"{keys[0]} does not apply to the held-out split.", "Add data.path=FILE.")
@@ -45,6 +47,8 @@ def eval_config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
     settings |= {"data.eval_path": None, "data.eval_fraction": 0, "eval.patience": None, "eval.keep_best": False}
     if given["data.path"] != tuned.config.data.path:  # how the training file was saved says nothing about this one
         settings |= dict.fromkeys(("data.encoding", "data.delimiter", "data.subset"))
+    if not is_hub_id(str(given["data.path"])):  # of data that names its splits, the test set is the one to score
+        settings["data.split"] = "test"
     if tuned.saved.is_chat and not (tuned.config.data.text or "data.text" in given):
         settings |= {"data.system": tuned.saved.system, "data.template_options": tuned.saved.template_options}
     return tuned.folder.config(settings | given)
@@ -71,7 +75,7 @@ def _held_out(tuned: Tuned, config: Config) -> EvalData:
         return EvalData(config, examples, (), "held-out")
     # Release 0.1 kept only the tokens. By those each row is found again, wherever it now stands in its file.
     with suppress(UsageError):
-        sides = _read(tuned, config, as_in_0_1=True).corpus.split()
+        sides = _read(tuned, config).corpus.split()
         known = {each.key: each.reference for side in sides for each in side.with_references()}
         examples = [replace(each, reference=known.get(each.key)) for each in examples]
     note = "The data is gone or has changed, so answers are compared with the tokens that the run kept of it."
@@ -113,10 +117,9 @@ def _read_by_any_columns(tuned: Tuned, config: Config, overrides: Mapping[str, A
         raise
 
 
-def _read(tuned: Tuned, config: Config, as_in_0_1: bool = False) -> PreparedData:
-    length = tuned.plan.workload.max_length if config.data.max_length == "auto" else config.data.max_length
+def _read(tuned: Tuned, config: Config) -> PreparedData:
     files = ModelFiles(str(tuned.folder.model), tuned.folder.model)
-    return prepare_data(config, files, length, tuned.plan.facts.context, as_in_0_1=as_in_0_1)
+    return prepare_data(config, files, tuned.plan.facts.context)
 
 
 def _trained_on(tuned: Tuned, data: PreparedData) -> int | None:

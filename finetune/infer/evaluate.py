@@ -25,6 +25,7 @@ from finetune.model.classifier import Classifier
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
 from finetune.objectives.choose import objective_for
+from finetune.run.identity import REWARDS
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import load_metrics
 from finetune.scoring.rewards import Rewards, fetch_models, find_models, identify
@@ -135,12 +136,15 @@ class _Objective:
 
     def __init__(self, tuned: Tuned, config: Config, examples: list[Example]) -> None:
         self._tuned, self._config, self._examples = tuned, config, examples
-        self._objective, self._rewards = objective_for(config, tuned.plan.workload.max_length), None
+        workload = tuned.plan.workload
+        self._objective, self._rewards = objective_for(config, workload.max_length, workload.good_share), None
         self.rewards_have_changed = False
         if config.reward.functions:
+            config = tuned.folder.with_own_rewards(config)
             fetch_models(models := find_models(config))
-            trained_with = tuned.folder.record().identity["reward.functions (content)"]
-            self.rewards_have_changed = identify(config, models) != trained_with
+            trained_with = tuned.folder.record().identity[REWARDS]
+            # A run of 0.1 has no copy, and knew a file without the modules that it imports.
+            self.rewards_have_changed = not all(map(str.startswith, identify(config, models), trained_with))
             load = partial(Classifier, compute=tuned.precision.compute, device=tuned.device)
             self._rewards = None if self.rewards_have_changed else Rewards(config, models, load)
 

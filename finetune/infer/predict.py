@@ -155,7 +155,7 @@ def _write(rows: _Input, results: Results, to: Path, origin: str) -> list[str]:
 
 
 def _answer(tuned: Tuned, rows: _Input, decoding: Decoding, journal: IO[str], results: Results, progress: Any) -> None:
-    pending = ((place, row.prompt) for place, row in enumerate(rows) if place not in results)
+    pending = ((place, row) for place, row in enumerate(rows) if place not in results)
     with tuned.sampling() as sampler, progress as advance:
 
         def finish(place: int, prediction: str | None, note: str, **more: Any) -> None:
@@ -166,20 +166,20 @@ def _answer(tuned: Tuned, rows: _Input, decoding: Decoding, journal: IO[str], re
 
         def listen(index: int, completion: Any, has_ended: bool) -> None:
             if has_ended:
-                place, tools = asked[index]
-                reply = tuned.replies.read(requests[index].prompt, completion, tools)
+                place, tools, prefill = asked[index]
+                reply = tuned.replies.read(requests[index].prompt, completion, tools, prefill)
                 note = "" if completion.has_stopped else f"cut off after {count(len(completion.ids), 'token')}"
                 finish(place, reply.content, note, reasoning=reply.reasoning, tool_calls=reply.tool_calls)
 
         while chunk := list(itertools.islice(pending, _ROWS_AT_ONCE)):
             asked, requests = [], []
-            for place, prompt in chunk:
+            for place, (_, prompt, prefill) in chunk:
                 if isinstance(prompt, str):
                     finish(place, None, prompt and f"not answered: {prompt}")
                     continue
                 try:
-                    requests.append(tuned.request(prompt, decoding, place))
-                    asked.append((place, prompt.tools))
+                    requests.append(tuned.request(prompt, decoding, place, prefill))
+                    asked.append((place, prompt.tools, prefill))
                 except UsageError as problem:
                     finish(place, None, f"not answered: {problem.what}")
             sampler.sample(requests, listen)

@@ -12,26 +12,28 @@ from typing import Any, NamedTuple
 
 from finetune.config.compose import compose
 from finetune.config.schema import Source
-from finetune.data.read.records import Document, Malformed, Record, Row, canonical
+from finetune.data.read.records import Doubt, Malformed, Record, Row, Unread, canonical
 from finetune.data.rows.columns import Columns
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
 from finetune.data.rows.preferences import recognise_for
 from finetune.data.rows.prompts import read_prompt
-from finetune.data.rows.scan import bad_row, open_rows
+from finetune.data.rows.scan import bad_row, ignored_columns, tables_of, without
 from finetune.data.rows.shapes import PROMPT_COLUMNS, Empty, read_options
 from finetune.data.sources import find_files
+from finetune.display import count
 from finetune.errors import ConfigError, DataError, listing
 from finetune.run.folder import RunFolder
 
 _PROMPT_KEYS = ("text", "prompt", "prompt_template", "messages")
-_FILE_KEYS = ("path", "encoding", "delimiter", "subset", "split")
+_FILE_KEYS = ("path", "encoding", "delimiter", "subset", "split", "ignore")
 
 
 class InputRow(NamedTuple):
     columns: dict[str, Any]
     prompt: Conversation | str
     """A string says why there is none, and is empty for a blank row."""
+    prefill: str = ""
 
 
 class _Layout(NamedTuple):
@@ -59,8 +61,10 @@ class Questions:
         if not any(f"data.{key}" in given for key in _PROMPT_KEYS):
             self._source = compose(None, given | {f"data.{key}": getattr(trained, key) for key in _PROMPT_KEYS}).data
             self._known = frozenset(folder.record().columns)
+        self._source = self._source.replace(ignore=self._given.ignore or trained.ignore)
+        self._skipped_guards = folder.config().guards.skip
         self.notes: dict[str, None] = {}
-        self.files = find_files(self._source, self.notes.setdefault, "prompts")
+        self.files = find_files(self._source, self.notes.setdefault, "prompts").files
 
     def __iter__(self) -> Iterator[InputRow]:
         for path in self.files:
@@ -84,23 +88,31 @@ class Questions:
                 yield InputRow({}, "")
             elif isinstance(row, Malformed):
                 yield InputRow(row.cells, f"line {row.line}: {row.what}")
+            elif isinstance(row, Doubt) and "misread" not in self._skipped_guards:
+                raise Malformed(row.what, row.fix, row.line)
+            elif isinstance(row, Unread):
+                notes.append(f"{count(row.rows, 'row')} not read: {row.reason}")
             elif isinstance(row, Record) and row.wraps is None:
                 try:
-                    fields = Fields(copy.deepcopy(_without(row.fields, hidden)))
+                    fields = Fields(copy.deepcopy(without(row.fields, hidden)))
                     columns = columns or recognise_for("prompts", [row.fields], self._source, str(path))
                     options = (self._source.template_options or {}) | read_options(fields)
-                    given = read_prompt(0, {}, fields, columns, self._source.system).given
+                    given, question = read_prompt(0, {}, fields, columns, self._source.system)
                     if isinstance(given, str):
                         given = Conversation([{"role": "user", "content": given}])
-                    yield InputRow(row.fields, given._replace(options=options))
+                    yield InputRow(row.fields, given._replace(options=options), question.prefill)
                 except (Malformed, Empty) as problem:
                     yield InputRow(row.fields, problem.args[0])
         self.notes |= dict.fromkeys(f"{path.name}: {text}" for text in notes)
 
     def _layout(self, path: Path, source: Source, notes: list[str]) -> _Layout:
-        sample, rows = open_rows(path, source, "prompts", notes.append)
+        sample, rows = _only_table(path, source, notes)
+        ignored = ignored_columns(source)
         if not sample:
-            return _Layout(rows, None, frozenset())
+            return _Layout(rows, None, ignored)
+        sample = [without(row, ignored) for row in sample]
+        if (system := self._trained.system_column) and any(system in Fields(row) for row in sample):
+            source = source.replace(system_column=system)
         # Where the file has the answers too, they must not be taken for a part of the prompt.
         for key in ("chosen", "rejected") if source.text or source.messages else ("chosen", "rejected", "response"):
             if (name := getattr(source, key) or getattr(self._trained, key)) and any(name in Fields(r) for r in sample):
@@ -109,7 +121,7 @@ class Questions:
         present = {canonical(name) for row in sample for name in row}
         hidden, columns = frozenset((present & PROMPT_COLUMNS) - self._known if self._known else ()), None
         with suppress(DataError):
-            found = find_columns([_without(row, hidden) for row in sample]) if hidden else None
+            found = find_columns([without(row, hidden) for row in sample]) if hidden else None
             if found and any(name.partition(".")[0] in self._known for name in found.named - {found.response}):
                 columns = found
         if columns:
@@ -117,7 +129,7 @@ class Questions:
         else:
             hidden, columns = frozenset(), find_columns(sample)
         notes.append(columns.describe_prompt())
-        return _Layout(rows, columns, hidden)
+        return _Layout(rows, columns, hidden | ignored)
 
     def _self_evident(self, path: Path, notes: list[str]) -> _Layout | None:
         """A file that lacks training's columns will do if it holds only prompts, and training did not reword them."""
@@ -125,18 +137,35 @@ class Questions:
             return None
         with suppress(DataError):
             layout = self._layout(path, self._given, notes)
-            sample, _ = open_rows(path, self._given, "prompts", notes.append)
+            sample, _ = _only_table(path, self._given, notes)
             if layout.columns and (layout.columns.messages or all(len(row) == 1 for row in sample)):
                 return layout
         return None
 
 
-def _without(row: dict[str, Any], hidden: frozenset[str]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if canonical(name) not in hidden}
+def _only_table(path: Path, source: Source, notes: list[str]) -> tuple[list[dict[str, Any]], Iterator[Row]]:
+    """Its first rows, and all of them. The answers go into one table, so the questions must come from one."""
+    tables = tables_of(path, source, "prompts", notes.append)
+    remarks: list[Row] = []
+    for first in tables:
+        if first.sample:
+            break
+        remarks += first.rows
+    else:
+        return [], iter(remarks)
+
+    def rows() -> Iterator[Row]:
+        yield from remarks
+        yield from first.rows
+        if second := next(tables, None):
+            fix = f"Choose one with data.subset=NAME, such as {first.name} or {second.name}."
+            raise Malformed("the file has several sheets or lists with data", fix)
+
+    return first.sample, rows()
 
 
 def _with_blanks(rows: Iterator[Row]) -> Iterator[Row | None]:
     """None for each blank row, so that the answers can be pasted back beside their rows."""
     for row in rows:
-        yield from itertools.repeat(None, 0 if isinstance(row, Document) else row.blanks_before)
+        yield from itertools.repeat(None, row.blanks_before if isinstance(row, Record | Malformed) else 0)
         yield row

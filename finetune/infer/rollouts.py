@@ -15,7 +15,7 @@ from finetune.guards.rewards import differs, repetition
 from finetune.infer.text import Replies
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
-from finetune.scoring.functions import Answer
+from finetune.scoring.functions import Answer, Position
 from finetune.scoring.rewards import Rewards
 
 # Enough for a mean reward to be steady. Few held-out prompts get several samples each, and many get one.
@@ -38,6 +38,7 @@ class Roller:
     rewards: Rewards
     steps: int = 0
     heartbeat: Callable[[], None] = lambda: None
+    steps_per_epoch: int = 1
 
     def roll(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         """`count` samples for each prompt. Step 0 is for held-out ones. Raises ScoringError."""
@@ -57,15 +58,26 @@ class Roller:
             self._answer(question, each.origin, request, done)
             for (each, question), request, done in zip(asked, requests, completions, strict=True)
         ]
-        scored = self.rewards.score(answers, max(step - 1, 0), self.steps)
+        scored = self.rewards.score(answers, self._position(step))
         samples = [
             Sample(done.ids, answer.reply.text, done.has_stopped, *score)
             for done, answer, score in zip(completions, answers, scored, strict=True)
         ]
         return [samples[start : start + count] for start in range(0, len(samples), count)]
 
+    def score_again(self, prompt: Example, ids: list[int], has_stopped: bool, step: int) -> float | None:
+        """The reward that an earlier sample would get at this step."""
+        assert prompt.question
+        request, completion = Request(prompt.ids[:-1].tolist(), len(ids)), Completion(ids, has_stopped=has_stopped)
+        answer = self._answer(prompt.question, prompt.origin, request, completion)
+        return self.rewards.score([answer], self._position(step))[0].reward
+
+    def _position(self, step: int) -> Position:
+        return Position(max(step - 1, 0), self.steps, self.steps_per_epoch)
+
     def _answer(self, question: Question, origin: str, request: Request, done: Completion) -> Answer:
-        replies = Replies(self.replies.tokenizer, None) if question.is_continued else self.replies
+        is_whole = question.is_continued or self.config.reward.completions == "whole"
+        replies = Replies(self.replies.tokenizer, None) if is_whole else self.replies
         return replies.answer(question, origin, request.prompt, done)
 
     def held_out_count(self, prompts: int) -> int:

@@ -176,14 +176,15 @@ def describe(run: Run) -> list[tuple[str, str]]:
         ("Finished", f"{summary['steps']:,} steps at {summary['tokens_per_second'] or 0:,.0f} tokens/s{best}"),
         ("Loss", loss),
     ]
-    if rewards := [line["reward"] for line in run.metrics if line.get("reward") is not None]:
+    if rewards := [line["reward"] for line in run.metrics if "reward" in line]:
+        first, last = ("none" if each is None else f"{each:.3f}" for each in (rewards[0], rewards[-1]))
         held = {line["step"]: line["eval_reward"] for line in run.metrics if line.get("eval_reward") is not None}
         change = (
             f"; held out {held[0]:.3f} → {held[summary['saved_step']]:.3f}"
             if {0, summary["saved_step"]} <= held.keys()
             else ""
         )
-        rows[1] = ("Reward", f"{rewards[0]:.3f} → {rewards[-1]:.3f}{change}")
+        rows[1] = ("Reward", f"{first} → {last}{change}")
     if accuracies := [line["eval_accuracy"] for line in run.metrics if line.get("eval_accuracy") is not None]:
         rows.append(("Accuracy", f"held out {accuracies[0]:.0%} → {accuracies[-1]:.0%}"))
     for sample in summary["samples"][:1]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from finetune.data.read.records import Malformed
+from finetune.data.read.records import Malformed, Unreadable
 from finetune.data.read.workbooks import Typed
 from finetune.data.rows.prompts import plain_columns
 from finetune.data.rows.values import as_text
@@ -82,6 +82,8 @@ def write_jsonl(path: Path, _columns: Sequence[str], rows: Rows) -> list[str]:
 
 
 def _whole(value: Any) -> Any:
+    if isinstance(value, Unreadable):
+        return str(value)
     return value.unrounded() if isinstance(value, Typed) else value
 
 

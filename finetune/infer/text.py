@@ -74,8 +74,11 @@ class Replies:
     def may_reason(self) -> bool:
         return bool(self.parser and self.parser.has_thoughts)
 
-    def read(self, prompt: Sequence[int], completion: Completion, tools: list[Tool] | None = None) -> Reply:
-        text = decoded(self.tokenizer, prompt, completion.text_ids)
+    def read(
+        self, prompt: Sequence[int], completion: Completion, tools: list[Tool] | None = None, prefill: str = ""
+    ) -> Reply:
+        """`prefill` is the start of the answer, with which the prompt ends."""
+        text = prefill + decoded(self.tokenizer, prompt, completion.text_ids)
         return self.parse(prompt, text, completion.has_stopped, tools)
 
     def answer(self, question: Question, origin: str, prompt: Sequence[int], completion: Completion) -> Answer:
@@ -84,7 +87,7 @@ class Replies:
             right = self.parser.in_text(question.answer, question.tools)
             if right.content != question.answer.strip():
                 question = question._replace(answer=right.content, tool_calls=question.tool_calls or right.tool_calls)
-        return Answer(question, origin, self.read(prompt, completion, question.tools), completion.ids)
+        return Answer(question, origin, self.read(prompt, completion, question.tools, question.prefill), completion.ids)
 
     def parse(self, prompt: Sequence[int], text: str, has_stopped: bool, tools: list[Tool] | None = None) -> Reply:
         if self.parser is None:

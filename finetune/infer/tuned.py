@@ -201,12 +201,13 @@ class Tuned:
 
     @cached_property
     def _format(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer)
+        allowed = (*self.config.data.control_tokens, *self.config.model.new_tokens)
+        return ChatFormat(self.tokenizer).keeping_text(allowed, self.config.data.usual_system)
 
     def prompt(self, messages: list[Message], tools: Any = None, options: dict[str, Any] | None = None) -> str:
         """With the training template, its options and the system prompt; or plain, if that is how it was trained."""
         if not self.saved.uses_template:
-            return "\n\n".join(str(message["content"]) for message in messages)
+            return self._format.plain_as_text("\n\n".join(str(message["content"]) for message in messages))
         if self.saved.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.saved.system}, *messages]
         try:
@@ -214,9 +215,10 @@ class Tuned:
         except Malformed as problem:
             raise UsageError(f"The prompt cannot be used: {problem.what}.", problem.fix) from None
 
-    def request(self, given: str | Conversation, decoding: Decoding, row: int = 0) -> Request:
+    def request(self, given: str | Conversation, decoding: Decoding, row: int = 0, prefill: str = "") -> Request:
         """A text is continued, and a conversation is answered. Each `row` gets its own random numbers."""
-        text = given if isinstance(given, str) else self.prompt(*given)
+        text = self._format.plain_as_text(given) if isinstance(given, str) else self.prompt(*given)
+        text += self._format.as_text(prefill)
         if re.search(r"[\ud800-\udfff]", text):
             raise UsageError("The prompt holds half of a surrogate pair.", "Remove the broken \\u escape.")
         ids, context = self._encoder.ids(text).tolist(), self.plan.facts.context

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.config.schema import Config
-from finetune.errors import Damaged, FinetuneError, Stopped, UsageError
+from finetune.errors import FinetuneError, Stopped, UsageError
 from finetune.files import remove
 from finetune.findings import Finding, enforce
 from finetune.guards.preflight import check_disk
@@ -66,22 +66,11 @@ def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
         if folder.is_finished():
             session.note(f"{folder.model} is missing or damaged, and is rebuilt from {resume.name}.")
         session.reporter.say(f"Resuming after step {progress.step}.")
-        _note_changed_reading(folder, session)
     elif folder.has_work():
         session.reporter.say("No checkpoint is there, so training starts from step 1.")
     for text in (*folder.write_job(job), *folder.rewind(resume)):
         session.note(text)
     return job
-
-
-def _note_changed_reading(folder: RunFolder, session: Session) -> None:
-    """The data is the same, but a newer finetune may read it better."""
-    with suppress(Damaged, KeyError):
-        before, now = folder.summary()["data"], session.prepared.data.report
-        if (before["tokens"], before["supervised_tokens"]) != (now.tokens, now.supervised_tokens):
-            session.note(
-                f"The data now reads as {now.tokens:,} tokens, and read as {before['tokens']:,} when this run began."
-            )
 
 
 def _mend_finished(folder: RunFolder, session: Session, job: Job) -> None:

@@ -1,7 +1,9 @@
 """KTO: each answer is good or bad by itself, and should become likelier or less likely than under the reference.
 
 With c an answer's summed log-probability and c₀ the reference's, its loss is 1 − σ(±β(c − c₀ − z)), with + for a good
-answer. z estimates how far the model has moved in general. It is the mean of c − c₀ over the whole step's prompts, each
+answer, and a bad one is weighted so that the sides are balanced.
+
+z estimates how far the model has moved in general. It is the mean of c − c₀ over the whole step's prompts, each
 with the answer of the row before it; it is at least 0, and has no gradient.
 """
 
@@ -29,9 +31,10 @@ class Judged(NamedTuple):
 class Kto(Objective[Judged]):
     metrics = ("margin", "accuracy", "kl")
 
-    def __init__(self, beta: float, sft_weight: float, max_length: int) -> None:
+    def __init__(self, beta: float, sft_weight: float, max_length: int, undesirable_weight: float = 1) -> None:
         super().__init__()
         self.beta, self.sft_weight, self._max_length = beta, sft_weight, max_length
+        self.undesirable_weight = undesirable_weight
 
     def scored_first(self, examples: Sequence[Example]) -> list[Example]:
         mismatched = []
@@ -59,6 +62,18 @@ class Kto(Objective[Judged]):
         known = [(self.reference[answer.key], z, bool(answer.label)) for (answer,), z in log_probs.rows]
         reference, z, is_good = sums.new_tensor(known).unbind(1)
         margin = (2 * is_good - 1) * self.beta * (sums - reference - z)
-        losses = 1 - margin.sigmoid() - self.sft_weight * is_good * means
+        weights = is_good + (1 - is_good) * self.undesirable_weight
+        losses = weights * (1 - margin.sigmoid()) - self.sft_weight * is_good * means
         accuracy = torch.where(margin.abs() < _TIE, 0.5, (margin > 0).float())
         return Loss(losses.sum(), {"margin": margin.sum(), "accuracy": accuracy.sum(), "kl": z.sum()})
+
+
+def balancing_weight(good_share: float | None) -> float:
+    """The weight of a bad answer that is nearest to 1, and leaves the good side 1 to 4/3 times as heavy.
+
+    That range is the paper's advice.
+    """
+    if not good_share or good_share == 1:
+        return 1
+    ratio = good_share / (1 - good_share)
+    return min(max(1, ratio * 3 / 4), ratio)

@@ -50,7 +50,10 @@ def _alternatives(problem: Problem) -> Iterator[str]:
     if config.traits.rows == "prompts":
         yield from _smaller_groups(problem)
     elif length := longest_context(problem, problem.workload.longest - 1):
-        yield f"data.max_length={length}"
+        cuts_rows = (
+            problem.workload.examples and config.data.overlong == "error" and problem.workload.supervised_share < 0.99
+        )
+        yield f"data.max_length={length}" + (" data.overlong=drop" if cuts_rows else "")
     changes: list[dict[str, Any]] = [{"method": "qlora"}]
     if config.method == "full":
         changes = [{"train.optimizer": "adamw_8bit"}, {"method": "lora"}, *changes]

@@ -190,6 +190,8 @@ class Workload(Frozen):
     """None when there is no data to measure, and full-length examples are assumed."""
     trained_tokens: int = 0
     reward_parameters: int = 0
+    good_share: float | None = None
+    """Of labelled answers."""
 
     def steps(self, config: Config) -> tuple[int | None, int | None]:
         """In an epoch, and in all."""

@@ -250,7 +250,10 @@ class MemoryModel(ActivationModel):
         """A new checkpoint is complete before an old one is deleted."""
         whole = (self.facts.parameters + self.facts.tower_parameters) * self.compute_bytes
         saved_model = whole if self.is_full else self.trainable_values * FP32_BYTES
-        return (self.config.train.keep_checkpoints + 1) * self._checkpoint + saved_model
+        kept = self.config.train.keep_checkpoints
+        if self.config.traits.rows in ("prompts", "pairs"):  # and the last good one
+            kept += 1
+        return (kept + 1) * self._checkpoint + saved_model
 
     # Counts.
 

@@ -32,6 +32,12 @@ def inherited_settings(config: Config, files: ModelFiles) -> dict[str, Any]:
             found["data.system"] = prompting.system
         if config.data.template_options is None and not config.model.chat_template:
             found["data.template_options"] = prompting.template_options
+    if (folder / DESCRIPTION).exists() and not (files.adapter or config.data.control_tokens):
+        saved = read_json(folder / DESCRIPTION)
+        if "context" not in saved:  # 0.1 made control tokens of model.new_tokens
+            found["data.control_tokens"] = [
+                saved["vocabulary"]["added"][str(at)] for at in saved["vocabulary"]["new_ids"]
+            ]
     return {key: value for key, value in found.items() if value}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import Config, Model
+from finetune.data.corpus import lengths_of
 from finetune.errors import ConfigError
 from finetune.files import cache_folder, digest, read_json
 from finetune.infer.checkpoint_model import locate_model
@@ -16,7 +17,6 @@ from finetune.scoring.rewards import RewardModel
 from finetune.stored import cached_folder, cached_record, read_record, write_record
 
 _FORMAT = 1
-_DEFAULT_LENGTH = 2048
 
 Shape = Path | dict[str, Any]
 
@@ -54,12 +54,8 @@ def _random_checkpoint(shape: Shape, model: Model, shrunk: bool) -> Path:
 
 
 def max_length_of(config: Config, shape: Shape) -> int:
-    """From the raw config, so that the data is read, and its errors are reported, before torch is imported."""
-    if config.data.max_length != "auto":
-        return config.data.max_length
-    if (context := context_of(shape)) and config.traits.rows == "prompts":
-        context = max(context - config.rollout.max_tokens, context // 2)
-    return min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
+    """Where there is no data to follow."""
+    return lengths_of(config, context_of(shape)).block
 
 
 def reward_parameters(models: Iterable[RewardModel]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 import re
@@ -17,6 +16,7 @@ from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Order, Samples
 from finetune.data.rows.columns import PlainText
+from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.errors import Damaged, DataError, UsageError
 from finetune.files import digest, expanded
 from finetune.findings import Finding, enforce
@@ -43,12 +43,20 @@ from finetune.prepare.model_source import (
 )
 from finetune.prepare.rates import measured_rates
 from finetune.prepare.topology import Topology, find_topology
+from finetune.run import migration
 from finetune.run.folder import RunFolder
-from finetune.run.identity import OPTIONS_COLUMN, WHOLE_WEIGHTS, differences, folder_mark, job_id, learning_settings
+from finetune.run.identity import (
+    OPTIONS_COLUMN,
+    REWARDS,
+    WHOLE_WEIGHTS,
+    folder_mark,
+    job_id,
+    keys_of_0_1,
+    learning_settings,
+)
 from finetune.run.job import Job
 from finetune.scoring.rewards import RewardModel, find_models, identify
 
-_LATER_GUARDS = ("unread_fields", "objective", "lost_characters")
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
 
 
@@ -64,7 +72,8 @@ class Prepared:
     reward_models: dict[str, RewardModel]
     inherited: dict[str, Any]
     """Settings that came with the model."""
-    as_in_0_1: bool
+    run_of_0_1: RunFolder | None = None
+    """The folder in which that release began this job."""
 
     def job(self) -> Job:
         config, identity = self.problem.config, self.identity()
@@ -76,75 +85,61 @@ class Prepared:
             vocabulary=self.data.vocabulary,
             is_chat=self.data.report.kind == "chat",
             is_templated=self.data.is_templated,
-            began_in_0_1=self.as_in_0_1,
+            began_in_0_1=self.run_of_0_1 is not None,
             prompting=with_earlier_habits(self.data.prompting, self.files),
             chat_template=self.data.setup.template,
             columns=self.data.columns,
             reward_models=self.reward_models,
             identity=identity,
             id=job_id(identity),
-            output=self._output(identity),
+            output=self.run_of_0_1.path if self.run_of_0_1 else _output(self.requested, folder_mark(identity)),
         )
-
-    def has_begun_in_0_1(self) -> bool:
-        """Whether that release began this job, which then goes on as it began: it inherited no setting, for one."""
-        identity = self.identity()
-        as_it_was = {key: value for key, value in identity.items() if key not in (*self.inherited, OPTIONS_COLUMN)}
-        as_it_was |= {key: value for key, value in learning_settings(self.requested).items() if key in self.inherited}
-        with suppress(Damaged):
-            folder = RunFolder(self._output(as_it_was))
-            record = folder.record()
-            return record.is_from_0_1 and folder.has_work() and not differences(record.identity, as_it_was)
-        return False
-
-    def _output(self, identity: dict[str, Any]) -> Path:
-        name = re.sub(r"[^\w.-]+", "-", self.requested.model.name.rstrip("/").rpartition("/")[2]).lower()
-        default = f"runs/{name}-{self.problem.config.method}-{folder_mark(identity)}"
-        return expanded(self.requested.output or default).absolute()
 
     def identity(self) -> dict[str, Any]:
-        config = self.problem.config
-        rewards = (
-            {"reward.functions (content)": identify(config, self.reward_models)} if config.reward.functions else {}
-        )
-        return (
-            learning_settings(self.requested)
-            | self.inherited
-            | ({OPTIONS_COLUMN: True} if self.data.has_options_column else {})
-            | rewards
-            | {
-                "train.lr": config.learning_rate,
-                "data.max_length": self.plan.workload.max_length,
-                "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
-                "data.path (content)": self.data.content,
-                "model.name (weights)": self.files.weights_digest(),
-                WHOLE_WEIGHTS: self.files.commit or digest(self.files.digests()),
-                "model.chat_template (with the tokenizer)": self.data.setup.identity,
-            }
-        )
+        if self.run_of_0_1:
+            return self.run_of_0_1.record().identity
+        identity = _identity(self.requested, self.problem.config, self.files, self.reward_models) | self.inherited
+        identity |= {"data.max_length": self.plan.workload.max_length, "data.path (content)": self.data.content}
+        if self.data.has_overlong_rows:
+            identity["data.overlong"] = self.problem.config.data.overlong_rows
+        return identity | ({OPTIONS_COLUMN: True} if self.data.has_options_column else {})
+
+
+def _identity(requested: Config, config: Config, files: ModelFiles, models: dict[str, RewardModel]) -> dict[str, Any]:
+    """All of it that is known before the data is read."""
+    identity = learning_settings(requested) | {
+        "train.lr": config.learning_rate,
+        "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
+        "model.name (weights)": files.weights_digest(),
+        WHOLE_WEIGHTS: files.commit or digest(files.digests()),
+        "model.chat_template (with the tokenizer)": TokenizerSetup(files, config.model).identity,
+    }
+    return identity | ({REWARDS: identify(config, models)} if config.reward.functions else {})
+
+
+def _output(requested: Config, mark: str) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", requested.model.name.rstrip("/").rpartition("/")[2]).lower()
+    return expanded(requested.output or f"runs/{name}-{requested.method}-{mark}").absolute()
 
 
 def prepare(requested: Config, topology: Topology, on_this_machine: bool = True) -> Prepared:
     """`on_this_machine=False` plans for the hardware that the config names, as a login node must."""
-    prepared = _prepare(requested, topology, on_this_machine, as_in_0_1=False)
-    if prepared.has_begun_in_0_1():
-        prepared = _prepare(requested, topology, on_this_machine, as_in_0_1=True)
-    return prepared
-
-
-def _prepare(requested: Config, topology: Topology, on_this_machine: bool, as_in_0_1: bool) -> Prepared:
     config, hardware, notes = _settle(requested, topology, on_this_machine)
     notes += differences_from_earlier_run(requested)
-    config, files, data = read_data(config, as_in_0_1)
-    inherited = {} if as_in_0_1 else inherited_settings(requested, files)
-    if config.data.system is None:  # the data is plain text
-        inherited.pop("data.system", None)
-    notes += [f"{key} comes with {requested.model.name}; set it to use another." for key in inherited]
-    unread = [finding for finding in data.report.findings if finding.guard in _LATER_GUARDS]
-    can_wait = unread if len(data.corpus.everything()) else []
-    warnings = enforce([each for each in data.report.findings if each not in can_wait], config.guards.skip, DataError)
-    warnings += enforce(check_references(config, data.corpus.everything()), config.guards.skip, DataError)
-    unread += check_adapter(files.adapter)
+    inherited: dict[str, Any] = {}
+    if begun := _begun_by_0_1(requested, config):
+        run_of_0_1, config, files = begun
+        data = migration.recover_data(run_of_0_1, config, files, context_of(files.folder))
+        warnings = []  # that release let it begin, so it goes on
+    else:
+        run_of_0_1 = None
+        config, files, data = read_data(config)
+        inherited = inherited_settings(requested, files)
+        if config.data.system is None:  # the data is plain text
+            inherited.pop("data.system", None)
+        notes += [f"{key} comes with {requested.model.name}; set it to use another." for key in inherited]
+        findings = [*data.report.findings, *check_references(config, data.corpus.everything())]
+        warnings = enforce([*findings, *check_adapter(files.adapter)], config.guards.skip, DataError)
     models = find_models(config)
     workload = _measured(config, data).replace(reward_parameters=reward_parameters(models.values()))
     problem = _problem(config, files.folder, workload, hardware, topology, data)
@@ -153,12 +148,28 @@ def _prepare(requested: Config, topology: Topology, on_this_machine: bool, as_in
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
     if on_this_machine:
         warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
-    prepared = Prepared(requested, problem, plan, files, data, warnings, models, inherited, as_in_0_1)
-    # An earlier release let such a run begin, so it goes on.
-    if unread and (RunFolder(prepared.job().output).has_work() or prepared.has_begun_in_0_1()):
-        unread = [dataclasses.replace(finding, fatal=False) for finding in unread]
-    warnings += enforce(unread, config.guards.skip, DataError)
-    return prepared
+    return Prepared(requested, problem, plan, files, data, warnings, models, inherited, run_of_0_1)
+
+
+def _begun_by_0_1(requested: Config, config: Config) -> tuple[RunFolder, Config, ModelFiles] | None:
+    """A default folder is named after the examples, which may differ now, so each one is looked at."""
+    pattern = _output(requested, "*")
+    for path in [pattern] if requested.output else sorted(pattern.parent.glob(pattern.name)):
+        folder = RunFolder(path)
+        try:
+            record = folder.record()
+        except Damaged:
+            continue
+        if not (record.is_from_0_1 and folder.has_work()):
+            continue
+        files = locate_model(config.model.name, config.model.revision)
+        config = continuing(config, files)
+        identity = _identity(requested, config, files, find_models(config))
+        identity["data.max_length"] = max_length_of(config, files.folder)
+        keys = keys_of_0_1(config, record.identity, record.columns)
+        if migration.is_same_job(folder, identity, keys) and migration.files_of(config, record.identity):
+            return folder, config.updated(keys), files
+    return None
 
 
 def plan_only(requested: Config, topology: Topology) -> Plan:
@@ -192,15 +203,14 @@ def topology_of(config: Config) -> Topology:
     return find_topology(launch, os.environ)
 
 
-def read_data(config: Config, as_in_0_1: bool = False) -> tuple[Config, ModelFiles, PreparedData]:
+def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
     files = locate_model(config.model.name, config.model.revision)
     config = continuing(config, files)
-    inherited = {} if as_in_0_1 else inherited_settings(config, files)
-    length, context = max_length_of(config, files.folder), context_of(files.folder)
+    inherited = inherited_settings(config, files)
 
     def read(settings: dict[str, Any]) -> tuple[Config, ModelFiles, PreparedData]:
         whole = config.updated(settings) if settings else config
-        return whole, files, prepare_data(whole, files, length, context, as_in_0_1=as_in_0_1)
+        return whole, files, prepare_data(whole, files, context_of(files.folder))
 
     try:
         with suppress(PlainText):
@@ -252,6 +262,7 @@ def _measured(config: Config, data: PreparedData) -> Workload:
         supervised_share=data.report.supervised_tokens / max(data.report.tokens, 1),
         examples=len(train),
         trained_tokens=len(data.vocabulary.trained_ids),
+        good_share=float(train.column("label").mean()) if config.traits.rows == "labelled" and len(train) else None,
     )
     return with_samples(config, workload)
 

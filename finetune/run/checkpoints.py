@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class Progress(BaseModel, extra="forbid"):
     best_step: int | None = None
     best_loss: float | None = None
     evaluations_since_best: int = 0
+    owes_evaluation: bool = False
+    """Whether this step's evaluation has begun, and has not ended."""
     keeps_best: bool = False
     """Whether the checkpoint of `best_step` was kept."""
     job: str | None = None
@@ -85,10 +88,10 @@ def verified(checkpoint: Path) -> Progress:
     return progress
 
 
-def prune(folder: Path, keep: int, best_step: int | None, job: str) -> None:
+def prune(folder: Path, keep: int, spared: Collection[int | None], job: str) -> None:
     """A checkpoint that holds anything but this job's own files is set aside, and not deleted."""
     for step, checkpoint in list(listed(folder).items())[:-keep]:
-        if step == best_step:
+        if step in spared:
             continue
         ours = set()
         with suppress(Damaged):

@@ -20,19 +20,21 @@ import yaml
 from pydantic import BaseModel
 
 from finetune.config.compose import compose
+from finetune.config.relocation import map_paths, relocate
 from finetune.config.schema import Config
 from finetune.config.scorers import parse_scorer
 from finetune.data.examples import Example
 from finetune.data.tokens.prompting import Prompting
 from finetune.errors import Damaged, UsageError
-from finetune.files import atomic, cache_folder, exclusively, expanded, leftovers, remove
+from finetune.files import atomic, cache_folder, digest, exclusively, expanded, file_digest, leftovers, remove
 from finetune.plan.schema import Plan
 from finetune.run import checkpoints, held_out, metrics, rollouts
 from finetune.run.held_out import Trained
-from finetune.run.identity import differences, job_id
+from finetune.run.identity import REWARDS, differences, job_id, keys_of_0_1
 from finetune.run.job import Job
 from finetune.run.model_card import SavedModel
 from finetune.saved_files import REBUILD
+from finetune.scoring.callables import files_needed, source_digest
 from finetune.stored import Digests, check_files, read_record, set_aside, write_record
 
 FORMAT = 1
@@ -49,6 +51,10 @@ class Record(BaseModel, extra="forbid"):
     """The id that its checkpoints and its model carry."""
     recipe: str | None = None
     """`config.yaml` as it was written, since people edit that to start a variant."""
+    folder: str | None = None
+    """Where the run was when that recipe was written."""
+    kept: dict[str, str] = {}
+    """From the path of each reward's file, and of the template, to the run's own copy."""
     files: Digests = {}
     unmarked_steps: list[int] = []
     """The checkpoints that the first release left, which carry no id."""
@@ -102,13 +108,35 @@ class RunFolder:
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """As the run was trained, whatever has become of `config.yaml`."""
-        if (recipe := self.record().recipe) is None:
+        record = self.record()
+        config = self._composed(record.recipe, overrides)
+        if record.prompting is None:  # only 0.1 wrote none
+            keys = keys_of_0_1(config, record.identity, record.columns)
+            config = config.updated({key: value for key, value in keys.items() if key not in (overrides or ())})
+        return config
+
+    def _composed(self, recipe: str | None, overrides: Mapping[str, Any] | None) -> Config:
+        if recipe is None:
             if not (self.path / "config.yaml").is_file():
                 raise Damaged(self.path / "config.yaml", None, REBUILD)
             return compose(self.path / "config.yaml", overrides)
         with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
-            Path(file.name).write_text(recipe, encoding="utf-8")
+            relocate(tree := yaml.safe_load(recipe), self.path)
+            Path(file.name).write_text(_as_yaml(tree), encoding="utf-8")
             return compose(file.name, overrides)
+
+    def with_own_rewards(self, config: Config) -> Config:
+        """With the run's copy of each reward's file that has been edited since."""
+        record, functions = self.record(), []
+        trained_with = record.identity.get(REWARDS, ())
+        for scorer, identity in zip(map(parse_scorer, config.reward.functions), trained_with, strict=True):
+            files = [Path(scorer.source), *(self.path / place for place in record.kept.values())]
+            for file in filter(Path.is_file, files if scorer.kind == "file" else ()):
+                if identity == f"{scorer.name} in {source_digest(file)}":
+                    scorer = scorer._replace(source=str(file))
+                    break
+            functions.append(str(scorer))
+        return config.replace(reward=config.reward.replace(functions=tuple(functions)))
 
     def saved_model(self) -> SavedModel:
         saved, job = SavedModel.read(self.model), self.record().job
@@ -215,10 +243,8 @@ class RunFolder:
 
     def write_job(self, job: Job, names: tuple[str, ...] = _JOB_FILES) -> list[str]:
         """The record, and those of the job's own files that are named. Returns a note for each that was in the way."""
-        old, recipe = (
-            self._record_if_any(),
-            yaml.safe_dump(self._recipe(job.config), sort_keys=False, allow_unicode=True),
-        )
+        old, recipe = self._record_if_any(), _as_yaml(self._recipe(job.config))
+        is_new = "config.yaml" in names or not old.recipe
         makers: dict[str, Callable[[], bytes | None]] = {
             "config.yaml": recipe.encode,
             "plan.json": job.plan.model_dump_json(indent=2).encode,
@@ -229,7 +255,9 @@ class RunFolder:
             format=FORMAT,
             identity=job.identity,
             job=job.id,
-            recipe=recipe if "config.yaml" in names or not old.recipe else old.recipe,
+            recipe=recipe if is_new else old.recipe,
+            folder=str(self.path.absolute()) if is_new else old.folder,
+            kept=self._code_to_keep(job.config) if is_new else old.kept,
             files=old.files,
             unmarked_steps=self.unmarked_steps(),
             is_chat=job.is_chat,
@@ -240,7 +268,10 @@ class RunFolder:
             chat_template=job.chat_template,
         )
         notes = [] if old.identity or not (self.path / "job.json").exists() else [self._set_aside("job.json")]
-        return notes + self.write({name: makers[name]() for name in names}, record)
+        notes += self.write({name: makers[name]() for name in names}, record)
+        for name, place in record.kept.items() if is_new else ():  # after the record, which claims the folder
+            _copy(_with_modules(Path(name)), (self.path / place).parent)
+        return notes
 
     def write(self, contents: Mapping[str, bytes | None], record: Record | None = None) -> list[str]:
         """Replace files, or with None remove them. One that has changed since we wrote it is set aside."""
@@ -288,24 +319,40 @@ class RunFolder:
         """Every key, so that a later release's defaults cannot change it, with paths that work from anywhere."""
         tree = config.as_recipe()
         del tree["output"]
-        data = tree["data"]
-        places = [(tree["model"], "name"), (tree["model"], "chat_template"), (data, "path"), (data, "eval_path")]
-        for section, key in (*places, *((source, "path") for source in data["mix"])):
-            section[key] = self._anchored(section[key])
-        for section, key in ((tree["reward"], "functions"), (tree["eval"], "metrics")):
-            scorers = map(parse_scorer, section[key])
-            section[key] = [str(each._replace(source=self._anchored(each.source) or "")) for each in scorers]
+        map_paths(tree, self._anchored)
         return tree
 
-    def _anchored(self, name: str | None) -> str | None:
-        if not name:
-            return name
+    def _anchored(self, name: str) -> str:
         path = expanded(name).absolute()
         if path.parent in (cache_folder("rows"), cache_folder("functions")):  # given from Python, with no other home
-            with suppress(shutil.SameFileError):
-                shutil.copyfile(path, self.path / path.name)
+            _copy(_with_modules(path), self.path)
             return str(self.path / path.name)
         return str(path) if path.exists() or "*" in name else name
+
+    def _code_to_keep(self, config: Config) -> dict[str, str]:
+        scorers = map(parse_scorer, (*config.reward.functions, *config.eval.metrics))
+        names = [config.model.chat_template, *(scorer.source for scorer in scorers if scorer.kind == "file")]
+        kept = {}
+        for path in (expanded(name).absolute() for name in names if name):
+            if path.is_file() and path.parent != cache_folder("functions") and self.path not in path.parents:
+                mark = digest([file_digest(file) for file in _with_modules(path)])[:8]
+                kept[str(path)] = f"code/{mark}/{path.name}"
+        return kept
+
+
+def _with_modules(path: Path) -> list[Path]:
+    return files_needed(path) if path.suffix == ".py" else [path]
+
+
+def _copy(files: list[Path], folder: Path) -> None:
+    """They lie in it as they lie around the first."""
+    for file in files:
+        with atomic(folder / file.relative_to(files[0].parent)) as partial:
+            shutil.copyfile(file, partial)
+
+
+def _as_yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def _digest(content: bytes) -> str:

@@ -43,6 +43,7 @@ class Job(Training):
     chat_template: str | None = None
     """The text of `model.chat_template`."""
     began_in_0_1: bool = False
+    """Only for the run's record, so that it is migrated again when it is next opened."""
     columns: tuple[str, ...] = ()
     reward_models: dict[str, RewardModel] = Field(default_factory=dict)
     identity: dict[str, Any]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from contextlib import suppress
 from pathlib import Path
 
 from finetune.config.schema import Config
 from finetune.data.corpus import prompting_of, sources_of
-from finetune.data.rows.scan import Leniency, read_items
-from finetune.data.rows.tally import Tally
+from finetune.data.rows.scan import Leniency, Scanner
+from finetune.data.rows.splits import HELD_OUT, UNNAMED
 from finetune.data.sources import find_files
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.prompting import Prompting
@@ -45,11 +44,13 @@ def _from_the_data(config: Config, content: str) -> Prompting | None:
         return None
     tallies = []
     for source, trained_on in zip(sources, content.split("+"), strict=False):
-        files, tally = find_files(source, lambda _: None, kind), Tally()
+        files = find_files(source, lambda _: None, kind).files
         if digest([file_digest(file) for file in files]) != trained_on:
             return None
-        leniency = Leniency(skips_bad_rows=True, skips_unread_text=False, as_in_0_1=True)
-        for _ in itertools.chain.from_iterable(read_items(0, file, source, kind, leniency, tally) for file in files):
+        leniency = Leniency(skips_bad_rows=True, skips_unread_text=False)
+        scanner = Scanner(source, kind, leniency, ("train", *HELD_OUT, UNNAMED))
+        tally = scanner.tally
+        for _ in scanner.items(files):
             may_be_shared = len(tally.systems) == 1 and tally.systems[0]
             if tally.rows > _ROWS_SAMPLED and not may_be_shared:
                 break

@@ -6,13 +6,14 @@ import asyncio
 import copy
 import inspect
 import math
+import re
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from finetune.config.scorers import Scorer
@@ -36,6 +37,14 @@ class Answer(NamedTuple):
         return self.reply.content
 
 
+class Position(NamedTuple):
+    """How far training has come."""
+
+    updates: int = 0
+    steps: int = 0
+    steps_per_epoch: int = 1
+
+
 Scores = list[float | None]
 
 
@@ -54,20 +63,20 @@ def load_function(scorer: Scorer) -> Callable[..., Any]:
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"{path} fails as it is loaded.", "Mend it.", _trace(error)) from None
+        raise ConfigError(f"{path} fails as it is loaded.", "Mend it.", trace(error)) from None
     if not callable(names.get(scorer.name)):
         own = [name for name, value in names.items() if inspect.isfunction(value)]
         raise ConfigError(f"{path} has no function {scorer.name}.", suggest(scorer.name, own))
     return names[scorer.name]  # type: ignore[no-any-return]
 
 
-def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> Scores:
+def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], at: Position | None = None) -> Scores:
     """One number or None for each answer. Anything else raises ScoringError, which names the answer to blame."""
-    state = SimpleNamespace(global_step=step, max_steps=steps)
+    state = at or Position()
     try:
-        returned = _invoke(function, answers, state)
+        returned = _invoke_in_its_form(function, answers, state)
     except (Exception, SystemExit) as error:
-        answer, detail = _culprit(function, answers, state), _trace(error)
+        answer, detail = _culprit(function, answers, state), trace(error)
         if isinstance(error, TypeError | AttributeError):  # most often, it was written for the other form
             is_text = isinstance(answer.question.prompt, str)
             detail += f"\neach completion is {'a string, as the data has no' if is_text else 'a list of'} messages"
@@ -101,21 +110,57 @@ def blame(name: str, what: str, answer: Answer, detail: str) -> ScoringError:
     return ScoringError(f"The function {name} {what}.", "Mend the function.", evidence)
 
 
-def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: SimpleNamespace) -> Any:
+def _invoke_in_its_form(function: Callable[..., Any], answers: Sequence[Answer], state: Position) -> Any:
+    """A table's prompts and completions are strings, and most of trl's functions index them as messages."""
+    try:
+        return _invoke(function, answers, state)
+    except TypeError as error:
+        if "string indices" not in str(error):
+            raise
+    return _invoke(function, answers, state, as_messages=True)
+
+
+def _checks_reasoning(function: Callable[..., Any]) -> bool:
+    """trl gives a function the whole sample, and these would find nothing in the answer alone."""
+    constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+    has_pattern = any(isinstance(each, str) and re.match(r"(?s)\^?<think>.*</think>", each) for each in constants)
+    return has_pattern or str(getattr(function, "__module__", "")).startswith("trl.")
+
+
+def _trainer_state(at: Position) -> Any:
+    from transformers import TrainerState
+
+    epochs = math.ceil(at.steps / at.steps_per_epoch)
+    return TrainerState(
+        global_step=at.updates, max_steps=at.steps, epoch=at.updates / at.steps_per_epoch, num_train_epochs=epochs
+    )
+
+
+def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: Position, as_messages: bool = False) -> Any:
+    is_whole = _checks_reasoning(function)
+
+    def prompt(answer: Answer) -> Any:
+        given = answer.question.prompt
+        return [{"role": "user", "content": given}] if as_messages and isinstance(given, str) else given
+
     def completion(answer: Answer) -> Any:
-        is_text = isinstance(answer.question.prompt, str)
-        return answer.text if is_text else [answer.reply.as_message()]
+        reply = replace(answer.reply, content=answer.reply.text, reasoning="") if is_whole else answer.reply
+        return reply.content if isinstance(prompt(answer), str) else [reply.as_message()]
 
     names = dict.fromkeys(name for answer in answers for name in answer.question.columns if name != "prompt")
     offered: dict[str, Any] = {name: [answer.question.columns.get(name) for answer in answers] for name in names}
     offered |= {
-        "prompts": [answer.question.prompt for answer in answers],
+        "prompts": list(map(prompt, answers)),
         "completions": list(map(completion, answers)),
         "completion_messages": [answer.reply.as_message() for answer in answers],
         "completion_texts": [answer.reply.text for answer in answers],
         "completion_ids": [answer.ids for answer in answers],
     }
-    offered = copy.deepcopy(offered) | {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
+    offered = copy.deepcopy(offered) | {
+        "trainer_state": _trainer_state(state),
+        "log_metric": _ignore,
+        "log_extra": _ignore,
+    }
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
@@ -140,11 +185,11 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _culprit(function: Callable[..., Any], answers: Sequence[Answer], state: SimpleNamespace) -> Answer:
+def _culprit(function: Callable[..., Any], answers: Sequence[Answer], state: Position) -> Answer:
     """The first answer on which it raises by itself."""
     for answer in answers:
         try:
-            _invoke(function, [answer], state)
+            _invoke_in_its_form(function, [answer], state)
         except (Exception, SystemExit):
             return answer
     return answers[0]
@@ -154,9 +199,9 @@ def _ignore(*_: Any, **__: Any) -> None:
     """trl's functions for logging from inside a reward."""
 
 
-def _trace(error: BaseException) -> str:
+def trace(error: BaseException) -> str:
     """From the user's first frame on."""
     summary = traceback.TracebackException.from_exception(error)
-    own = [frame for frame in summary.stack if frame.filename not in (__file__, modules.__file__)]
+    own = [frame for frame in summary.stack if Path(frame.filename).parent != Path(__file__).parent]
     summary.stack = traceback.StackSummary.from_list(own[-8:])
     return redact("".join(summary.format()).strip())[-3000:]

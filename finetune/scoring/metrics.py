@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from finetune.config.scorers import parse_scorer
 from finetune.scoring.checks import CHECKS, check, exact_match
-from finetune.scoring.functions import Answer, Scores, call, load_function
+from finetune.scoring.functions import Answer, Scores, call, file_of, load_function
+from finetune.scoring.modules import refuse_namesakes
 
 _MOST_LABELS, _LONGEST_LABEL = 1000, 100
 # Scripts that put no spaces between words are counted by the character.
@@ -38,6 +39,7 @@ def load_metrics(names: Sequence[str]) -> dict[str, Metric]:
             return lambda answers: _mean([_checked(text, each) for each in answers])
         return {"f1": _f1, "rouge": _rouge, "chrf": _chrf}[text]
 
+    refuse_namesakes([file_of(scorer) for scorer in map(parse_scorer, names) if scorer.kind == "file"])
     return {parse_scorer(text).name: load(text) for text in names}
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +16,12 @@ from finetune.files import digest
 from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.scoring.callables import source_digest
 from finetune.scoring.checks import check
-from finetune.scoring.functions import Answer, Scores, call, checked, file_of, load_function
+from finetune.scoring.functions import Answer, Position, Scores, blame, call, checked, file_of, load_function, trace
+from finetune.scoring.modules import refuse_namesakes
 from finetune.stored import read_record
+
+# A function that hangs is stopped before the parent would end the ranks, so that the run can still be saved.
+_SHARE_OF_STALL = 0.8
 
 Classify = Callable[[Sequence[Any]], list[float]]
 LoadClassifier = Callable[[Path, int | None], Classify]
@@ -48,6 +55,8 @@ def identify(config: Config, models: Mapping[str, RewardModel]) -> list[str]:
             return f"model {files.commit or digest(files.digests())}, label {label}"
         return f"{scorer.name} in {source_digest(file_of(scorer))}" if scorer.kind == "file" else text
 
+    scorers = map(parse_scorer, config.reward.functions)
+    refuse_namesakes([file_of(scorer) for scorer in scorers if scorer.kind == "file"])
     return list(map(identity, config.reward.functions))
 
 
@@ -81,7 +90,10 @@ class Rewards:
     """Making one runs the user's files, and loads the reward models."""
 
     def __init__(self, config: Config, models: Mapping[str, RewardModel], load: LoadClassifier) -> None:
-        self._functions: dict[str, Callable[[Sequence[Answer], int, int], Scores]] = {}
+        self._functions: dict[str, Callable[[Sequence[Answer], Position], Scores]] = {}
+        self.patience_seconds = _SHARE_OF_STALL * 60 * config.guards.stall_minutes
+        if "stall" in config.guards.skip:
+            self.patience_seconds = 0
         self._weights = list(config.reward.weights or [1.0] * len(config.reward.functions))
         for place, text in enumerate(config.reward.functions):
             scorer = parse_scorer(text)
@@ -95,16 +107,47 @@ class Rewards:
             self._functions["made_up"] = lambda answers, *_: [sum(answer.ids) % 10 / 10 for answer in answers]
             self._weights.append(1)
 
-    def score(self, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> list[Scored]:
-        """`step` is the number of updates so far. Raises ScoringError."""
+    def score(self, answers: Sequence[Answer], at: Position | None = None) -> list[Scored]:
+        """Raises ScoringError."""
         if not answers:
             return []
-        columns = [function(answers, step, steps) for function in self._functions.values()]
+        columns = []
+        for name, function in self._functions.items():
+            with _time_limit(name, self.patience_seconds, answers[0]):
+                columns.append(function(answers, at or Position()))
         scored = []
         for values in zip(*columns, strict=True):
             terms = [weight * value for weight, value in zip(self._weights, values, strict=True) if value is not None]
             scored.append(Scored(sum(terms) if terms else None, dict(zip(self._functions, values, strict=True))))
         return scored
+
+
+class _TimeIsUp(BaseException):
+    """No `except Exception` in the user's code catches it."""
+
+
+@contextmanager
+def _time_limit(name: str, seconds: float, answer: Answer) -> Iterator[None]:
+    """By a signal, since that also ends a wait. SIGALRM is left to the function, which may time its own work."""
+    if not seconds or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _TimeIsUp
+
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    except _TimeIsUp as error:
+        detail = f"{trace(error)}\nif it needs longer, raise guards.stall_minutes"
+        raise blame(name, f"did not return within {seconds:.0f} s", answer, detail) from None
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGVTALRM, before)
 
 
 def _by_check(scorer: Scorer) -> Callable[..., Scores]:
@@ -113,7 +156,7 @@ def _by_check(scorer: Scorer) -> Callable[..., Scores]:
 
 def _by_file(scorer: Scorer) -> Callable[..., Scores]:
     function = load_function(scorer)
-    return lambda answers, step, steps: call(function, scorer.name, answers, step, steps)
+    return lambda answers, at: call(function, scorer.name, answers, at)
 
 
 def _by_model(name: str, classify: Classify) -> Callable[..., Scores]:
@@ -124,7 +167,7 @@ def _by_model(name: str, classify: Classify) -> Callable[..., Scores]:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return [*turns, {"role": "assistant", "content": answer.text}]
 
-    def score(answers: Sequence[Answer], *_: int) -> Scores:
+    def score(answers: Sequence[Answer], _: Position) -> Scores:
         values = classify(list(map(whole, answers)))
         return [checked(name, value, answer) for value, answer in zip(values, answers, strict=True)]
 

@@ -34,7 +34,8 @@ class Context:
         self.group = group
         self.mailbox = mailbox
         self.folder = RunFolder(job.output)
-        self.objective: Objective[Any] = objective_for(job.config, job.plan.workload.max_length)
+        workload = job.plan.workload
+        self.objective: Objective[Any] = objective_for(job.config, workload.max_length, workload.good_share)
         self.examples, self.held_out = job.corpus.split()
         self._last_beat = 0.0
         self._beat_seconds = min(10, 6 * job.config.guards.stall_minutes)  # at least ten beats before a stall

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from finetune.data.examples import Example, Order
-from finetune.errors import Damaged, ScoringError, UsageError
+from finetune.errors import Damaged, GuardError, ScoringError, UsageError
 from finetune.guards.watchdog import check_first_margin, scale_collapsed, weights_stuck
 from finetune.run import checkpoints, events, recovery
 from finetune.train.context import Context
@@ -28,6 +28,9 @@ from finetune.train.steps import evaluate_on, train_on
 
 # Of each tensor, to see whether the first update changes it.
 _VALUES_WATCHED = 4096
+# These stop a run some steps after it went wrong, so they need a checkpoint from before.
+_GUARDS_OF_A_DECLINE = ("collapse", "no_gradient", "cut_off", "repetition")
+_SMALL_CHECKPOINT_GIB = 4
 
 
 class Loop:
@@ -63,16 +66,27 @@ class Loop:
                 raise
             if step != self._saved_step:
                 self.save()
-            checkpoint = shlex.quote(str(self.context.folder.checkpoints / f"step-{step}"))
             fix = (
                 "If the cause has passed, the same command resumes. A changed function makes another job; "
-                f"to go on from these weights with it, add model.name={checkpoint} and a new output."
+                f"to go on from these weights with it, add {self._going_on_from(step)}."
             )
             raise ScoringError(error.what, fix, error.evidence) from None
+        except GuardError as error:
+            if error.guard not in _GUARDS_OF_A_DECLINE:
+                raise
+            if good := self.engine.progress.watchdog.good_step:
+                fix = f"The last good checkpoint is step {good}. To go on from it, add {self._going_on_from(good)}."
+            else:
+                fix = "No checkpoint was seen to be good, so start again with a new output."
+            raise GuardError(error.what, f"{error.fix}\n{fix}", error.evidence, error.guard) from None
+
+    def _going_on_from(self, step: int) -> str:
+        checkpoint = self.context.folder.checkpoints / f"step-{step}"
+        return f"model.name={shlex.quote(str(checkpoint))} and a new output"
 
     def _run(self) -> int:
         progress = self.engine.progress
-        if progress.step == 0:
+        if progress.step == 0 or progress.owes_evaluation:
             self.evaluate()
         while not self._is_complete():
             self.step(progress.step + 1)
@@ -123,7 +137,9 @@ class Loop:
             return False
         progress = self.engine.progress
         batches = self.context.held_out.batches(self.config.train.batch_size)
+        progress.owes_evaluation = True
         found = self.rollouts.evaluate() if self.rollouts else evaluate_on(self.engine, self.context.objective, batches)
+        progress.owes_evaluation = False
         loss = found["loss"]
         self._log(step=progress.step, **{f"eval_{name}": value for name, value in found.items()})
         if progress.step == 0:
@@ -144,8 +160,10 @@ class Loop:
         marks = {"layout": layout, "job": self.context.job.id, "keeps_best": self.config.eval.keep_best}
         save_checkpoint(self.engine, folder.checkpoints / f"step-{progress.step}", marks, folder.metrics_file)
         if self.group.leads:
-            best_step = progress.best_step if self.config.eval.keep_best else None
-            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, best_step, self.context.job.id)
+            spared = [progress.best_step] if self.config.eval.keep_best else []
+            if not self._is_complete():
+                spared.append(progress.watchdog.good_step)
+            checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, spared, self.context.job.id)
         self._saved_at, self._saved_step = time.monotonic(), progress.step
         self.context.report_peak_memory()
 
@@ -174,7 +192,15 @@ class Loop:
         progress, every = self.engine.progress, self.config.train.save_every
         if self.context.guard_is_on("divergence") and not progress.watchdog.trusts(progress.step):
             return False  # it would push out the last good checkpoint
-        return is_overdue or (every is not None and progress.step % every == 0)
+        if every is not None:
+            return is_overdue or progress.step % every == 0
+        return is_overdue or self._early_save_is_due()
+
+    def _early_save_is_due(self) -> bool:
+        """At steps 1, 2, 4, 8 and so on, a run that may decline gets a checkpoint to go back to."""
+        may_decline = self.config.traits.rows in ("prompts", "pairs")
+        is_cheap = self.context.plan.memory.checkpoint_gib < _SMALL_CHECKPOINT_GIB
+        return may_decline and is_cheap and self.engine.progress.step.bit_count() == 1
 
     # Guards.
 
@@ -192,15 +218,21 @@ class Loop:
         is_last, judges_loss = step == self.steps, not self.rollouts
         self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, is_last, judges_loss))
         if self.rollouts:
-            self.context.enforce(watchdog.observe_samples(step, result.metrics["repetition"], self.config.rollout.kl))
+            self._note_if_good(step, watchdog.rewards.is_sound())
+            self.context.enforce(self.rollouts.findings(step, self.order))
         if step == 1 and self.config.traits.reference_passes and not self.config.lora.dropout:
             self.context.enforce(
                 check_first_margin(result.loss, result.metrics["margin"], self.engine.precision.compute)
             )
         if "chosen_logp" in result.metrics:
-            self.context.enforce(
-                watchdog.observe_pair(step, result.metrics["chosen_logp"], result.metrics["rejected_logp"])
-            )
+            findings = list(watchdog.observe_pair(step, result.metrics["chosen_logp"], result.metrics["rejected_logp"]))
+            self._note_if_good(step, watchdog.pairs_are_sound())
+            self.context.enforce(findings)
+
+    def _note_if_good(self, step: int, is_sound: bool) -> None:
+        """A step's numbers are those of the weights before it."""
+        if is_sound and self._saved_step == step - 1 > 0:
+            self.engine.progress.watchdog.good_step = self._saved_step
 
     def _check_weights_moved(self, step: int, lr: float, before: list[Tensor]) -> None:
         self._must_see_weights_move = False

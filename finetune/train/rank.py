@@ -24,7 +24,9 @@ def main(folder: Path) -> int:
     name = f"rank-{os.environ.get('RANK', 0)}"
     mailbox = Mailbox(folder, name)
     for number in STOP_SIGNALS:  # a scheduler signals every process; the parent turns that into an orderly stop
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # SIG_IGN would outlive an exec
+        signal.siginterrupt(number, False)
+    os.register_at_fork(after_in_child=_obey_sigterm)
     job = Job.model_validate_json((folder / "job.json").read_bytes())
     log = (job.output / "logs" / f"{name}.log").open("a")
     for descriptor in (1, 2):
@@ -49,6 +51,11 @@ def main(folder: Path) -> int:
             mailbox.post(failure_of(error))
         return 1
     return 0
+
+
+def _obey_sigterm() -> None:
+    """That is how a reward's process pool ends its workers."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def failure_of(error: Exception) -> events.Failure:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,9 @@ from finetune.data.examples import Example, Order, Samples
 from finetune.data.packs import Pack, idle_pack
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.errors import ScoringError
+from finetune.findings import Finding
 from finetune.guards.rewards import check_groups, differs
+from finetune.guards.rollouts import StepRewards, Witness
 from finetune.guards.sampling import prove_sampler
 from finetune.infer.rollouts import Roller, Sample, measure
 from finetune.infer.text import Replies
@@ -49,9 +52,10 @@ class Rollouts:
         config, job, network = context.config, context.job, engine.network
         self.sampler = Sampler(network, stop_ids_of(network.base, job.vocabulary))
         tokenizer = load_tokenizer(job.vocabulary.folder, config.model.trust_remote_code)
-        # Release 0.1 gave the rewards each sample whole, and a run goes on as it began.
-        replies = Replies(tokenizer, None if job.began_in_0_1 else job.chat_prompting)
-        self._roller = Roller(config, self.sampler, replies, rewards, context.plan.steps or 0, context.heartbeat)
+        replies, plan = Replies(tokenizer, job.chat_prompting), context.plan
+        self._roller = Roller(
+            config, self.sampler, replies, rewards, plan.steps or 0, context.heartbeat, plan.steps_per_epoch or 1
+        )
         self._reference = Snapshot(network.trainable().values()) if config.rollout.kl else None
 
     def train(self, prompts: Sequence[Example], step: int, lr: float) -> tuple[StepResult, int]:
@@ -65,7 +69,32 @@ class Rollouts:
             for prompt, group in zip(prompts, samples, strict=True)
             for each in group
         )
-        return result._replace(metrics={**measure(samples), **result.metrics}), tokens
+        measured = measure(samples)
+        self._watch(samples, measured, step)
+        return result._replace(metrics={**measured, **result.metrics}), tokens
+
+    def findings(self, step: int, order: Order) -> list[Finding]:
+        """What the rewards up to this step say of the run."""
+        context = self.context
+
+        def score_again(witness: Witness) -> float | None:
+            reward = None
+            with suppress(ScoringError):
+                prompt = order.step(witness.step)[witness.place]
+                reward = self._roller.score_again(prompt, witness.ids, witness.has_stopped, step)
+            return context.group.all_gather_object(reward)[0]  # a reward may be random
+
+        watch = self.engine.progress.watchdog.rewards
+        return list(watch.findings(context.config, step, step == context.plan.steps, context.job.is_chat, score_again))
+
+    def _watch(self, samples: list[list[Sample]], measured: dict[str, float], step: int) -> None:
+        watch = self.engine.progress.watchdog.rewards
+        rewards = [[sample.reward for sample in group] for group in samples]
+        watch.add(StepRewards.of(rewards, measured["cut_off"], measured["repetition"]))
+        for place, group in enumerate(samples):
+            if differs(rewards[place]):
+                scored = sorted((each.reward, each.ids, each.has_stopped) for each in group if each.reward is not None)
+                watch.witness = Witness(step, place, *scored[0][1:], better=scored[-1][0])
 
     def roll(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         group = self.context.group

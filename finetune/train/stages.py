@@ -21,7 +21,7 @@ from finetune.train.reference import take_reference
 from finetune.train.rollouts import Rollouts, load_rewards
 from finetune.train.save_state import load_checkpoint
 from finetune.train.setup import check_group, start_engine
-from finetune.train.trackers import Trackers
+from finetune.train.trackers import Status, Trackers
 
 
 def run_rank(context: Context) -> None:
@@ -73,15 +73,17 @@ def _train(context: Context, engine: Engine, rollouts: Rollouts | None) -> int:
         engine.progress.best_step, engine.progress.best_loss = best or (None, None)
     trackers = Trackers(context)
     context.enter("training")
+    status: Status = "failed"
     try:
         signal = Loop(context, engine, trackers.log, rollouts).run()
+        if signal:
+            context.end_collectives()
+        else:
+            context.enter("saving")
+            finish(context, engine, first_answers)
+        status = "stopped" if signal else "finished"
     finally:
-        trackers.close()
-    if signal:
-        context.end_collectives()
-    else:
-        context.enter("saving")
-        finish(context, engine, first_answers)
+        trackers.close(status)
     return signal
 
 

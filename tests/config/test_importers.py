@@ -49,7 +49,7 @@ def test_axolotls_keys_and_defaults():
     assert (config.method, config.lora.targets, config.data.messages) == ("lora8bit", ("q_proj", "v_proj"), "turns")
     assert (config.train.batch_size, config.train.lr, config.train.optimizer) == (6, 2e-5, "adamw_8bit")
     assert (config.data.max_length, config.data.overlong, config.train.schedule) == (512, "drop", "cosine")
-    assert set(result.changed) == {"sample_packing", "datasets.0.split", "brand_new\nmethod: full"}
+    assert set(result.changed) == {"sample_packing", "brand_new\nmethod: full"}
     assert {*result.carried, *result.dropped, *result.changed} >= AXOLOTL.keys()
     assert "# Changes what is learned: sample_packing" in Path("ours.yaml").read_text() and "2 a device × 3" in str(
         result
@@ -68,10 +68,10 @@ def test_axolotls_wording_and_files_are_kept_and_held_out_columns_are_not_said_t
     assert [(each.path, each.prompt_template) for each in config.data.mix] == [
         (name, "Sum up: {ticket} ({input})") for name in own["data_files"]
     ]
-    assert (config.data.eval_path, list(result.changed)) == ("c.jsonl", ["test_datasets.0.type.field_output"])
+    assert config.data.eval_path == "c.jsonl" and "test_datasets.0.type.field_output" in result.changed
     own |= {"data_files": "a.jsonl", "type": kind | {"format": "[INST] {instruction} {input} [/INST]"}}
     result, config = imported({"base_model": "org/model", "datasets": [own]})
-    assert (config.data.prompt, list(result.changed)) == ("ticket+input", ["datasets.0.type.format"])
+    assert config.data.prompt == "ticket+input" and "datasets.0.type.format" in result.changed
 
 
 def test_switching_off_what_is_usually_on_is_a_change_and_an_adapter_keeps_its_shape():
@@ -100,7 +100,7 @@ def test_llama_factorys_index_and_defaults_give_each_row_once():
     Path("data/dataset_info.json").write_text(json.dumps(index))
     result, config = imported(FACTORY)
     assert (config.method, config.lora.alpha, config.train.epochs, config.train.lr) == ("lora", 64, 3, 5e-5)
-    assert (config.train.batch_size, config.train.warmup, list(result.changed)) == (8, 0, ["max_samples"])
+    assert (config.train.batch_size, config.train.warmup, list(result.changed)) == (8, 0, ["cutoff_len"])
     assert finetune.data("ours.yaml", overrides={"model.name": tiny(), "data.max_length": 200}).train_examples == 12
     Path("data/dataset_info.json").write_text(
         json.dumps(index | {"two": {"file_name": "b", "columns": {"images": "i"}}})
@@ -140,3 +140,55 @@ def test_any_value_of_any_key_is_accounted_for_or_refused(settings, key, value):
         assert not Path("ours.yaml").exists()
     else:
         assert any(f"{name}.".startswith(f"{key}.") for name in (*result.carried, *result.dropped, *result.changed))
+
+
+def trained_texts(**keys):
+    overrides = {"model.name": tiny()} | keys
+    report = finetune.data("ours.yaml", overrides=overrides)
+    return report, "".join(text for each in report.shown for text, _ in each.spans)
+
+
+def test_axolotls_slices_system_column_and_input_are_trained_as_there():
+    write_jsonl("rows.jsonl", [{"q": f"Q{n}", "input": "a hint", "a": "A", "persona": "a pilot"} for n in range(20)])
+    kind = {"field_system": "persona", "field_instruction": "q", "field_output": "a"}
+    trained, held_out = (
+        [{"path": "rows.jsonl", "split": part, "type": kind}] for part in ("train[:90%]", "train[90%:]")
+    )
+    more = {"datasets": trained, "test_datasets": held_out, "excess_length_strategy": "raise"}
+    _, config = imported({"base_model": "org/model"} | more)
+    report, text = trained_texts()
+    assert (report.train_examples, report.eval_examples, report.overlap, config.data.overlong) == (18, 2, 0, "error")
+    assert "System:\na pilot" in text and "Q0\n\na hint" in text
+    write_jsonl("rows.jsonl", [{"q": f"Q{n}", "a": "A", "persona": "a pilot"} for n in range(20)])
+    assert trained_texts()[0].train_examples == 18
+
+
+def test_axolotls_other_meanings_are_kept():
+    kind = {"format": 'Fill {{"name": …}} from {instruction}', "no_input_format": None}
+    more = {
+        "datasets": [{"path": "org/data", "type": kind}],
+        "test_datasets": [{"path": "org/data", "type": kind}],
+        "eval_steps": 5,
+        "early_stopping_patience": 2,
+        "lora_target_linear": True,
+        "lora_target_modules": ["q_proj", "gate", "embed_tokens"],
+    }
+    result, config = imported(AXOLOTL | more)
+    assert (config.data.eval_split, config.eval.keep_best) == ("test", True)
+    assert config.data.prompt_template == 'Fill {"name": …} from {instruction}'
+    assert config.lora.targets == ("all-linear", "gate") and "embed_tokens" in result.changed["lora_target_modules"]
+    assert imported(AXOLOTL | {"rl": "kto"})[1].preference.undesirable_weight == 1
+    assert imported(AXOLOTL | {"rl": "kto", "kto_desirable_weight": 4})[1].preference.undesirable_weight == 0.25
+
+
+def test_llama_factory_reads_only_mapped_columns_and_what_differs_is_said():
+    Path("data").mkdir()
+    row = {"instruction": "Q", "output": "A", "system": "unmapped", "history": [["earlier", "reply"]]}
+    write_jsonl("data/a.jsonl", [row | {"instruction": f"Q{n}"} for n in range(12)])
+    Path("data/dataset_info.json").write_text(json.dumps({name: {"file_name": "a.jsonl"} for name in ("one", "two")}))
+    imported(FACTORY | {"dataset": "one"})
+    report, text = trained_texts()
+    assert report.train_examples == 10 and "unmapped" not in text and "earlier" not in text
+    more = {"mix_strategy": "interleave_under", "stage": "dpo", "adapter_name_or_path": "mine"}
+    result, _ = imported(FACTORY | more)
+    assert {"mix_strategy", "adapter_name_or_path", "cutoff_len"} <= result.changed.keys() - result.carried.keys()

@@ -12,7 +12,6 @@ from finetune.bench.trl_grpo import grpo_trainer
 from finetune.data.examples import Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.rewards import repetition
-from finetune.guards.watchdog import Watchdog
 from finetune.run import rollouts as stored
 from finetune.train.stages import get_ready
 from tests.reference import assert_same_gradients, plain_twin
@@ -195,12 +194,8 @@ def test_a_run_that_could_learn_nothing_is_stopped(inline):
         train(**grpo(reward__functions="number"))
 
 
-@pytest.mark.fires("repetition")
-def test_a_collapse_into_repetition_is_pointed_out_once():
-    prose, praise = repetition([list(range(30)) + [3, 25]]), repetition([[1, 2, 3] * 10])
-    watchdog = Watchdog()
-    (found,) = [each for step in range(20) for each in watchdog.observe_samples(step, praise if step > 9 else prose, 0)]
-    assert "rollout.kl" in found.fix and not found.fatal and prose < 0.1
+def test_repetition_is_low_in_prose():
+    assert repetition([[*range(30), 3, 25]]) < 0.1 < 0.8 < repetition([[1, 2, 3] * 10])
 
 
 def test_a_classifier_gives_its_labels_probability_and_the_plan_counts_it(inline):

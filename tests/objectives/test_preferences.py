@@ -16,7 +16,19 @@ from finetune.train import reference
 from finetune.train.reference import take_reference
 from tests.reference import assert_same_gradients, gradients, own_loss, plain_twin
 from tests.run.running import stop_after, train
-from tests.support import SYSTEM, assert_same_curve, curve, engine_for, judged_csv, settings, small_csv, steps_of
+from tests.support import (
+    SYSTEM,
+    assert_same_curve,
+    context_for,
+    curve,
+    engine_for,
+    job_for,
+    judged_csv,
+    settings,
+    small_csv,
+    steps_of,
+    write_jsonl,
+)
 
 
 def keys(objective, **more):
@@ -60,7 +72,7 @@ def by_formula(context, model, start, examples):
     [
         ("dpo", "lora", by_trl, {}),
         ("dpo", "full", by_trl, {"preference__beta": 0.02}),
-        ("kto", "lora", by_trl, {}),
+        ("kto", "lora", by_trl, {"preference__undesirable_weight": 0.7}),
         ("simpo", "lora", by_trl, {"preference__margin": 1}),
         ("orpo", "full", by_formula, {"preference__sft_weight": 0.5}),
     ],
@@ -131,15 +143,15 @@ def test_a_reference_that_is_not_the_models_stops_the_run_and_a_damaged_one_is_m
 
 
 @pytest.mark.fires("collapse")
-def test_a_collapse_of_both_answers_is_pointed_out_once():
+def test_a_collapse_of_both_answers_is_known_from_the_chosen_one_falling_too():
     def warnings(chosen_falls):
         watchdog = Watchdog()
         return [
             found for step in range(20) for found in watchdog.observe_pair(step, -1 - chosen_falls * step, -1 - step)
         ]
 
-    (found,) = warnings(0.2)
-    assert "preference.sft_weight" in found.fix and not found.fatal and not warnings(0)
+    found = warnings(0.2)[0]
+    assert "preference.sft_weight" in found.fix and found.fatal and not warnings(0)
 
 
 def test_the_plan_counts_both_answers_and_the_reference_pass():
@@ -153,3 +165,11 @@ def test_the_plan_counts_both_answers_and_the_reference_pass():
     for key in ("preference.margin", "data.label", "train.router_loss"):
         with pytest.raises(finetune.ConfigError, match=f"{key} does not go with objective=dpo"):
             plan("dpo", **{key: 1 if key != "data.label" else "x"})
+
+
+@pytest.mark.parametrize("good", [96, 55, 50, 4])
+def test_kto_balances_its_two_sides_as_its_paper_advises(good):
+    rows = [{"prompt": f"Q{n}", "completion": "A", "label": n < good} for n in range(100)]
+    context = context_for(job_for(settings(objective="kto", data__path=write_jsonl("rows.jsonl", rows))))
+    weight = context.objective.undesirable_weight
+    assert 1 - 1e-9 <= good / (weight * (100 - good)) <= 4 / 3 + 1e-9 and (weight == 1) == (good in (50, 55))

@@ -6,7 +6,7 @@ other layers than were planned. `experts_qlora*` also met a defect of bitsandbyt
 only with that defect.
 
 Release ec3c18f wrote `prompted`, whose rows have a system prompt and template options, and `continued`, which went on
-from it.
+from it. It also wrote the two stopped runs in `misread/`, and the token cache of the second.
 """
 
 import re
@@ -21,7 +21,7 @@ from finetune.config.compose import compose
 from finetune.files import read_json, write_json
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
-from finetune.run import identity
+from finetune.run import identity, migration
 from finetune.run.folder import RunFolder
 from tests import avx512
 from tests.reference import stock
@@ -179,3 +179,26 @@ def test_a_shared_system_prompt_is_recovered_from_the_data_or_the_held_out_token
     Path("prompted.jinja").write_text("edited")
     with pytest.raises(finetune.UsageError, match="template or the tokenizer has changed"):
         finetune.generate("prompted/checkpoints/step-2", "Hi")
+
+
+def test_a_run_resumes_in_its_default_folder_on_examples_that_are_read_otherwise_today(capsys):
+    """Its rows were cut, repeated, dropped, split and read in most of the ways that have changed since."""
+    (folder,) = Path("misread/default_folders").rename("runs").iterdir()
+    expected = steps_of(finetune.Run(folder).metrics)
+    assert finetune.data("misread/recipe.yaml").rows == 20
+    run = finetune.train("misread/recipe.yaml")
+    assert run.path == folder.absolute() and "Resuming after step 2" in capsys.readouterr().out
+    assert_same_curve(steps_of(run.metrics), expected)
+    finetune.train(folder / "config.yaml", overrides={"output": folder})
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_examples_that_no_key_brings_back_come_from_the_releases_cache_and_are_never_guessed(monkeypatch, tmp_path):
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(migration, "version", {"transformers": "5.27.1", "tokenizers": "0.23.3"}.get)
+    keys = {"objective": "dpo", "data.path": "misread/pairs.jsonl", "output": "misread/pairs"}
+    expected = steps_of(finetune.Run("misread/pairs").metrics)
+    with pytest.raises(finetune.UsageError, match="began under finetune 0.1"):
+        finetune.train("recipe.yaml", overrides=keys)
+    shutil.copytree("misread/tokens", "cache/tokens", dirs_exist_ok=True)
+    assert_same_curve(steps_of(finetune.train("recipe.yaml", overrides=keys, quiet=True).metrics), expected)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
-from finetune.errors import ConfigError, ScoringError
+from finetune.errors import ConfigError
 from finetune.scoring.checks import last_number, math, number, valid_json
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import confusions, load_metrics
@@ -159,8 +159,7 @@ def test_functions_keep_their_event_loop_and_may_use_a_pool(monkeypatch):
     judged, pooled, chatty = load_metrics([f"own_judges.py:{name}" for name in ("judged", "pooled", "chatty")]).values()
     given = answers(("", "a"), ("", "bb"))
     assert judged(given).by_row == judged(given).by_row == pooled(given).by_row == [1, 2]
-    with pytest.raises(ScoringError, match="each completion is a string"):
-        chatty(given)
+    assert chatty(given).by_row == [1, 2]
 
 
 def test_two_files_do_not_share_a_neighbour_of_one_name(monkeypatch):

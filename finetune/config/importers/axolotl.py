@@ -1,8 +1,9 @@
-"""axolotl's keys, and its defaults as of version 0.19."""
+"""axolotl's keys, and its defaults as of version 0.21."""
 
 from __future__ import annotations
 
 import re
+import string
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,6 @@ _CHANGED = shared.CHANGED | {
     r"lora_modules_to_save": "those layers stay frozen; only the embeddings of model.new_tokens are trained",
     r"unfrozen_parameters": "no weights are chosen by name; the method alone decides what trains",
     r"qat": "there is no quantization-aware training",
-    r"kto_(un)?desirable_weight": "good and bad answers weigh the same",
     r"cosine_\w+_ratio": "the cosine schedule falls to 0; train.schedule=constant does not fall",
     r"chat_template(_jinja)?": OWN_TEMPLATE + ". model.chat_template takes a Jinja file",
     r"group_by_length": "a step's examples are drawn at random, whatever their length",
@@ -42,21 +42,33 @@ def convert(account: Account) -> None:
         raise account.refuse("reward_model", "trains a reward model")
     if account.has("processor_type") or account.has("is_multimodal"):
         raise account.refuse("processor_type", "trains on images or audio")
+    given = dict(account.left)
     account.carry("base_model", "model.name", convert=str)
     account.carry("revision_of_model", "model.revision", convert=str)
     _method(account)
     samples = _objective(account)
+    shared.note_reference(account, "lora_model_dir")
     _data(account)
     account.carry("num_epochs", "train.epochs", 1, number)
     shared.carry_batch(account, "micro_batch_size", 1, samples)
     account.carry("learning_rate", "train.lr", convert=number)
     shared.carry_training(account, "optimizer", "lr_scheduler", "cosine", 0.03)
-    shared.carry_evaluation(account)
+    _evaluation(account, given)
     account.carry("wandb_project", "track.wandb")
     account.carry("use_tensorboard", "track.tensorboard")
     if account.has("plugins") and all(re.fullmatch(_FAST_PLUGINS, each) for each in names(account.left["plugins"])):
         account.drop("plugins", PLANNED)
     account.close(_DROPPED, _CHANGED)
+
+
+def _evaluation(account: Account, given: dict[str, Any]) -> None:
+    """Unless told not to, they restore the best weights wherever each checkpoint has been evaluated."""
+    shared.carry_evaluation(account)
+    saves, every = (float(given.get(key) or 0) for key in ("save_steps", "eval_steps"))
+    is_usual = given.get("load_best_model_at_end") is None and saves and every and saves % every == 0
+    if "eval.patience" in account.recipe or (is_usual and "eval.every" in account.recipe and not given.get("rl")):
+        account.recipe["eval.keep_best"] = True
+        account.defaults["eval.keep_best"] = "true"
 
 
 def _method(account: Account) -> None:
@@ -81,11 +93,20 @@ def _method(account: Account) -> None:
     account.carry("peft_use_rslora", "lora.rslora")
     targets = account.left.get("lora_target_modules")
     if account.take("lora_target_linear", "lora.targets") or targets == "all-linear":  # which is our default
-        account.take("lora_target_modules", "lora.targets")
+        _besides_all_linear(account, [] if targets == "all-linear" else names(targets or []))
     elif isinstance(targets, list):
         account.carry("lora_target_modules", "lora.targets", convert=names)
     else:
         account.change("lora_target_modules", "it is no list of names, so all linear layers are adapted")
+
+
+def _besides_all_linear(account: Account, targets: list[str]) -> None:
+    account.take("lora_target_modules", "lora.targets")
+    others = [name for name in targets if not name.endswith("_proj")]
+    if tables := [name for name in others if re.search("embed|lm_head|wte", name)]:
+        account.change("lora_target_modules", f"{', '.join(tables)} cannot be adapted here, and stay frozen")
+    if layers := [name for name in others if name not in tables]:
+        account.recipe["lora.targets"] = ["all-linear", *layers]
 
 
 def _objective(account: Account) -> int:
@@ -108,6 +129,8 @@ def _objective(account: Account) -> int:
         return samples
     beta = next((key for key in ("rl_beta", "dpo_beta", "orpo_alpha") if account.has(key)), "rl_beta")
     account.carry(beta, "preference.beta", 0.1, number)
+    if objective == "kto":
+        shared.carry_kto_weights(account, "kto_desirable_weight", "kto_undesirable_weight")
     if objective == "simpo":
         account.carry("simpo_gamma", "preference.margin", convert=number)
     if objective in ("simpo", "dpo"):
@@ -138,16 +161,15 @@ def _data(account: Account) -> None:
     if isinstance(held_out, list) and len(held_out) == 1:
         entry = account.within("test_datasets.0", account.take("test_datasets", "data.eval_path")[0])
         first, *others = _sources(entry, rows)
-        shared.carry_held_out_source(account, "test_datasets.0.", first)
+        shared.carry_held_out_source(account, "test_datasets.0.", first, "test")
         if others:
             entry.change("data_files", "only the first is held out; data.eval_path takes a glob")
         account.take("val_set_size", "data.eval_path")
     else:
         shared.carry_held_out(account, "val_set_size")
     account.carry("sequence_len", "data.max_length", 512)
-    account.choose(
-        "excess_length_strategy", "data.overlong", "drop", {"drop|raise": "drop", "truncate": "truncate"}, "drop"
-    )
+    strategies = {"drop": "drop", "raise": "error", "truncate": "truncate"}
+    account.choose("excess_length_strategy", "data.overlong", "drop", strategies, "drop")
     account.carry("default_system_message", "data.system")
     account.carry("chat_template_kwargs", "data.template_options", convert=dict)
     account.carry("tokens", "model.new_tokens", convert=names)
@@ -172,8 +194,9 @@ def _sources(entry: Account, objective: str) -> list[dict[str, Any]]:
         paths = [str(Path("" if is_loader else path, name)) for name in names(entry.take("data_files", "data.path"))]
     entry.carry("name", "data.subset", convert=str)
     split = str(entry.left.get("split") or "")
-    entry.carry("split", "data.split", convert=lambda given: re.split(r"[\[+]", given)[0])
-    if re.search(r"[\[+]", split):
+    is_simple = not split or re.fullmatch(r"[^\[+]+(\[(-?\d+%?)?:(-?\d+%?)?\])?", split)
+    entry.carry("split", "data.split", convert=lambda given: given if is_simple else re.split(r"[\[+]", given)[0])
+    if not is_simple:
         entry.change("split", f"all of {entry.recipe['data.split']} is used, and not {split}")
     _columns(entry, objective)
     for key in ("message_property_mappings", "roles"):
@@ -206,10 +229,12 @@ def _columns(entry: Account, objective: str) -> None:
             "field_rejected": "rejected",
             "field_label": "label",
             "system_prompt": "system",
+            "field_system": "system_column",
         }.items():
             own.carry(key, f"data.{ours}", convert=lambda value: str(value) or None)
         own.close({}, {r".*format": OWN_TEMPLATE})
-        entry.recipe |= own.recipe
+        entry.recipe |= own.recipe | {"data.ignore": shared.unmapped(["system"])}
+        entry.change("type", OWN_TEMPLATE)
     elif kind in ("completion", "pretrain"):
         entry.take("type", "data.text")
         entry.carry("text_column" if entry.has("text_column") else "field", "data.text", "text")
@@ -234,12 +259,16 @@ def _prompt(own: Account) -> None:
         if column := own.take(f"field_{part}", ours, part if f"{{{part}}}" in wording else None):
             columns[part] = str(column)
     if is_kept:
-        own.carry(
-            key, ours, convert=lambda _: re.sub(r"\{(\w+)}", lambda at: f"{{{columns.get(at[1], at[1])}}}", wording)
-        )
+        parts = list(string.Formatter().parse(wording))  # they use `str.format`, where {{ is one brace
+        filled = (text + (f"{{{columns.get(name, name)}}}" if name else "") for text, name, _, _ in parts)
+        own.carry(key, ours, convert=lambda _: "".join(filled))
+        if re.search(r"\{\{[^\W\d][\w .-]*}}", wording):
+            own.change(key, "a word in doubled braces is read as a column's name; reword data.prompt_template")
         if own.left.get("no_input_format") == wording:
             own.take("no_input_format", ours)
         elif own.has("no_input_format"):
             own.change("no_input_format", "rows with no input are worded by `format` too")
     elif columns:
+        if "instruction" in columns and not wording:  # their own format reads `input`, where there is one
+            columns.setdefault("input", "input?")
         own.recipe[ours] = "+".join(columns.values())

@@ -20,13 +20,11 @@ _DROPPED = shared.DROPPED | {
 }
 _CHANGED = shared.CHANGED | {
     r"template": OWN_TEMPLATE,
-    r"max_samples": "every row is used, and not only the first ones of each data set",
     r"use_(galore|apollo|badam|muon|adam_mini)|(galore|apollo|badam)_\w+": "AdamW is used, on whole gradients",
     r"(neat_)?packing": "their batch counts packs of several examples, and ours counts examples, so a step holds fewer",
     r"train_on_prompt": "only the answers are learned, and never the prompts",
     r"mask_history": "every answer of a conversation is learned, and not only the last",
     r"additional_target": "those layers stay frozen; only the embeddings of model.new_tokens are trained",
-    r"kto_(chosen|rejected)_weight": "good and bad answers weigh the same",
     r"ref_model.*": "the reference is the model as it stands before step 1",
 }
 _USUAL_TAGS = {
@@ -55,6 +53,7 @@ def convert(account: Account, config: Path) -> None:
     account.carry("model_name_or_path", "model.name", convert=str)
     account.carry("model_revision", "model.revision", convert=str)
     _method(account)
+    shared.note_reference(account, "adapter_name_or_path")
     _data(account, config, stage)
     account.carry("num_train_epochs", "train.epochs", 3, number)
     shared.carry_batch(account, "per_device_train_batch_size", 8)
@@ -77,6 +76,10 @@ def _objective(account: Account) -> str:
         account.recipe["objective"] = "dpo" if loss == "sigmoid" else loss
         account.carry("pref_beta", "preference.beta", 0.1, number)
         account.carry("pref_ftx", "preference.sft_weight", convert=number)
+        if loss == "kto":
+            shared.carry_kto_weights(account, "kto_chosen_weight", "kto_rejected_weight")
+            if account.recipe.get("preference.sft_weight"):
+                account.change("pref_ftx", "the likelihood term is not scaled up by the share of bad answers")
         if loss == "simpo":
             account.carry("simpo_gamma", "preference.margin", convert=number)
     return stage
@@ -124,19 +127,27 @@ def _data(account: Account, config: Path, stage: str) -> None:
     def source(name: str) -> dict[str, Any]:
         if name not in index:
             raise ConfigError(f"{folder / _INDEX} has no data set {name}.", suggest(name, index))
-        return _source(account.within(f"dataset.{name}", index[name]), folder, stage)
+        found = _source(account.within(f"dataset.{name}", index[name]), folder, stage)
+        return found | ({"split": f"{found.get('split', 'train')}[:{most}]"} if most else {})
 
+    most = shared.whole(account, "max_samples", "data.split", 1) if account.has("max_samples") else None
     shared.carry_sources(account, list(map(source, wanted)))
-    if len(wanted) > 1 and str(account.take("mix_strategy", "data.mix", "concat")).startswith("interleave"):
+    strategy = account.take("mix_strategy", "data.mix", "concat") if len(wanted) > 1 else "concat"
+    if strategy == "interleave_under":
+        account.change("mix_strategy", "smaller data sets repeat until the largest ends; theirs stops at the smallest")
+    if strategy in ("interleave_under", "interleave_over"):
         weights = names(account.take("interleave_probs", "data.mix", [1] * len(wanted)))
         for each, weight in zip(account.recipe["data.mix"], weights, strict=True):
             each["weight"] = float(weight)
     if len(held_out := names(account.left.get("eval_dataset") or "")) == 1:
         account.take("eval_dataset", "data.eval_path")
-        shared.carry_held_out_source(account, f"dataset.{held_out[0]}.", source(held_out[0]))
+        shared.carry_held_out_source(account, f"dataset.{held_out[0]}.", source(held_out[0]), "train")
     else:
         shared.carry_held_out(account, "val_size")
     account.carry("cutoff_len", "data.max_length", 2048)
+    if stage != "pt":
+        how = "a longer row is refused, where they trim its prompt and its answer; data.overlong drops or cuts it"
+        account.change("cutoff_len", f"it is data.max_length, and {how}")
     account.carry("default_system", "data.system")
     account.carry("add_special_tokens", "model.new_tokens", convert=names)
     if account.left.get("template") == "chatml":
@@ -154,6 +165,9 @@ def _source(entry: Account, folder: Path, stage: str) -> dict[str, Any]:
     entry.carry("split", "data.split")
     entry.take("ranking", "objective")
     columns = entry.within("columns", entry.left.pop("columns", None) or {})
+    ignored = shared.unmapped([key for key in columns.left if columns.has(key)])
+    if columns.left and not columns.has("query"):  # once any column is named, this one has no default
+        ignored.append("input")
     if media := [key for key in ("images", "videos", "audios") if columns.has(key)]:
         raise columns.refuse(media[0], f"trains on {media[0]}")
     if entry.take("formatting", "the columns", "alpaca") != "alpaca":
@@ -163,6 +177,8 @@ def _source(entry: Account, folder: Path, stage: str) -> dict[str, Any]:
     elif columns.has("prompt") or columns.has("query"):
         parts = columns.take("prompt", "data.prompt", "instruction"), columns.take("query", "data.prompt")
         columns.recipe["data.prompt"] = "+".join(filter(None, parts))
+        if all(parts):
+            columns.change("query", "it follows the prompt after a blank line, and in theirs after one line break")
     if stage in ("sft", "kto"):
         columns.carry("response", "data.response")
     for key, ours in {"dpo": {"chosen": "chosen", "rejected": "rejected"}, "kto": {"kto_tag": "label"}}.get(
@@ -171,10 +187,12 @@ def _source(entry: Account, folder: Path, stage: str) -> dict[str, Any]:
         columns.carry(key, f"data.{ours}")
     for key in (key for key in ("system", "tools", "history") if columns.left.get(key) in (key, f"{key}_prompt")):
         columns.take(key, "the usual name, which is recognised")
+    if columns.has("system"):
+        columns.carry("system", "data.system_column")
     columns.close({}, {".*": "this column is not read; `finetune data` lists the fields that are left out"})
     if set(entry.within("tags", entry.left.get("tags") or {}).left.values()) <= _USUAL_TAGS:
         entry.take("tags", "the usual names, which are recognised")
-    entry.recipe |= columns.recipe
+    entry.recipe |= columns.recipe | ({} if stage == "pt" else {"data.ignore": ignored})
     entry.close(
         {r"(ms|om)_hub_url|file_name": "the copy on the Hugging Face Hub is used"}, {"num_samples": "every row is used"}
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from finetune.config.importers.account import Account
@@ -115,17 +116,38 @@ def carry_sources(account: Account, sources: list[dict[str, Any]]) -> None:
     if len(sources) == 1:
         account.recipe |= {f"data.{key}": value for key, value in sources[0].items()}
     else:
-        account.recipe["data.mix"] = [source | {"weight": None} for source in sources]
+        account.recipe["data.mix"] = sources
 
 
-def carry_held_out_source(account: Account, prefix: str, source: dict[str, Any]) -> None:
-    """After the training sources, since ours is read with their keys. `prefix` is that of its own keys."""
-    account.recipe |= {"data.eval_path": source["path"], "data.eval_split": source.get("split", "train")}
+def carry_held_out_source(account: Account, prefix: str, source: dict[str, Any], split: str) -> None:
+    """After the training sources, since ours is read with their keys. `prefix` is that of its own keys.
+
+    `split` is the one that the tool reads if none is named.
+    """
+    account.recipe |= {"data.eval_path": source["path"], "data.eval_split": source.get("split", split)}
     for key, value in source.items():
         if key not in ("path", "split") and value != account.recipe.get(f"data.{key}"):
             for theirs, ours in list(account.carried.items()):
                 if theirs.startswith(prefix) and ours == f"data.{key}":
                     account.change(theirs, f"held-out data is read with the training data's {ours}, and not {value!r}")
+
+
+def carry_kto_weights(account: Account, good: str, bad: str) -> None:
+    """Only their ratio counts. Theirs are 1 unless set, and ours would balance the sides."""
+    ours = "preference.undesirable_weight"
+    if not (account.has(good) or account.has(bad)):
+        account.defaults[ours] = "1"
+    account.recipe[ours] = number(account.take(bad, ours) or 1) / number(account.take(good, ours) or 1)
+
+
+def note_reference(account: Account, adapter_key: str) -> None:
+    if adapter_key in account.carried and account.recipe.get("objective") in ("dpo", "kto"):
+        account.change(adapter_key, "it goes on from this adapter, which is the reference too; theirs is the bare base")
+
+
+def unmapped(mapped: Collection[str]) -> list[str]:
+    """The columns that we would read by their names, and that they read only if told to."""
+    return [name for name in ("system", "history", "tools", "reasoning") if name not in mapped]
 
 
 def source_of(entry: Account) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _PUNCTUATION = re.compile(r"[\s,:\ufeff\x1a]*")
 _FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 
 HoldsRows = Callable[[list[str], str, dict[str, Any]], bool]
-"""Whether a list inside an object is the table, by the keys before it, its own and its first item."""
+"""Whether a list inside an object is a table, by the keys before it, its own and its first item."""
 
 
 class Number(str):
@@ -82,8 +82,12 @@ class _Cursor:
         self._advance(end)
         return value
 
-    def row(self) -> Row:
-        return _record(self.line, self.value())
+    def row(self, table: str | None = None) -> Row:
+        row = _record(self.line, self.value())
+        if isinstance(row, Record):
+            return row._replace(table=table) if table else row
+        row.table = table
+        return row
 
     def members(self) -> Iterator[str]:
         """Stops before each value of the list or object here, with its key."""
@@ -102,16 +106,18 @@ class _Cursor:
 
 
 def _object(cursor: _Cursor, holds_rows: HoldsRows) -> Iterator[Row]:
-    line, pairs, wrapper = cursor.line, list[tuple[str, Any]](), None
+    line = cursor.line
+    pairs: list[tuple[str, Any]] = []
+    wrapper, columns = None, None
     for key in cursor.members():
-        first = wrapper is None and _FIRST_OBJECT.match(cursor.text, cursor.at)
-        if first and holds_rows(
-            [name for name, _ in pairs[:50]], key, _decode(cursor.text, first.end(), cursor.line)[0]
-        ):
-            wrapper = key
-            yield from (cursor.row() for _ in cursor.members())
-        else:
-            pairs.append((key, cursor.value(may_be_column=cursor.peek() in "[{")))
+        if opening := _FIRST_OBJECT.match(cursor.text, cursor.at):
+            first = _decode(cursor.text, opening.end(), cursor.line)[0]
+            before = [] if wrapper else [name for name, _ in pairs[:50]]
+            if first.keys() == columns or holds_rows(before, key, first):
+                wrapper, columns = key, set(first)
+                yield from (cursor.row(key) for _ in cursor.members())
+                continue
+        pairs.append((key, cursor.value(may_be_column=cursor.peek() in "[{")))
     yield Record(line, by_name(pairs), wrapper is None, cursor.reach > MAX_RECORD, wrapper)
 
 
@@ -123,7 +129,7 @@ def _line(text: str, number: int) -> Row:
         return problem
 
 
-def _record(line: int, value: Any) -> Row:
+def _record(line: int, value: Any) -> Record | Malformed:
     if type(value) is str and re.match(r'\[\{".*\}\]$', value, re.S):
         return Malformed("the row is JSON inside a JSON string", "Write it out once, without json.dumps.", line)
     is_unnamed = type(value) is list and not any(isinstance(item, dict | list) for item in value)

@@ -23,6 +23,32 @@ class Record(NamedTuple):
     """For the fields around a JSON list of rows: that list's key."""
     blanks_before: int = 0
     """The blank rows of a table, or lines of a list, just above it."""
+    table: str | None = None
+    """The sheet or the JSON list that it is in."""
+    is_hidden: bool = False
+
+
+class Unread(NamedTuple):
+    """Rows that a reader cannot take as rows."""
+
+    line: int
+    rows: int
+    reason: str
+
+
+class Doubt(NamedTuple):
+    """Lines that may be meant otherwise than they are read."""
+
+    line: int
+    lines: int
+    what: str
+    fix: str
+
+
+class Unreadable(str):
+    """A cell whose value is not known. It is a fault only in a column that is used."""
+
+    problem: Malformed
 
 
 class Document(NamedTuple):
@@ -42,10 +68,11 @@ class Malformed(Exception):
         self.split = split or []
         self.cells: dict[str, str] = {}
         self.blanks_before = 0
+        self.table: str | None = None
         self.what, self.fix, self.line = what, fix, line
 
 
-Row = Record | Document | Malformed
+Row = Record | Document | Malformed | Unread | Doubt
 
 
 def too_large(line: int = 0, limit: int = MAX_RECORD) -> Malformed:

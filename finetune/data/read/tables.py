@@ -6,7 +6,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 
-from finetune.data.read.records import MAX_RECORD, Malformed, Note, too_large
+from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, too_large
 
 Cells = tuple[int, list[str]]
 """A row, with its line."""
@@ -24,9 +24,7 @@ def sniff(header: str, delimiters: str) -> tuple[str, bool] | None:
     return dialect.delimiter, dialect.skipinitialspace
 
 
-def cells(
-    source: Iterable[str], delimiter: str, padded: bool = False, note: Note | None = None
-) -> Iterator[Cells | Malformed]:
+def cells(source: Iterable[str], delimiter: str, padded: bool = False) -> Iterator[Cells | Malformed | Doubt]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD + 1))
     text, size = "", 0
     raw: list[str] = []  # the lines of the row that is being read
@@ -59,20 +57,26 @@ def cells(
             else:
                 yield Malformed("text follows a closing quote", QUOTING, line, split)
         else:
-            if note and delimiter == "\t" and reader.line_num > line and _may_be_rows(row):
-                note(
-                    f"lines {line} to {reader.line_num} are read as one row, since a quote opens a cell and a later one"
-                    " closes it; if they are rows of their own, remove the quotes or save the file as xlsx"
+            if reader.line_num > line and _may_be_rows(row, delimiter):
+                what = (
+                    "lines that look like rows are read as one cell, since a quote opens it and a later one closes it"
                 )
-                note = None
+                yield Doubt(line, reader.line_num - line, what, QUOTING)
             if any(cell.strip(" \t\r\n\x1a") for cell in row):
                 yield line, row
 
 
-def _may_be_rows(row: list[str]) -> bool:
+def _may_be_rows(row: list[str], delimiter: str) -> bool:
     """In a file with no quoting, two stray quotes join the rows between them."""
-    lines = [line.split("\t") for line in "\t".join(row).splitlines() if line]
-    return len(row) > 1 and all(len(cells) == len(row) and cells[0].strip() for cells in lines)
+    if len(row) < 2 or '"' in "".join(row):  # a doubled quote shows that the writer knew the rules
+        return False
+    lines = [line for line in delimiter.join(row).splitlines() if line]
+    if delimiter == "\t":
+        between, fewest = "\t", 2
+    else:  # prose and numbers have commas of their own
+        between, fewest = re.escape(delimiter) + r"(?! |\d{3}\b)", 3
+    are_rows = [len(re.split(between, line)) == len(row) and not line[0].isspace() for line in lines]
+    return len(lines) >= fewest and are_rows[0] and are_rows[-1] and sum(are_rows) >= 0.8 * len(lines)
 
 
 def markdown_cells(source: Iterable[str], note: Note) -> Iterator[Cells]:

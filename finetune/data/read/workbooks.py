@@ -5,14 +5,18 @@ from __future__ import annotations
 import datetime
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, BinaryIO
+from functools import cached_property, partial
+from typing import Any, BinaryIO, NamedTuple
 
-from finetune.data.read.records import MAX_RECORD, Malformed, Note, too_large
+from finetune.data.read.number_formats import as_shown
+from finetune.data.read.records import MAX_RECORD, Malformed, Unreadable, too_large
 from finetune.data.read.tables import Cells
 
+# openpyxl tells none of these three in the mode that streams a sheet.
+_HIDDEN_ROW = re.compile(rb'<(?:\w+:)?row(?=[^>]* hidden="(?:1|true)")[^>]* r="(\d+)"')
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 # A formula whose result is an empty text has t="str", and so does not match.
 _UNCALCULATED = re.compile(rb'<c r="([A-Z]+\d+)"(?: s="\d+"| t="n")*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 _LONGEST_FORMULA = 1 << 16
@@ -27,23 +31,84 @@ class Typed(str):
     def unrounded(self) -> str:
         if type(self.value) is not float:
             return str(self)
-        percent = "%" * self.endswith("%")
+        percent = "%" if "%" in self else ""
         digits = f"{self.value * (100 if percent else 1):.15g}"
-        return str(self) if float(digits) == float(self.replace(",", "").removesuffix("%")) else digits + percent
+        shown = re.search(r"\d+\.?\d*|\.\d+", self.replace(",", ""))
+        return str(self) if shown and float(shown[0]) == abs(float(digits)) else digits + percent
 
 
-def sheets_of(file: BinaryIO, note: Note) -> dict[str, Callable[[], Iterator[Cells]]]:
+class _Layout(NamedTuple):
+    hidden_rows: set[int]
+    merged: dict[tuple[int, int], int]
+    """From the row and the column at which a merged cell starts, to its last row."""
+    uncalculated: set[str]
+
+
+class Sheet:
+    def __init__(self, page: Any) -> None:
+        self._page = page
+        self.name: str = page.title
+        self.is_hidden: bool = page.sheet_state != "visible"
+
+    def hides(self, row: int) -> bool:
+        return row in self._layout.hidden_rows
+
+    def cells(self) -> Iterator[Cells]:
+        """A cell that is merged over several rows stands in each of them."""
+        self._page.reset_dimensions()  # some writers record a wrong extent, which would hide rows
+        above: dict[int, tuple[int, str]] = {}  # by column: the last row of a merged cell, and its text
+        with _as_damage():
+            for number, row in enumerate(self._page.iter_rows(), 1):
+                if number > 1 << 20:
+                    raise ValueError("it numbers more rows than a sheet can have")
+                texts = [self._read(cell) for cell in row]
+                if not any(texts):
+                    continue
+                for column, (last, text) in above.items():
+                    if number <= last:
+                        texts += [""] * (column + 1 - len(texts))
+                        texts[column] = text
+                for column, text in enumerate(texts):
+                    if (number, column) in self._layout.merged:
+                        above[column] = self._layout.merged[number, column], text
+                yield number, texts
+
+    def _read(self, cell: Any) -> str:
+        if cell.value is None:
+            if getattr(cell, "coordinate", None) not in self._layout.uncalculated:
+                return ""
+            fix = "Open and save the workbook in a spreadsheet. If formulas are meant as text, export the data as CSV."
+            return _unreadable("=", f"a formula has no stored result (cell {cell.coordinate})", fix)
+        if cell.data_type == "e":
+            return _unreadable(cell.value, f"a cell shows an error ({cell.value} in {cell.coordinate})", "Mend it.")
+        if isinstance(cell.value, str):
+            return cell.value.replace("_x000D_", "\r")
+        typed = Typed(_as_shown(cell))
+        typed.value, typed.number_format = cell.value, cell.number_format or "General"
+        return typed
+
+    @cached_property
+    def _layout(self) -> _Layout:
+        from openpyxl.utils import column_index_from_string
+
+        layout, text = _Layout(set(), {}, set()), b""
+        with self._page._get_source() as xml:
+            for block in iter(partial(xml.read, 1 << 20), b""):
+                text = text[-_LONGEST_FORMULA:] + block
+                layout.hidden_rows.update(map(int, _HIDDEN_ROW.findall(text)))
+                layout.uncalculated.update(cell.decode() for cell in _UNCALCULATED.findall(text))
+                for column, first, last in _MERGED.findall(text):
+                    layout.merged[int(first), column_index_from_string(column.decode()) - 1] = int(last)
+        return layout
+
+
+def sheets_of(file: BinaryIO) -> list[Sheet]:
     import openpyxl
 
-    _check_parts(archive := zipfile.ZipFile(file))
-    if cell := _uncalculated_cell(archive):
-        note(
-            f"formulas with no stored result read as empty (the first is in {cell}); open and save the workbook in a"
-            " spreadsheet, or export the data as CSV if they are meant as text"
-        )
+    _check_parts(zipfile.ZipFile(file))
     with _as_damage():
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    return {page.title: partial(_cells, page) for page in book.worksheets}
+    return [Sheet(page) for page in book.worksheets]
 
 
 @contextmanager
@@ -67,44 +132,16 @@ def _check_parts(archive: zipfile.ZipFile) -> None:
                     raise too_large()
 
 
-def _uncalculated_cell(archive: zipfile.ZipFile) -> str | None:
-    """Programs such as pandas write formulas without results, and openpyxl gives those as it gives a blank cell."""
-    for name in (name for name in archive.namelist() if "worksheets/" in name):
-        text = b""
-        for block in iter(partial(archive.open(name).read, 1 << 20), b""):
-            if found := _UNCALCULATED.search(text := text[-_LONGEST_FORMULA:] + block):
-                return found[1].decode()
-    return None
-
-
-def _cells(page: Any) -> Iterator[Cells]:
-    page.reset_dimensions()  # some writers record a wrong extent, which would hide rows
-    with _as_damage():
-        for number, row in enumerate(page.iter_rows(), 1):
-            if number > 1 << 20:
-                raise ValueError("it numbers more rows than a sheet can have")
-            if any(texts := [_read(cell) for cell in row]):
-                yield number, texts
-
-
-def _read(cell: Any) -> str:
-    if cell.value is None or isinstance(cell.value, str):
-        return (cell.value or "").replace("_x000D_", "\r")
-    typed = Typed(_as_shown(cell))
-    typed.value, typed.number_format = cell.value, cell.number_format or "General"
-    return typed
+def _unreadable(text: str, what: str, fix: str) -> Unreadable:
+    cell = Unreadable(text)
+    cell.problem = Malformed(what, fix)
+    return cell
 
 
 def _as_shown(cell: Any) -> str:
-    """A cell as the spreadsheet shows it, for the formats that people type: 007, 1.50, 12%, dates."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    pattern = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%)?", cell.number_format or "")
-    if pattern and isinstance(value, int | float):
-        grouped, whole, decimals, percent = pattern.groups("")
-        digits = len(whole) + bool(decimals) + len(decimals)
-        return f"{value * (100 if percent else 1):0{digits}{',' if grouped else ''}.{len(decimals)}f}{percent}"
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
+    return as_shown(value, cell.number_format or "General") if isinstance(value, int | float) else str(value)

@@ -20,9 +20,25 @@ _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dia
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")
 _CONTEXTS = ("input", "context", "inputs")
 USUAL_PROMPTS = frozenset((*_PROMPTS, *_CONTEXTS))
+CHOICES = ("choices", "options", "answer_choices")
+# These follow a prompt, and are none by themselves.
+SUPPORTS = ("passage", "paragraph", "article", "story", "document", "contexts", "passages", *CHOICES)
+REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
+# For a reward, these beat a conversation's last turn or a worked solution.
+REFERENCES = ("ground_truth", "reward_model.ground_truth", "final_answer", "answer")
 _RESPONSES = ("response", "completion", "answer", "output", "target", "assistant", "solution", "reply", "a", "answers")
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "accepted", "preferred", "preferred_output", "response_j")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
+CHOSEN: tuple[str, ...] = (
+    "chosen",
+    "chosen_response",
+    "response_chosen",
+    "accepted",
+    "preferred",
+    "preferred_output",
+    "response_j",
+)
+CHOSEN += ("chosen_messages",)
+REJECTED: tuple[str, ...] = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
+REJECTED += ("rejected_messages", "rejected_responses")
 _TEXTS = ("text", "content", "document")
 # Too vague to be chosen unasked, but good enough to order a suggestion.
 _LIKELY_PROMPTS = (
@@ -71,14 +87,27 @@ class Columns:
     """For pairs, the chosen answer."""
     rejected: str | None = None
     label: str | None = None
+    system: str | None = None
+    reference: str | None = None
+    """For a reward: the right answer, where the row has it apart from any response."""
 
     @cached_property
     def named(self) -> frozenset[str]:
-        given = (self.text, self.messages, self.response, self.rejected, self.label, *self.prompts, *self.placeholders)
+        given: tuple[str | None, ...] = (
+            self.text,
+            self.messages,
+            self.response,
+            self.rejected,
+            self.label,
+            self.system,
+            self.reference,
+        )
+        given += (*self.prompts, *self.placeholders)
         return frozenset(canonical(name) for name in given if name)
 
     def describe(self) -> str:
         judged = f", rejected ones from {self.rejected!r}" if self.rejected else ""
+        judged += f", right answers from {self.reference!r}" if self.reference else ""
         return self._describe_example() + judged + (f", labels from {self.label!r}" if self.label else "")
 
     def describe_prompt(self) -> str:
@@ -102,7 +131,7 @@ class PlainText(DataError):
 
 def named_paths(source: Source) -> list[str]:
     given = [name for name in (source.text, source.messages, source.prompt, source.response) if name]
-    given += [name for name in (source.chosen, source.rejected, source.label) if name]
+    given += [name for name in (source.chosen, source.rejected, source.label, source.system_column) if name]
     return [*given, *(source.prompt or "").split("+"), *PLACEHOLDER.findall(source.prompt_template or "")]
 
 
@@ -156,7 +185,12 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
             raise DataError(f"{file} seems to hold questions with options.", f"Add {keys}.")
 
     parts = [source.prompt] if source.prompt and exists(source.prompt) else (source.prompt or "").split("+")
-    prompts, late = tuple(named("prompt", part) for part in parts if source.prompt), tuple[str, ...]()
+    optional = [part for part in parts[1:] if part.endswith("?") and not exists(part)]
+    parts = [part.removesuffix("?") if part in optional else part for part in parts]
+    prompts = tuple(
+        named("prompt", part) for part in parts if source.prompt and (exists(part) or f"{part}?" not in optional)
+    )
+    late: tuple[str, ...] = tuple(parts) if optional else ()
     response = named("response", source.response) if source.response else usual("response", _RESPONSES, *prompts)
     # A dotted name that leads nowhere may be the user's own text, as in a code sample.
     wanted = [
@@ -169,15 +203,18 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     if has_enough and not prompts and not source.prompt_template:
         contexts = [found[name] for name in _CONTEXTS if name in found and name != answers]
         prompt = usual("prompt", _PROMPTS, response, more="".join(f"+{name}" for name in contexts))
-        prompts = tuple(filter(None, (prompt, *contexts)))
-        late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS) if name != answers)
+        if not (prompt or contexts) and answers == "target":
+            prompt = found.get("source")
+        supports = [name for name in SUPPORTS if name != answers] if prompt or contexts else []
+        prompts = tuple(filter(None, (prompt, *contexts, *map(found.get, supports))))
+        late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS, *supports) if name != answers)
     if has_enough and (prompts or source.prompt_template):
         return Columns(None, None, prompts, late, source.prompt_template, placeholders, response)
     if not needs_answers and (text := usual("text", _TEXTS, response)):
         return Columns(prompts=(text,), response=response) if response or source.system else Columns(text=text)
 
     content = [name for key, name in found.items() if not _METADATA.fullmatch(key)]
-    if len(content) == 1 and not source.names_columns:
+    if len(content) == 1 and not source.names_columns and not _has_a_source_text(rows, found, content[0]):
         if _holds_turns(rows, content[0]):
             return Columns(messages=content[0])
         if not any(isinstance(row.get(content[0]), dict | list) for row in rows):
@@ -188,6 +225,14 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     columns = listing([repr(name[:60]) for name in found.values()])
     what = f"It is not clear which columns of {file} {'to learn from' if needs_answers else 'hold the prompts'}."
     raise DataError(what, _advice(rows, source, needs_answers), f"its columns are {columns}")
+
+
+def _has_a_source_text(rows: Sequence[dict[str, Any]], found: dict[str, str], other: str) -> bool:
+    """Whether `source` holds what the other column answers or translates, and not where it came from."""
+    if "source" not in found or canonical(other) in (*_TEXTS, *_MESSAGES):
+        return False
+    values = {str(row.get(found["source"])) for row in rows}
+    return canonical(other) in _LIKELY_RESPONSES or 2 * sum(" " in value for value in values) > len(rows)
 
 
 def has_prompt(rows: Sequence[dict[str, Any]]) -> bool:
@@ -235,6 +280,8 @@ def _advice(rows: Sequence[dict[str, Any]], source: Source, needs_answers: bool)
     flat = [dict(_leaves(row)) for row in rows]
     paths = [path for path in _paths(rows) if not _METADATA.fullmatch(spelling(path.rpartition(".")[2]))]
     paths = [path for path in paths if path != "rejected"]
+    if len(paths) == 1:
+        paths = [name for name in rows[0] if canonical(name) == "source"] + paths
     chats = [path for path in paths if _holds_turns(flat, path)]
     unanswered = [path for path in chats if _ends_unanswered(flat, path) or path.endswith("history")]
     if whole := [path for path in chats if path not in unanswered]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import gzip
 import io
+import itertools
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,7 @@ from finetune.data.read import tables
 from finetune.data.read.arrow import read_arrow
 from finetune.data.read.decoding import guess_encoding, lines, open_bytes, open_text, read_plain, undecodable
 from finetune.data.read.jsonfiles import read_json_rows
-from finetune.data.read.records import MAX_RECORD, Malformed, Note, Row
+from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, Row
 from finetune.data.read.workbooks import sheets_of
 from finetune.data.rows import headers, layouts
 from finetune.data.rows.columns import known_names
@@ -49,9 +51,7 @@ def read_rows(path: Path, source: Source, note: Note) -> Iterator[Row]:
             if magic in (b"PAR1", b"\xff\xff\xff\xff"):
                 yield from read_arrow(file, parquet=magic == b"PAR1")
             elif magic == b"PK\x03\x04":
-                sheets = sheets_of(file, note)
-                cells = sheets[headers.choose_sheet(sheets, source.subset, known, note)]()
-                yield from headers.records(cells, known, note, ragged=True)
+                yield from headers.workbook_records(sheets_of(file), source.subset, known, note)
             elif magic == b"\xd0\xcf\x11\xe0":
                 raise Malformed("this is an old or encrypted Excel file", "Save it as .xlsx or CSV.")
             else:
@@ -80,8 +80,8 @@ def _read_text(file: TextIO, named: str | None, source: Source, known: headers.K
     is_markdown = source.delimiter in (None, "|") and headers.has_markdown_header(head, known)
     delimiter, padded = ("|", False) if is_markdown else headers.dialect_of(head, source.delimiter, known)
 
-    def split(text: Iterable[str]) -> Iterator[tables.Cells | Malformed]:
-        return tables.markdown_cells(text, note) if is_markdown else tables.cells(text, delimiter, padded, note)
+    def split(text: Iterable[str]) -> Iterator[tables.Cells | Malformed | Doubt]:
+        return tables.markdown_cells(text, note) if is_markdown else tables.cells(text, delimiter, padded)
 
     if is_markdown:
         is_prose = any(line.strip() and line[0] != "#" and not re.search("[|+]", line) for line in head.splitlines())
@@ -98,7 +98,18 @@ def _read_text(file: TextIO, named: str | None, source: Source, known: headers.K
         fix = "Download or export it again. If it is meant as plain text, name it .txt."
         raise Malformed(f"this is named .{named}, but holds text that starts {start[:60]!r}", fix)
     note("no header found, so it is read as plain text")
-    return read_plain(file)
+    return itertools.chain(_pairs_without_header(head) if named is None else (), read_plain(file))
+
+
+def _pairs_without_header(head: str) -> Iterator[Doubt]:
+    """Prose does not divide each of its lines alike."""
+    filled = [line.strip() for line in head.splitlines() if line.strip()]
+    for delimiter in "\t|":
+        divided = Counter(line.count(delimiter) for line in filled if not line.startswith(delimiter))
+        for dividers, rows in divided.most_common(1):
+            if dividers and rows >= max(0.9 * len(filled), 2):
+                what = f"lines with columns divided by {delimiter!r} have no header, and are read as plain text"
+                yield Doubt(1, rows, what, "Add a first line that names the columns, such as question and answer.")
 
 
 def _is_prose(head: str, sample: list[tables.Cells], padded: bool, known: headers.Known) -> bool:

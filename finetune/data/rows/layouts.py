@@ -8,16 +8,16 @@ from itertools import zip_longest
 from typing import Any
 
 from finetune.config.schema import Source
-from finetune.data.read.records import Malformed, Note, Record, Row, by_name, canonical, too_large
+from finetune.data.read.records import Malformed, Note, Record, Row, Unread, by_name, canonical, too_large
 from finetune.data.rows.columns import named_paths
 from finetune.data.rows.conversations import is_pair, role_of
 from finetune.data.rows.headers import Known
+from finetune.data.rows.splits import split_named
 
 UNANNOTATED = "(no annotation)"
 """Marks a task that nobody has answered yet, which is no fault of the file."""
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "samples", "dataset", "documents")
-_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _PART_OF_A_ROW = re.compile(r"messages|conversation|chat|dialog(ue)?|(chat_)?history|contents|tools|functions|answers")
 
 
@@ -26,8 +26,8 @@ def holds_rows(source: Source, known: Known, before: list[str], key: str, first:
     name = canonical(key)
     if known(before):  # the object is itself a row
         return False
-    if source.subset or name in _SPLITS:
-        return name == canonical(source.subset or source.split)
+    if name == canonical(source.subset or "") or split_named(key):
+        return True
     is_named = any(canonical(path).partition(".")[0] == name for path in named_paths(source))
     if is_named or role_of(first) or _PART_OF_A_ROW.fullmatch(name) or (name == "conversations" and is_pair(first)):
         return False
@@ -37,7 +37,14 @@ def holds_rows(source: Source, known: Known, before: list[str], key: str, first:
 def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Iterator[Row]:
     roots = {canonical(path).partition(".")[0] for path in named_paths(source) if "." in path}
     for row in rows:
-        if not isinstance(row, Record) or row.wraps is not None:
+        if not isinstance(row, Record | Malformed):
+            yield row
+        elif source.subset and row.table and canonical(row.table) != canonical(source.subset):
+            continue
+        elif isinstance(row, Malformed):
+            yield row
+        elif row.wraps is not None:
+            yield from _other_lists(row, known) if not source.subset else ()
             yield row
         elif row.may_be_table and (table := _pandas_table(row.fields, known)) is not None:
             note("it holds one table, whose rows are numbered in place of lines")
@@ -45,12 +52,20 @@ def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Ite
         elif row.must_be_table:
             raise too_large(row.line)
         elif "paragraphs" in row.fields and "paragraphs" not in roots and _is_squad(row.fields):
-            yield from (Record(row.line, fields) for fields in _squad_questions(row.fields))
+            yield from (row._replace(fields=fields) for fields in _squad_questions(row.fields))
         elif "annotations" in row.fields and not roots & {"data", "annotations"} and _is_task(row.fields):
             note("it is read as Label Studio's export, with each task's first annotation")
-            yield Record(row.line, _label_studio_task(row.fields))
+            yield row._replace(fields=_label_studio_task(row.fields))
         else:
             yield row
+
+
+def _other_lists(around: Record, known: Known) -> Iterator[Unread]:
+    """Beside the tables of a JSON file: the lists that may be rows too, and are not laid out like them."""
+    for key, value in around.fields.items():
+        if isinstance(value, list) and any(isinstance(item, dict) and known(item) for item in value):
+            reason = f"the list {key!r} has other columns than the rest; data.subset names one list to read"
+            yield Unread(around.line, len(value), reason)
 
 
 def _pandas_table(table: dict[str, Any], known: Known) -> list[dict[str, Any]] | None:

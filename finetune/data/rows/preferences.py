@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import shlex
@@ -13,18 +14,33 @@ from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.rows.blocks import are_blocks
-from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, has_prompt, has_response, recognise, unanswered_turns
+from finetune.data.rows.columns import (
+    CHOSEN,
+    REFERENCES,
+    REJECTED,
+    Columns,
+    has_prompt,
+    has_response,
+    recognise,
+    unanswered_turns,
+)
 from finetune.data.rows.conversations import Conversation, Message, role_of
 from finetune.data.rows.fields import Fields
-from finetune.data.rows.shapes import Empty, as_turns, read_row
+from finetune.data.rows.shapes import Empty, Excluded, as_turns, read_row
 from finetune.errors import DataError, listing, suggest
 
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
+_VERDICTS = ("is_correct", "correct")
+_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss", "train")
+MARKS = frozenset((*_VERDICTS, *_WEIGHTS))
+"""The columns by which a row says that it is not to be learned."""
 _GOOD = ("true", "1", "1.0", "+1", "yes", "y", "good", "desirable", "👍")
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "n", "bad", "undesirable", "👎")
 _TRUTH = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 _LAST_SPEAKER = re.compile(r"(?s).*(?:^|\n)(?:#+ )?[A-Z]\w{0,15}:(?=\s)")
-HUMAN_TURN = re.compile(r"(?:^|\n)(?:#+ )?(?:Human|User):")
+_HUMAN = r"(?:#+ )?(?:Human|User):"
+# From the human's name to the assistant's.
+_LATER_HUMAN = re.compile(rf"(?s)(\n+{_HUMAN}.*?(?:\n(?:#+ )?(?:Assistant|AI|Bot|GPT|Claude):|\Z))")
 
 
 class NoPreferences(DataError):
@@ -37,6 +53,11 @@ class Continuation(NamedTuple):
     prompt: str
     answer: str
 
+    def parts(self) -> list[tuple[str, bool]]:
+        """The answer's pieces, and whether each is the assistant's own text."""
+        pieces = _LATER_HUMAN.split(self.answer)
+        return [(piece, not place % 2) for place, piece in enumerate(pieces) if piece]
+
 
 class Preference(NamedTuple):
     answers: tuple[Conversation | Continuation, ...]
@@ -45,6 +66,16 @@ class Preference(NamedTuple):
 
 
 def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+    columns = _recognise_for(kind, rows, source, file)
+    if source.system_column:
+        columns = replace(columns, system=_column(rows, "system_column", source.system_column, ()))
+    if kind == "prompts" and not (source.response or columns.rejected):
+        present = (name for name in REFERENCES if any(name in Fields(row) for row in rows))
+        columns = replace(columns, reference=next((name for name in present if name not in columns.named), None))
+    return columns
+
+
+def _recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
     chosen, rejected = (
         _column(rows, "chosen", source.chosen, CHOSEN),
         _column(rows, "rejected", source.rejected, REJECTED),
@@ -53,7 +84,7 @@ def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source,
         chosen = chosen or _answered_turns(rows, source)
     if kind == "prompts":
         return _for_prompts(chosen, rejected, rows, source, file)
-    label = _column(rows, "label", source.label, _LABELS)
+    label = _column(rows, "label", source.label, (*_LABELS, *_VERDICTS))
     names = f"its columns are {listing([repr(name[:60]) for name in rows[0]])}"
     if kind == "pairs":
         if not (chosen and rejected):
@@ -69,7 +100,7 @@ def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source,
         raise DataError(f"{file} has more than two numbers among its labels.", fix)
     if kind == "examples" and chosen and rejected and not source.names_columns:
         try:
-            return recognise(rows, source, file)  # a guard refuses it, unless the first release began a run on it
+            return recognise(rows, source, file)  # the objective guard refuses it
         except DataError:
             raise DataError(
                 f"{file} holds pairs of a chosen and a rejected answer.", for_pairs(rows, source, file) or ""
@@ -137,6 +168,18 @@ def truth(value: Any) -> bool | None:
     return _TRUTH.get(str(value).strip().lower())
 
 
+def marked_as_bad(fields: Fields, columns: Columns) -> str | None:
+    """The column that says so. A number under `correct` is the place of the right choice."""
+    for name in sorted(fields.among(MARKS) - columns.named):
+        verdict = truth(fields.peek(name))
+        if verdict is None or (name == "correct" and not str(fields.peek(name)).isalpha()):
+            continue
+        fields.text(name, name)
+        if not verdict:
+            return name
+    return None
+
+
 def read_labelled(fields: Fields, columns: Columns, system: str | None, kind: RowKind) -> Conversation | Preference:
     conversation = read_row(fields, columns, system)
     assert isinstance(conversation, Conversation) and columns.label
@@ -148,10 +191,21 @@ def read_labelled(fields: Fields, columns: Columns, system: str | None, kind: Ro
         )
     if kind == "examples":
         if not label:
-            raise Empty("labelled as a bad answer")
+            raise Excluded("labelled as a bad answer")
         return conversation
     last = max(place for place, message in enumerate(conversation.messages) if message["role"] == "assistant")
     return Preference((_scored_from(last, conversation),), label)
+
+
+def each_pair(row: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
+    """One row for each of its rejected answers."""
+    name = columns.rejected or ""
+    rejected, chosen = row.get(name), row.get(columns.response or "")
+    if not (isinstance(rejected, list) and rejected and all(isinstance(answer, str) for answer in rejected)):
+        return [row]
+    if isinstance(chosen, list) and _is_bare(chosen):  # both answers are lists, to be learned as JSON
+        return [row]
+    return [copy.deepcopy(row) | {name: answer} for answer in rejected]
 
 
 def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preference:
@@ -163,9 +217,9 @@ def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preferenc
     twin, sides, are_whole = fields.twin(), list[Conversation](), _is_whole(fields, names[1])
     for own, name in zip((fields, twin), names, strict=True):
         if _is_whole(own, name) or not (columns.prompts or columns.template or sides):
-            side = read_row(own, Columns(messages=name), system)
+            side = read_row(own, Columns(messages=name, system=columns.system), system)
         else:
-            around = columns if columns.prompts or columns.template else Columns(prompts=(names[0],))
+            around = columns if columns.prompts or columns.template else replace(columns, prompts=(names[0],))
             side = read_row(own, replace(around, response=name), system)
         assert isinstance(side, Conversation)
         sides.append(side)
@@ -192,10 +246,10 @@ def _from_transcripts(chosen: str, rejected: str) -> Preference:
     lead = _LAST_SPEAKER.match(common) or re.match(r"(?s).*\S(?=\s)", common) or re.match(r"(?s).*[^\0-\x7f]", common)
     if not lead:
         raise Malformed("the two texts share no beginning", "Add a column with their prompt, or set data.prompt.")
-    if HUMAN_TURN.fullmatch(lead[0].rpartition("\n")[2]):
+    if re.fullmatch(_HUMAN, lead[0].rpartition("\n")[2]):
         raise Empty("the two transcripts differ before any answer does")
     answers = [Continuation(lead[0], text[lead.end() :]) for text in (chosen, rejected)]
-    if not all(each.answer.strip() for each in answers):
+    if not all(any(is_scored and part.strip() for part, is_scored in each.parts()) for each in answers):
         raise Empty("empty answer")
     return Preference(tuple(answers))
 

@@ -33,6 +33,8 @@ class Question(NamedTuple):
     tools: list[Tool] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     """Those of the right answer."""
+    prefill: str = ""
+    """How the answer begins, where the prompt ends in an assistant turn."""
 
     @property
     def text(self) -> str:
@@ -60,8 +62,6 @@ class Prompt(NamedTuple):
     given: str | Conversation
     """Plain text is continued, and a conversation is answered."""
     question: Question
-    loses_turn: bool = False
-    """Whether the prompt ended in an assistant turn, though the answer has a column of its own."""
 
 
 def by_line(rows: Iterator[Row], note: Note) -> Iterator[Row]:
@@ -82,17 +82,17 @@ def by_line(rows: Iterator[Row], note: Note) -> Iterator[Row]:
 
 def plain_columns(row: dict[str, Any]) -> dict[str, Any]:
     """A copy with JSON's numbers as numbers, and anything that JSON lacks as text."""
+    return {str(key): value if type(value) is str else _plain(value) for key, value in row.items()}
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        if isinstance(value, Number):
-            return json.loads(value) if len(value) < 1000 else str(value)
-        return value if value is None or isinstance(value, str | int | float) else str(value)
 
-    return plain(row)  # type: ignore[no-any-return]
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return plain_columns(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Number):
+        return json.loads(value) if len(value) < 1000 else str(value)
+    return value if value is None or type(value) in (int, float, bool) else str(value)
 
 
 def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns, system: str | None) -> Prompt:
@@ -104,16 +104,21 @@ def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns,
         return Prompt(transcript.prompt, Question(row, transcript.prompt, transcript.answer, raw, is_continued=True))
     if columns.response and (columns.response not in fields or fields.peek(columns.response) in (None, "")):
         columns = replace(columns, response=None)
+    reference = None
+    if columns.reference and columns.reference in fields:
+        reference = fields.text(columns.reference, "the right answer").strip() or None
     is_in_turns = has_turns(fields, columns)
     content = read_turns(fields, columns, system)
     if isinstance(content, str):
-        return Prompt(content, Question(row, content, None, raw, is_continued=True))
+        return Prompt(content, Question(row, content, reference, raw, is_continued=True))
     messages, answers = content.messages, list[str]()
     calls = messages[-1].get("tool_calls") if messages else None
     while messages and messages[-1]["role"] == "assistant":
         answers.insert(0, messages.pop()["content"])
-    loses_turn = bool(columns.response) and len(answers) > 1
-    answer = answers[-1] if loses_turn else "\n".join(answers)
+    # A conversation ends in its answer. A column of prompts that ends in an assistant turn gives the answer's start.
+    prefill = ""
+    if not columns.messages and len(answers) > bool(columns.response) and not calls:
+        prefill = answers.pop(0)
     if (
         not messages
         or messages[-1]["role"] == "system"
@@ -121,5 +126,6 @@ def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns,
     ):
         raise Empty("empty prompt")
     prompt = plain_columns({"": messages})[""] if is_in_turns else messages[-1]["content"]
+    answer = reference or "\n".join(answers)
     expected = answer if answer.strip() or calls else None
-    return Prompt(content, Question(row, prompt, expected, raw, tools=content.tools, tool_calls=calls), loses_turn)
+    return Prompt(content, Question(row, prompt, expected, raw, False, content.tools, calls, prefill))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
-from finetune.data.read.records import Document, Malformed, Note, Record, Row, canonical
-from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names
+from finetune.data.read.records import Document, Doubt, Malformed, Note, Record, Row, Unread, canonical
+from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names, named_paths
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
 from finetune.data.rows.formats import read_rows
@@ -20,8 +20,10 @@ from finetune.data.rows.layouts import UNANNOTATED, expand
 from finetune.data.rows.preferences import (
     Continuation,
     Preference,
+    each_pair,
     for_labels,
     for_pairs,
+    marked_as_bad,
     read_labelled,
     read_pair,
     recognise_for,
@@ -29,9 +31,11 @@ from finetune.data.rows.preferences import (
     unused_label,
 )
 from finetune.data.rows.prompts import Prompt, by_line, plain_columns, read_prompt
-from finetune.data.rows.shapes import Empty, has_turns, read_options, read_row
+from finetune.data.rows.shapes import Empty, Excluded, has_turns, read_example, read_options
+from finetune.data.rows.splits import SPLIT_COLUMNS, UNNAMED, slice_of, split_named, splits_to_read, without_slice
 from finetune.data.rows.tally import Place, Tally, record
-from finetune.errors import DataError
+from finetune.data.rows.unused import UnusedColumns
+from finetune.errors import DataError, listing
 
 Content = str | Conversation | Preference | Prompt
 
@@ -59,27 +63,53 @@ class Leniency(NamedTuple):
     skips_bad_rows: bool
     skips_unread_text: bool
     """Whether a row is bad if one of its turns holds text in an unknown field. Otherwise a guard decides."""
-    as_in_0_1: bool = False
-    """For a run that began under release 0.1, which did not read a row's template options."""
+
+
+class Table(NamedTuple):
+    """A file, or one of its sheets or lists."""
+
+    name: str | None
+    sample: list[dict[str, Any]]
+    """Enough of its first rows to tell the columns by."""
+    rows: Iterator[Row]
 
 
 def scan(
     files: Sequence[Path], source: Source, leniency: Leniency, spool: IO[bytes], kind: RowKind = "examples"
 ) -> tuple[Tally, int]:
     """Write batches of items to `spool`, and return the tally and the number of batches."""
-    tally, batches, size = Tally(), 0, 0
+    # Which splits and rows there are is known only at the end, so a wrong guess takes a second pass.
+    guess = splits_to_read(source.split, ("train", "test", "validation", UNNAMED)) | {UNNAMED}
+    is_sliced = without_slice(source.split) != source.split
+    scanner = Scanner(source, kind, leniency, guess, range(0) if is_sliced else None)
+    batches = _spool(scanner.items(files), spool)
+    present = scanner.tally.splits
+    splits = splits_to_read(source.split, present)
+    if present and not splits:
+        fix = f"To train on it all the same, add data.split={next(iter(present))}, or data.ignore with its column."
+        raise DataError(f"All of {files[0]} calls itself {listing(list(present))} data.", fix)
+    if is_sliced or splits != guess & present.keys():
+        rows = slice_of(source.split, sum(present[name] for name in splits)) if is_sliced else None
+        scanner = Scanner(source, kind, leniency, splits, rows)
+        batches = _spool(scanner.items(files), spool)
+    return scanner.tally, batches
+
+
+def _spool(items: Iterator[tuple[Item, int]], spool: IO[bytes]) -> int:
+    spool.seek(0)
+    spool.truncate()
     batch: list[Item] = []
-    for index, path in enumerate(files):
-        for item in read_items(index, path, source, kind, leniency, tally):
-            batch.append(item)
-            size += _size(item.content) + len(str(item.row or ""))
-            if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
-                pickle.dump(pickle.dumps(batch), spool)
-                batch, batches, size = [], batches + 1, 0
+    batches, batch_size = 0, 0
+    for item, size in items:
+        batch.append(item)
+        batch_size += size
+        if len(batch) >= _BATCH_ROWS or batch_size >= _BATCH_CHARACTERS:
+            pickle.dump(pickle.dumps(batch), spool)
+            batch, batches, batch_size = [], batches + 1, 0
     if batch:
         pickle.dump(pickle.dumps(batch), spool)
     spool.seek(0)
-    return tally, batches + bool(batch)
+    return batches + bool(batch)
 
 
 def bad_row(path: Path, problem: Malformed, skippable: bool = True) -> DataError:
@@ -92,119 +122,237 @@ def skip_reason(problem: Malformed) -> str:
     return "malformed: " + re.sub(r" \(.*\)$", "", problem.what)[:100]
 
 
-def read_items(
-    index: int, path: Path, source: Source, kind: RowKind, leniency: Leniency, tally: Tally
-) -> Iterator[Item]:
-    notes: set[str] = set()
-
-    def note(text: str) -> None:
-        if text not in notes:
-            notes.add(text)
-            tally.file_notes.append((index, text))
-
-    try:
-        (sample, rows), columns, label = open_rows(path, source, kind, note), None, None
-        if sample:
-            columns = recognise_for(kind, sample, source, str(path))
-            note(columns.describe())
-            if kind == "examples":
-                label = unused_label(sample, columns)
-                if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, source, str(path))):
-                    tally.other_objective = f"{path} holds pairs of a chosen and a rejected answer.", fix
-        for row in rows:
-            place = index, row.line
-            if isinstance(row, Document):
-                yield Item(place, row)
-                continue
-            if isinstance(row, Record) and row.wraps is not None:
-                note(f"rows are taken from its {row.wraps!r} list; data.subset chooses another")
-                tally.leave_unused((name for name, _ in leftovers(row.fields)), place)
-                continue
-            tally.rows += 1
-            try:
-                if isinstance(row, Malformed):
-                    raise row
-                if UNANNOTATED in row.fields:
-                    raise Empty("no annotation")
-                if label and truth(row.fields.get(label)) is False:
-                    what = f"{path} holds answers that are labelled as bad, and they would be learned."
-                    tally.other_objective = what, for_labels(label)
-                if len(tally.columns) < _COLUMNS_KEPT:
-                    tally.columns.update(map(canonical, row.fields))
-                columns = columns or recognise_for(kind, [row.fields], source, str(path))
-                item = _read(row.fields, columns, source, kind, leniency, place, tally)
-            except Malformed as problem:
-                if not leniency.skips_bad_rows:
-                    raise bad_row(path, Malformed(problem.what, problem.fix, row.line)) from None
-                record(tally.dropped, skip_reason(problem), place)
-            except Empty as reason:
-                record(tally.dropped, str(reason), place)
-            else:
-                yield item
-    except Malformed as problem:
-        raise bad_row(path, problem, skippable=False) from None
-
-
-def open_rows(path: Path, source: Source, kind: RowKind, note: Note) -> tuple[list[dict[str, Any]], Iterator[Row]]:
-    """Enough of the first rows to tell the columns by, and all rows."""
+def tables_of(path: Path, source: Source, kind: RowKind, note: Note) -> Iterator[Table]:
     rows = expand(read_rows(path, source, note), source, known_names(source), note)
     rows = by_line(rows, note) if kind == "prompts" else rows
-    head = _head(rows)
-    return [row.fields for row in head if _has_columns(row) and isinstance(row, Record)], itertools.chain(head, rows)
+    name = None
+
+    def table_of(row: Row) -> str | None:
+        nonlocal name
+        name = getattr(row, "table", None) or name  # what is said about a table stays with it
+        return name
+
+    for table, group in itertools.groupby(rows, table_of):
+        head: list[Row] = []
+        for row in group:
+            head.append(row)
+            if len(head) == _ROWS_FOR_COLUMNS or isinstance(row, Document):  # documents are large
+                break
+        sample = [row.fields for row in head if isinstance(row, Record) and _has_columns(row)]
+        yield Table(table, sample, itertools.chain(head, group))  # noqa: B031
 
 
-def _head(rows: Iterator[Row]) -> list[Row]:
-    """Documents have no columns, and are large."""
-    head = list(itertools.islice(rows, 1))
-    return (
-        head if head and isinstance(head[0], Document) else head + list(itertools.islice(rows, _ROWS_FOR_COLUMNS - 1))
-    )
+def ignored_columns(source: Source) -> frozenset[str]:
+    """A column that a key names is read in any case."""
+    named = {canonical(path.partition(".")[0]) for path in named_paths(source)}
+    return frozenset(map(canonical, source.ignore)) - named
 
 
-def _has_columns(row: Row) -> bool:
-    return isinstance(row, Record) and row.wraps is None and bool(row.fields) and UNANNOTATED not in row.fields
+def without(row: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if canonical(name) not in names} if names else row
 
 
-def _read(
-    row: dict[str, Any],
-    columns: Columns,
-    source: Source,
-    kind: RowKind,
-    leniency: Leniency,
-    place: Place,
-    tally: Tally,
-) -> Item:
-    """The row's content. All that is left of it is tallied, for an empty row too, since that may be the cause."""
-    content: Content | Empty
-    fields, system = Fields(row), source.system
-    own_options = {} if leniency.as_in_0_1 or columns.text else read_options(fields)
-    tally.has_options_column = tally.has_options_column or bool(own_options)
-    original = None
-    if kind != "prompts" and not columns.text:
-        original = SourceRow(tally.rows - 1, plain_columns(row), has_turns(fields, columns))
-    try:
-        if kind == "prompts":
-            content = read_prompt(tally.rows - 1, plain_columns(row), fields, columns, system)
-        elif columns.label:
-            content = read_labelled(fields, columns, system, kind)
-        else:
-            content = (read_pair if columns.rejected else read_row)(fields, columns, system)
-    except Empty as reason:
-        content = reason
-    unread = fields.unread()
-    # The reading of a preference may have stopped halfway, and a prompt's columns all go to whoever scores it.
-    if kind == "prompts" or (isinstance(content, Empty) and (columns.rejected or columns.label)):
-        unread = {path: True for path, is_text in unread.items() if is_text}
-    if unread:
-        for path in (path for path, is_text in unread.items() if is_text):
-            if leniency.skips_unread_text:
-                raise Malformed(f"a turn holds text in the unknown field {path}", "")
-            record(tally.unread_text, path, place)
-        tally.leave_unused(unread, place)
-    if isinstance(content, Empty):
-        raise content
-    options = (source.template_options or {}) | own_options
-    return Item(place, _with_options(content, options, tally), original)
+def _has_columns(row: Record) -> bool:
+    return row.wraps is None and bool(row.fields) and UNANNOTATED not in row.fields
+
+
+class Scanner:
+    """One pass over a source. Every row that it meets is yielded, or counted in the tally."""
+
+    def __init__(
+        self, source: Source, kind: RowKind, leniency: Leniency, splits: Collection[str], rows: range | None = None
+    ) -> None:
+        """It reads these `splits`, and of their rows those in `rows`."""
+        self.tally = Tally()
+        self._source, self._kind, self._leniency = source, kind, leniency
+        self._splits, self._wanted_rows, self._rows_met = splits, rows, 0
+        self._ignored = ignored_columns(source)
+
+    def items(self, files: Sequence[Path]) -> Iterator[tuple[Item, int]]:
+        """Each with its size in characters."""
+        for index, path in enumerate(files):
+            notes: dict[str, None] = {}
+            try:
+                for table in tables_of(path, self._source, self._kind, notes.setdefault):
+                    yield from self._table(table, index, path, notes.setdefault)
+            except Malformed as problem:
+                raise bad_row(path, problem, skippable=False) from None
+            self.tally.file_notes += [(index, text) for text in notes]
+
+    def _table(self, table: Table, index: int, path: Path, note: Note) -> Iterator[tuple[Item, int]]:
+        tally, source = self.tally, self._source
+        sample = [without(row, self._ignored) for row in table.sample]
+        table_split = UNNAMED if source.subset else split_named(table.name)
+        split_column = self._split_column(sample)
+        columns, label, unused = None, None, None
+        for row in table.rows:
+            place = index, row.line
+            if isinstance(row, Doubt):
+                record(tally.doubts, f"{row.what}\n{row.fix}", place, row.lines)
+                continue
+            if isinstance(row, Unread):
+                tally.rows += row.rows
+                tally.drop(row.reason, place, rows=row.rows)
+                continue
+            if isinstance(row, Record) and row.wraps is not None:
+                tally.leave_unused((name for name, _ in leftovers(row.fields)), place)
+                continue
+            split = table_split
+            if split_column and isinstance(row, Record):
+                split = split_named(str(row.fields.get(split_column) or "")) or split
+            if not self._is_wanted(split):
+                continue
+            if isinstance(row, Document):
+                yield Item(place, row), len(row.text)
+                continue
+            if isinstance(row, Malformed):
+                tally.rows += 1
+                self._skip(row, path, place)
+                continue
+            if row.is_hidden or UNANNOTATED in row.fields:
+                tally.rows += 1
+                tally.drop("hidden in the sheet" if row.is_hidden else "no annotation", place)
+                continue
+            if columns is None:
+                where = f"{path} ({table.name})" if table.name else str(path)
+                columns, label = self._recognise(sample or [row.fields], where)
+                unused = UnusedColumns(columns, where)
+                note(f"{table.name!r}: {columns.describe()}" if table.name else columns.describe())
+            assert unused
+            if label and truth(row.fields.get(label)) is False:
+                what = f"{path} holds answers that are labelled as bad, and they would be learned."
+                tally.other_objective = what, for_labels(label)
+            for fields in each_pair(row.fields, columns) if self._kind == "pairs" else (row.fields,):
+                tally.rows += 1
+                try:
+                    yield self._read(fields, columns, split_column, place, unused)
+                except Malformed as problem:
+                    self._skip(problem, path, place)
+                except Empty as reason:
+                    tally.drop(str(reason), place, isinstance(reason, Excluded))
+        if unused:
+            tally.lacking += unused.findings()
+
+    def _split_column(self, sample: list[dict[str, Any]]) -> str | None:
+        named = set(map(canonical, named_paths(self._source)))
+        for name in dict.fromkeys(name for row in sample for name in row):
+            is_usual = canonical(name) in SPLIT_COLUMNS - named
+            if is_usual and any(split_named(str(row.get(name))) for row in sample):
+                return name
+        return None
+
+    def _is_wanted(self, split: str) -> bool:
+        tally = self.tally
+        tally.splits[split] = tally.splits.get(split, 0) + 1
+        if split in self._splits:
+            self._rows_met += 1
+            if self._wanted_rows is None or self._rows_met - 1 in self._wanted_rows:
+                return True
+            split = f"outside {self._source.split}"
+        tally.other_splits[split] = tally.other_splits.get(split, 0) + 1
+        return False
+
+    def _recognise(self, sample: list[dict[str, Any]], where: str) -> tuple[Columns, str | None]:
+        """The columns, and one that labels answers as bad though they would all be learned."""
+        content = [without(row, SPLIT_COLUMNS - set(map(canonical, named_paths(self._source)))) for row in sample]
+        columns = recognise_for(self._kind, content if any(content) else sample, self._source, where)
+        if self._kind != "examples":
+            return columns, None
+        if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, self._source, where)):
+            self.tally.other_objective = f"{where} holds pairs of a chosen and a rejected answer.", fix
+        return columns, unused_label(sample, columns)
+
+    def _skip(self, problem: Malformed, path: Path, place: Place) -> None:
+        if not self._leniency.skips_bad_rows:
+            raise bad_row(path, Malformed(problem.what, problem.fix, place[1])) from None
+        self.tally.drop(skip_reason(problem), place, is_accepted=True)
+
+    def _read(
+        self, row: dict[str, Any], columns: Columns, split_column: str | None, place: Place, unused: UnusedColumns
+    ) -> tuple[Item, int]:
+        """All that is left of the row is tallied, for an empty row too, since that may be the cause."""
+        tally, kind = self.tally, self._kind
+        plain = plain_columns(row)  # reading uses the row up
+        row = without(row, self._ignored)
+        if len(tally.columns) < _COLUMNS_KEPT:
+            tally.columns.update(map(canonical, row))
+        fields = Fields(row)
+        if split_column in row:
+            fields.text(split_column, "the split")
+        own_options = {} if columns.text else read_options(fields)
+        tally.has_options_column = tally.has_options_column or bool(own_options)
+        original = None
+        if kind != "prompts" and not columns.text:
+            original = SourceRow(tally.rows - 1, plain, has_turns(fields, columns))
+        if kind != "prompts" and (mark := marked_as_bad(fields, columns)):
+            raise Excluded(f"marked as not to be learned by {mark!r}")
+        content: Content | Empty
+        try:
+            content = self._content(fields, columns, plain, place)
+        except Empty as reason:
+            content = reason
+        unread = fields.unread()
+        if unread and not isinstance(content, Empty) and (asked := _prompt_and_answer(content)):
+            unused.watch(*asked, plain, unread)
+        # The reading of a preference may have stopped halfway, and a prompt's columns all go to whoever scores it.
+        if kind == "prompts" or (isinstance(content, Empty) and (columns.rejected or columns.label)):
+            self._leave_unread([path for path, is_text in unread.items() if is_text], unread, place)
+        elif unread:
+            self._leave_unread(list(unread), unread, place)
+        if isinstance(content, Empty):
+            if not isinstance(content, Excluded) and kind == "examples":
+                lost = _characters_of_answers(plain, columns)
+                tally.text += lost
+                tally.lost_text += lost
+            raise content
+        options = (self._source.template_options or {}) | own_options
+        size, answers = _sizes(content)
+        tally.text += answers
+        if unread:  # it goes with the item, for whoever scores an answer
+            size += len(str(plain))
+        return Item(place, _with_options(content, options, tally), original), size
+
+    def _content(self, fields: Fields, columns: Columns, plain: dict[str, Any], place: Place) -> Content:
+        system = self._source.system
+        if self._kind == "prompts":
+            return read_prompt(self.tally.rows - 1, plain, fields, columns, system)
+        if columns.label:
+            return read_labelled(fields, columns, system, self._kind)
+        if columns.rejected:
+            return read_pair(fields, columns, system)
+        content, lost = read_example(fields, columns, system)
+        if lost is not None:
+            self.tally.lost_text += lost
+            record(self.tally.remarks, "an empty turn's answer is not learned, and the others are", place)
+        return content
+
+    def _leave_unread(self, paths: list[str], is_text: dict[str, bool], place: Place) -> None:
+        for path in paths:
+            if is_text[path]:
+                if self._leniency.skips_unread_text:
+                    raise Malformed(f"a turn holds text in the unknown field {path}", "")
+                record(self.tally.unread_text, path, place)
+        self.tally.leave_unused(paths, place)
+
+
+def _prompt_and_answer(content: Content) -> tuple[Conversation, str | None] | None:
+    """The answer is None where a prompt is meant to have several, as among preferences."""
+    if isinstance(content, Prompt):
+        return (content.given, content.question.answer) if isinstance(content.given, Conversation) else None
+    if isinstance(content, Preference):
+        first = content.answers[0]
+        return (Conversation(first.messages[:-1]), None) if isinstance(first, Conversation) else None
+    if isinstance(content, Conversation):
+        return Conversation(content.messages[:-1]), content.messages[-1]["content"]
+    return None
+
+
+def _characters_of_answers(row: dict[str, Any], columns: Columns) -> int:
+    """Of a row that is left out."""
+    fields = Fields(row)
+    if columns.response and columns.response in fields:
+        return len(str(fields.peek(columns.response) or "").strip())
+    return 0
 
 
 def _with_options(content: Any, options: dict[str, Any], tally: Tally) -> Any:
@@ -219,13 +367,19 @@ def _with_options(content: Any, options: dict[str, Any], tally: Tally) -> Any:
     return content
 
 
-def _size(content: Content | Continuation | Document) -> int:
-    if isinstance(content, Prompt):
-        return _size(content.given) + len(str(content.question.columns))
-    if isinstance(content, Preference):
-        return sum(map(_size, content.answers))
-    if isinstance(content, Continuation):
-        return len(content.prompt) + len(content.answer)
+def _sizes(content: Content | Continuation) -> tuple[int, int]:
+    """Its characters, and those of its answers."""
     if isinstance(content, Conversation):
-        return sum(len(message["content"]) for message in content.messages)
-    return len(content if isinstance(content, str) else content.text)
+        size = answers = 0
+        for message in content.messages:
+            size += len(message["content"])
+            if message["role"] == "assistant":
+                answers += len(message["content"])
+        return size, answers
+    if isinstance(content, Prompt):
+        return _sizes(content.given)[0] + len(content.question.answer or ""), 0
+    if isinstance(content, Preference):
+        return sum(_sizes(answer)[0] for answer in content.answers), _sizes(content.answers[0])[1]
+    if isinstance(content, Continuation):
+        return len(content.prompt) + len(content.answer), len(content.answer)
+    return len(content), len(content)

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import string
 from contextlib import suppress
 from typing import Any
 
 from finetune.config.schema import is_no_template_option
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.rows.blocks import are_blocks, read_content
-from finetune.data.rows.columns import PLACEHOLDER, USUAL_PROMPTS, Columns
+from finetune.data.rows.columns import CHOICES, PLACEHOLDER, REASONING, SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation, Message, read_conversation, role_of
 from finetune.data.rows.fields import Fields, take
 from finetune.data.rows.tools import Tool, read_tools
-from finetune.data.rows.values import is_blank, plain_json, spelt_out
+from finetune.data.rows.values import as_text, is_blank, plain_json, spelt_out
 
 # Columns that add to a conversation of any shape.
 _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction", "system_message")
 _TOOLS = ("tools", "functions", "tool_config", "toolconfig")
 _HISTORIES = ("history", "chat_history", "conversation_history")
 _ADDITIONS = frozenset((*_SYSTEMS, *_TOOLS, *_HISTORIES))
-PROMPT_COLUMNS = _ADDITIONS | USUAL_PROMPTS
+PROMPT_COLUMNS = _ADDITIONS | USUAL_PROMPTS | frozenset(SUPPORTS)
 """The names by which a column joins a prompt unasked."""
 OPTIONS_COLUMN = "chat_template_kwargs"
+_REASONING = frozenset(REASONING)
 _EXCELS_LONGEST_CELL = 32_767
 _SQUAD_CELL = re.compile(r"""\[?\{\s*["'](text|answer_start)["']|\[(["'].*["'])?\]$""")
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
@@ -34,11 +37,45 @@ class Empty(Exception):
     """A well-formed row with nothing to learn from. Its argument is the reason."""
 
 
+class Excluded(Empty):
+    """A row that the data itself, or a key, says is not to be learned."""
+
+
 def read_row(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
     """`system` is for a conversation that has none."""
     if isinstance(content := read_turns(fields, columns, system), Conversation):
         _refuse_if_empty(content.messages)
     return content
+
+
+def read_example(fields: Fields, columns: Columns, system: str | None) -> tuple[str | Conversation, int | None]:
+    """Like `read_row`, but an empty turn costs only its own answer. If there is one, also gives the characters lost."""
+    content = read_turns(fields, columns, system)
+    if isinstance(content, str):
+        return content, None
+    messages = content.messages
+    for name in sorted(fields.among(_REASONING) - columns.named):
+        if messages and messages[-1]["role"] == "assistant" and isinstance(fields.peek(name), str):
+            reasoning = fields.text(name, "the reasoning").strip()
+            if reasoning not in messages[-1]["content"]:
+                messages[-1].setdefault("reasoning_content", reasoning)
+    try:
+        _refuse_if_empty(messages)
+    except Empty:
+        unusable = [answer for before, answer in itertools.pairwise(messages) if _is_unusable(before, answer)]
+        for answer in unusable:
+            answer["weight"] = 0
+        if not any(turn["role"] == "assistant" and "weight" not in turn for turn in messages[1:]):
+            raise
+        return content, sum(len(answer["content"]) for answer in unusable)
+    return content, None
+
+
+def _is_unusable(before: Message, answer: Message) -> bool:
+    if answer["role"] != "assistant" or "weight" in answer:
+        return False
+    has_no_prompt = before["role"] == "user" and not before["content"].strip()
+    return has_no_prompt or not (answer["content"].strip() or "tool_calls" in answer)
 
 
 def read_turns(fields: Fields, columns: Columns, system: str | None) -> str | Conversation:
@@ -55,11 +92,14 @@ def read_turns(fields: Fields, columns: Columns, system: str | None) -> str | Co
     messages = [opening.messages.pop(0)] if opening else []
     if columns.response:
         parts.append(_answer(fields, columns.response))
-    if not messages and (system := _system(fields, additions) or system):
+    if not messages and (system := _system(fields, additions, columns.system) or system):
         messages.append({"role": "system", "content": system})
     for part in parts:
         messages += _without_repeat(messages, part.messages)
     tools = [tool for name in _TOOLS if name in additions for tool in _tools(fields, name)]
+    holder, dot, _ = (columns.messages or "".join(columns.prompts[:1])).rpartition(".")
+    if dot and f"{holder}.tools" in fields:  # beside nested turns, as in OpenAI's pairs
+        tools += _tools(fields, f"{holder}.tools")
     tools += [tool for part in parts for tool in part.tools or () if tool not in tools]
     return Conversation(messages, tools or None)
 
@@ -179,10 +219,33 @@ def as_turns(value: Any) -> list[Any] | None:
 
 def _said(fields: Fields, path: str, name: str) -> str:
     value = fields.peek(path)
+    if name == "the prompt" and canonical(path) in CHOICES and (listed := _lettered(value)):
+        fields.text(path, name)
+        return listed
     is_typed = isinstance(value, list) and all(isinstance(block, dict) and "type" in block for block in value)
     if is_typed and name == "the prompt" and are_blocks(value):  # an answer of that form is JSON to be learned
         return _only_text(fields, path, value)
     return fields.text(path, name)
+
+
+def _lettered(choices: Any) -> str | None:
+    """Choices one a line, each after its own label or a letter."""
+    if isinstance(choices, str) and choices.startswith(("[", "{")):
+        with suppress(Malformed):
+            choices = spelt_out(choices)
+    labels: Any = string.ascii_uppercase
+    if isinstance(choices, dict) and choices.keys() == {"label", "text"}:
+        labels, choices = choices["label"], choices["text"]
+    elif isinstance(choices, dict):
+        labels, choices = list(choices), list(choices.values())
+    if not (isinstance(choices, list) and isinstance(labels, str | list) and len(choices) <= len(labels)):
+        return None
+    if any(isinstance(choice, dict | list) for choice in choices):
+        return None
+    texts = [as_text(choice, "a choice") for choice in choices]
+    if all(re.match(rf"\(?{re.escape(str(label))}[.):]", text) for label, text in zip(labels, texts, strict=False)):
+        return "\n".join(texts)
+    return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False))
 
 
 def _only_text(fields: Fields, path: str, value: Any) -> str:
@@ -192,8 +255,11 @@ def _only_text(fields: Fields, path: str, value: Any) -> str:
     return content.text
 
 
-def _system(fields: Fields, present: frozenset[str]) -> str:
-    for name in (name for name in _SYSTEMS if name in present):
+def _system(fields: Fields, present: frozenset[str], named: str | None) -> str:
+    names = [name for name in _SYSTEMS if name in present]
+    if named and named in fields:
+        names = [named]
+    for name in names:
         value = fields.peek(name)
         if isinstance(value, str) and _SYSTEM_BLOCKS.match(value):
             with suppress(Malformed):

@@ -9,10 +9,24 @@ from pydantic import BaseModel
 
 from finetune.data.rows.conversations import Conversation, Message
 
+MOST_LOST = 0.05
+"""The share of the rows, or of the answers' text, that may be left out without the user's asking."""
+
 _PLACES_KEPT = 10
 # Keys may themselves be data, different in every row.
 _NAMES_KEPT = 10_000
 _OTHERS = "others"
+_COUNTS: tuple[str, ...] = (
+    "rows",
+    "conversations",
+    "answer_tokens",
+    "lost_tokens",
+    "cut_rows",
+    "templated",
+    "transcripts",
+)
+_REASONS: tuple[str, ...] = ("dropped", "truncated", "control_tokens", "lost_characters", "remarks")
+_REASONS += ("left_out_by_template", "foreign_templates")
 
 Place = tuple[int, int]
 """A file's index in its source, and a line."""
@@ -30,6 +44,21 @@ class Tally(BaseModel):
     rows: int = 0
     conversations: int = 0
     dropped: Reasons = {}
+    accepted: set[str] = set()
+    """The reasons in `dropped` that a key or the data's own marks asked for."""
+    text: int = 0
+    """The characters of all answers."""
+    lost_text: int = 0
+    """Of those, the ones that are left out unasked."""
+    splits: dict[str, int] = {}
+    """The rows of each split that the data names, whether or not it is read."""
+    other_splits: dict[str, int] = {}
+    doubts: Reasons = {}
+    """By what may be misread and its fix, on two lines."""
+    lacking: list[tuple[str, str, str]] = []
+    """What the answers depend on and the prompts lack: the cause, the evidence and the fix."""
+    left_out_by_template: Reasons = {}
+    foreign_templates: Reasons = {}
     truncated: Reasons = {}
     control_tokens: Reasons = {}
     lost_characters: Reasons = {}
@@ -61,6 +90,15 @@ class Tally(BaseModel):
     longest: int = 0
     """The longest conversation, before any cut."""
 
+    def drop(self, reason: str, place: Place, is_accepted: bool = False, rows: int = 1) -> None:
+        record(self.dropped, reason, place, rows)
+        if is_accepted:
+            self.accepted.add(reason)
+
+    @property
+    def dropped_unasked(self) -> Reasons:
+        return {reason: found for reason, found in self.dropped.items() if reason not in self.accepted}
+
     def leave_unused(self, paths: Iterable[str], place: Place) -> None:
         for path in paths:
             self.unused.setdefault(path if len(self.unused) < _NAMES_KEPT or path in self.unused else _OTHERS, place)
@@ -74,22 +112,23 @@ class Tally(BaseModel):
         self.has_reasoning = self.has_reasoning or any(map(_has_reasoning, messages))
 
     def absorb(self, other: Tally) -> None:
-        for name in ("rows", "conversations", "answer_tokens", "lost_tokens", "cut_rows", "templated", "transcripts"):
+        for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
-        for name in ("dropped", "truncated", "control_tokens", "lost_characters", "remarks"):
+        self.accepted |= other.accepted
+        for name in _REASONS:
             for reason, found in getattr(other, name).items():
                 mine = getattr(self, name).setdefault(reason, Occurrences())
                 mine.count += found.count
                 mine.places = (mine.places + found.places)[:_PLACES_KEPT]
 
 
-def record(reasons: Reasons, reason: str, place: Place) -> None:
+def record(reasons: Reasons, reason: str, place: Place, count: int = 1) -> None:
     if reason not in reasons:
         reason = reason if len(reasons) < _NAMES_KEPT else _OTHERS
         reasons.setdefault(reason, Occurrences())
     found = reasons[reason]
-    found.count += 1
+    found.count += count
     if len(found.places) < _PLACES_KEPT:
         found.places.append(place)
 

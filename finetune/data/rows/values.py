@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from finetune.data.read.jsonfiles import Number, parse
-from finetune.data.read.records import Malformed
+from finetune.data.read.records import Malformed, Unreadable
 
 
 def is_blank(value: Any) -> bool:
@@ -25,6 +25,8 @@ def as_text(value: Any, name: str) -> str:
         return value
     if value is None or value != value:
         return ""
+    if isinstance(value, Unreadable):
+        raise value.problem
     if isinstance(value, bytes):
         raise Malformed(f"{name} holds binary data, not text", "Remove images and audio; only text is trained.")
     text = _as_json(value, name) if isinstance(value, dict | list | bool) else str(value)

@@ -9,11 +9,12 @@ import pickle
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 from rich.progress import track
@@ -21,9 +22,9 @@ from rich.progress import track
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
 from finetune.data.rows.prompts import Question
-from finetune.data.rows.scan import Leniency, bad_row, scan
+from finetune.data.rows.scan import Item, Leniency, bad_row, scan
 from finetune.data.rows.tally import Tally
-from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder
+from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder, Settings
 from finetune.data.tokens.preferences import PreferenceEncoder
 from finetune.data.tokens.prompts import PromptEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
@@ -32,11 +33,20 @@ from finetune.files import cache_folder, digest, file_digest
 from finetune.lifeline import die_with_parent
 from finetune.stored import cached_folder, is_cached
 
-_FORMAT = 7
+_FORMAT = 8
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 
 _encoder: Encoder
+
+
+class Lengths(NamedTuple):
+    most: int
+    """What a conversation may have."""
+    block: int
+    """What plain text is cut into."""
+    context: int | None
+    """What the model reads, if it has a limit."""
 
 
 class CacheEntry:
@@ -48,18 +58,33 @@ class CacheEntry:
         source: Source,
         config: Config,
         kind: RowKind,
-        max_length: int,
+        lengths: Lengths,
         setup: TokenizerSetup,
-        as_in_0_1: bool = False,
+        amend: Callable[[Item], Item | None] | None = None,
     ) -> None:
+        """`amend` may change each item, or drop it, before it is tokenized."""
+        self._amend = amend
         data, skips = config.data, config.data.on_bad_row == "skip"
-        self.files, self._source, self._data, self._max_length, self._setup = files, source, data, max_length, setup
-        self._kind = kind
-        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, as_in_0_1)
+        self.files, self._source, self._data, self._setup, self._kind = files, source, data, setup, kind
+        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
+        control_tokens = (*data.control_tokens, *config.model.new_tokens)
+        self._settings = Settings(lengths.most, lengths.block, data.overlong_rows, control_tokens, source.system)
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = digest([file_digest(file) for file in files])
-        settings = (options, self._kind, max_length, data.overlong, self._leniency, [file.suffixes for file in files])
+        settings = (
+            options,
+            kind,
+            self._settings,
+            self._leniency,
+            [file.suffixes for file in files],
+            amend and amend.__name__,
+        )
         self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
+
+    def read(self) -> Tally:
+        with ExitStack() as stack:
+            self.scan(stack)
+            return self.encode()
 
     def scan(self, stack: ExitStack) -> None:
         self._stack = stack
@@ -77,32 +102,26 @@ class CacheEntry:
     def _write(self, folder: Path) -> None:
         if not hasattr(self, "_spool"):  # it was whole a moment ago
             self._scan()
-        folder.mkdir()
         console = Terminal(stderr=True)
         shown = self._batches > 2 and (console.is_terminal or console.is_jupyter)
         batches = track(
             self._encoded(), "Tokenizing", self._batches, console=console, transient=True, disable=not shown
         )
-        with ExitStack() as stack:
-            names = "ids", "mask", "index", "questions"
-            ids, mask, index, questions = (stack.enter_context((folder / name).open("wb")) for name in names)
-            for batch in batches:
-                if batch.refused and self._data.on_bad_row == "error":
-                    raise bad_row(self.files[batch.refused[0]], batch.refused[1])
-                ids.write(batch.ids)
-                mask.write(batch.mask)
-                index.write(batch.index)
-                questions.write(batch.questions)
-                self._tally.absorb(batch.tally)
-        (folder / "tally.json").write_text(self._tally.model_dump_json(), encoding="utf-8")
+        write_store(folder, self._accepted(batches), self._tally)
+
+    def _accepted(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
+        for batch in batches:
+            if batch.refused and self._data.on_bad_row == "error":
+                raise bad_row(self.files[batch.refused[0]], batch.refused[1])
+            yield batch
 
     def _encoded(self) -> Iterator[Encoded]:
         global _encoder  # forked workers inherit it, and share its memory
         kind = {"examples": Encoder, "prompts": PromptEncoder}.get(self._kind, PreferenceEncoder)
-        _encoder = kind(
-            self._setup.tokenizer, self._max_length, self._data.overlong == "drop", self._leniency.as_in_0_1
-        )
+        _encoder = kind(self._setup.tokenizer, self._settings)
         batches = (pickle.load(self._spool) for _ in range(self._batches))
+        if amend := self._amend:
+            batches = (pickle.dumps(list(filter(None, map(amend, pickle.loads(batch))))) for batch in batches)
         if self._batches < _BATCHES_WORTH_WORKERS or sys.platform != "linux":
             yield from map(_encode, batches)
             return
@@ -114,6 +133,20 @@ class CacheEntry:
                 if len(pending) > 2 * workers:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
+
+
+def write_store(folder: Path, batches: Iterable[Encoded], tally: Tally) -> None:
+    folder.mkdir()
+    with ExitStack() as stack:
+        names = "ids", "mask", "index", "questions"
+        ids, mask, index, questions = (stack.enter_context((folder / name).open("wb")) for name in names)
+        for batch in batches:
+            ids.write(batch.ids)
+            mask.write(batch.mask)
+            index.write(batch.index)
+            questions.write(batch.questions)
+            tally.absorb(batch.tally)
+    (folder / "tally.json").write_text(tally.model_dump_json(), encoding="utf-8")
 
 
 def _start_worker(parent: int) -> None:

@@ -6,12 +6,14 @@ import copy
 import json
 import os
 import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jinja2
 
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.tokens.text import BREAK
 from finetune.errors import ConfigError
 
 CHATML = (
@@ -24,6 +26,11 @@ PLAIN = (
     "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
     "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+
+# How the best-known templates open, to know a prompt that was formatted for another model.
+ANY_TEMPLATE = re.compile(
+    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|user|system)\|>|\[INST]|<start_of_turn>)"
 )
 
 TOOLS_INTRODUCTION = "You may call these tools.\n"
@@ -56,8 +63,64 @@ class ChatFormat:
         self.ending = (before if found else before.rstrip()) + self.stop
         opening = [{"role": "system", "content": MARK}, _USER]
         self.takes_system = MARK in self._probe(opening, generation=True)
+        self.shows_names = MARK in self._probe([_USER | {"name": MARK}], generation=True)
         self.takes_tools = self._renders_tools()
         self._read_frame(tokenizer.bos_token or "")
+        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control: re.Pattern[str] | None = None
+        self._given_system: str | None = None
+
+    def keeping_text(self, allowed: Collection[str], system: str | None) -> ChatFormat:
+        """A copy under which no text becomes a control token, but for the `allowed` ones and the user's `system`."""
+        if "all" in allowed:
+            return self
+        frame = self._probe([_USER, MARKED, _USER], generation=True)
+        marks_turns = [token for token in self._added if token in frame and "think>" not in token]
+        tokens = {token for token in (*self._special, *marks_turns) if len(token) > 1} - set(allowed)
+        chat = copy.copy(self)
+        chat._control = re.compile(_any_of(tokens))
+        chat._given_system = system
+        return chat
+
+    @property
+    def keeps_text(self) -> bool:
+        return self._control is not None
+
+    def control_tokens_in(self, text: str) -> list[str]:
+        return self._control.findall(text) if self._control else []
+
+    def as_text(self, value: Any) -> Any:
+        """A text, or all texts in a list or an object, with each control token broken."""
+        if isinstance(value, str):
+            return self._control.sub(lambda found: _broken(found[0]), value) if self._control else value
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        return list(map(self.as_text, value)) if isinstance(value, list) else value
+
+    def plain_as_text(self, text: str) -> str:
+        """Plain text may still open with the first token and end with the last, or have that on a line of its own."""
+        if not self.control_tokens_in(text) or self.is_formatted(text) or ANY_TEMPLATE.match(text):
+            return text
+        bos, eos = (re.escape(token) if token else "(?!)" for token in (self._variables.get("bos_token"), self.eos))
+        pieces = re.split(rf"(\A{bos}|{eos}\s*\Z|^{eos}$)", text, flags=re.M)
+        return "".join(piece if place % 2 else self.as_text(piece) for place, piece in enumerate(pieces))
+
+    def _message_as_text(self, message: Message) -> Message:
+        content = message["content"]
+        if message["role"] == "system" and content == self._given_system:
+            return message
+        if len(message) > 2 or (self._control and self._control.search(content)):
+            message = self.as_text(message)
+        if message["role"] == "assistant" and "</think>" in content and self._control:
+            message = message | {"content": self._with_one_thought(message["content"])}
+        return message
+
+    def _with_one_thought(self, answer: str) -> str:
+        """Templates split an answer at `</think>`. It ends a thought only if one is open, or on a line of its own."""
+        is_open = answer.lstrip().startswith("<think>") or self._cue.rstrip().endswith("<think>")
+        end = re.search("</think>" if is_open else r"^</think>$", answer, re.M)
+        thought, rest = (answer[: end.end()], answer[end.end() :]) if end else ("", answer)
+        return thought + re.sub("</?think>", lambda found: _broken(found[0]), rest)
 
     def with_options(self, options: dict[str, Any] | None) -> ChatFormat:
         if not options:
@@ -88,6 +151,21 @@ class ChatFormat:
         text = text.lstrip().removeprefix(self._bos).lstrip()
         return bool(self._handover) and text.startswith(self._openings) and self._handover in text
 
+    def answers_in(self, text: str) -> Iterator[tuple[str, str]]:
+        """Of a formatted text: what comes before each answer, and that answer up to its stop token."""
+        rest_of_cue = self._cue.partition(self._handover)[2]
+        gap, start = rest_of_cue.removesuffix(rest_of_cue.lstrip()), 0
+        while (found := text.find(self._handover, max(start - len(self.stop), 0))) >= 0:
+            begins = found + len(self._handover)
+            if text.startswith(gap, begins):
+                begins += len(gap)
+            ends = text.find(self.stop, begins)
+            ends = len(text) if ends < 0 else ends + len(self.stop)
+            if not (answer := text[begins:ends]).strip():
+                return
+            yield text[start:begins], answer if answer.endswith(self.stop) else answer.rstrip() + self.stop
+            start = ends
+
     def preformatted(self, before: list[Message], answer: str = "") -> tuple[str, str] | None:
         """A lone prompt that already has the template, and its answer, split where inference splits them."""
         if not before or before[-1]["role"] != "user" or [each["role"] for each in before[:-1]] not in ([], ["system"]):
@@ -103,12 +181,17 @@ class ChatFormat:
             answer = answer.lstrip().removeprefix(header) if header and answer.lstrip().startswith(header) else answer
         if not self.is_formatted(prompt):
             return None
-        return (prompt if prompt.lstrip().startswith(self._bos) else self._bos + prompt), answer
+        return self.with_bos(prompt), answer
+
+    def with_bos(self, text: str) -> str:
+        """Scripts that apply a template often leave its first token to the tokenizer."""
+        return text if text.lstrip().startswith(self._bos) else self._bos + text
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Write into the turns' text what this template would refuse, or silently leave out."""
         messages, tools, options = conversation
         messages = [self.without_stop(message) if message["role"] == "assistant" else message for message in messages]
+        messages, tools = list(map(self._message_as_text, messages)), tools and self.as_text(tools)
         if not self.takes_tools and conversation.uses_tools:
             messages, tools = _tools_as_text(messages, tools), None
         if not self.takes_system and len(messages) > 1 and messages[0]["role"] == "system":
@@ -147,6 +230,18 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
         text = self._probe([_USER, called, {"role": "tool", "content": f"{MARK}3"}], [tool], generation=True)
         return all(f"{MARK}{number}" in text for number in (1, 2, 3))
+
+
+def _broken(token: str) -> str:
+    return token[0] + BREAK + token[1:]
+
+
+def _any_of(tokens: Collection[str]) -> str:
+    """A pattern. Some tokenizers have thousands, so each is tried only where its first character stands."""
+    by_first: dict[str, list[str]] = {}
+    for token in sorted(tokens, key=len, reverse=True):
+        by_first.setdefault(token[0], []).append(re.escape(token[1:]))
+    return "|".join(f"{re.escape(first)}(?:{'|'.join(rests)})" for first, rests in by_first.items()) or "(?!)"
 
 
 def added_bos(tokenizer: Any) -> str:

@@ -5,36 +5,43 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from finetune.data.read.records import Document, Malformed
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, SourceRow, skip_reason
 from finetune.data.rows.tally import Place, Tally, record
-from finetune.data.tokens.chat import ChatFormat, added_bos
-from finetune.data.tokens.spans import Turns, left_out
+from finetune.data.tokens.chat import ANY_TEMPLATE, ChatFormat, added_bos
+from finetune.data.tokens.spans import Turn, Turns, left_out
 from finetune.data.tokens.text import TextEncoder
 
-# Per example, as int64. `prompt` and `content` are hashes, for duplicates and the held-out split.
+# Per example, as int64. `opening`, `prompt` and `content` are hashes: of the first and the last prompt of its
+# conversation, for the held-out split, and of its own tokens.
 # A pair is two sequences end to end: `chosen` is the first one's length, and `lead` is that of their prompt.
 # `label` is -1 if there is none. `question` is the size of a prompt's JSON, and `reference` that of an
 # answered example's.
 INDEX_COLUMNS = (
-    *("length", "supervised", "file", "line", "prompt", "content"),
+    *("length", "supervised", "file", "line", "opening", "prompt", "content"),
     *("chosen", "lead", "label", "question", "reference"),
 )
 
-# How the best-known templates open, to point out a prompt that was formatted for another model.
-_ANY_TEMPLATE = re.compile(
-    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|user|system)\|>|\[INST]|<start_of_turn>)"
-)
 # Past `max_length`, a conversation with more answers left than this is only measured.
 _ANSWERS_WORTH_FINISHING = 8
+
+
+class Settings(NamedTuple):
+    max_length: int
+    """Of a conversation."""
+    block: int
+    """The length into which plain text is cut."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """Under `data.overlong=error` it is cut too, and a guard then refuses the data."""
+    control_tokens: tuple[str, ...] = ()
+    system: str | None = None
 
 
 @dataclass
@@ -49,6 +56,14 @@ class Tokenized:
     longest: int = 0
     unrendered: int = 0
     """The tokens of the answers that come too far past `max_length` to be rendered."""
+
+    def prompts(self) -> tuple[int, int]:
+        """The hashes of its first prompt and of its last."""
+        first, last = (
+            self.examples[0][0][: self.answer_starts[0][0]],
+            self.examples[-1][0][: self.answer_starts[-1][-1]],
+        )
+        return hashed(first), hashed(last)
 
 
 @dataclass
@@ -70,28 +85,31 @@ class Encoded:
         label: bool | None = None,
         question: bytes = b"",
         reference: bytes = b"",
+        prompts: tuple[int, int] | None = None,
     ) -> None:
-        prompt = ids[: mask.index(1)] if mask.index(1) > 1 else ids
+        if prompts is None:
+            prompt = hashed(ids[: mask.index(1)] if mask.index(1) > 1 else ids)
+            prompts = prompt, prompt
         self.ids += ids
         self.mask += mask
-        self.index.extend((len(ids), mask.count(1), *place, _hash(prompt), _hash(ids)))
+        self.index.extend((len(ids), mask.count(1), *place, *prompts, hashed(ids)))
         self.index.extend((chosen, mask.index(1), -1 if label is None else label, len(question), len(reference)))
         self.questions += question + reference
 
     def refuse(self, problem: Malformed, place: Place) -> None:
         self.refused = self.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))
-        record(self.tally.dropped, skip_reason(problem), place)
+        self.tally.drop(skip_reason(problem), place, is_accepted=True)  # or else the source is refused
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, drop_overlong: bool, as_in_0_1: bool = False) -> None:
-        self._as_in_0_1 = as_in_0_1
-        self._tokenizer, self._max_length, self._drop_overlong = tokenizer, max_length, drop_overlong
-        self._text, self._format = TextEncoder(tokenizer), ChatFormat(tokenizer)
+    def __init__(self, tokenizer: Any, settings: Settings) -> None:
+        self._tokenizer, self._max_length, self._block = tokenizer, settings.max_length, settings.block
+        self._drop_overlong = settings.overlong == "drop"
+        self._text = TextEncoder(tokenizer)
+        self._format = ChatFormat(tokenizer).keeping_text(settings.control_tokens, settings.system)
+        self._system = settings.system
         self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)
         self._opening: tuple[str | None, array[int]] = None, array("i")
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._bos = array("i", [tokenizer.bos_token_id] if added_bos(tokenizer) else [])
 
     def encode(self, items: list[Item]) -> Encoded:
@@ -99,36 +117,44 @@ class Encoder:
         for place, content, row in items:
             if isinstance(content, Conversation):
                 self._add_conversation(content, place, row, out)
+            elif isinstance(content, str) and self._format.keeps_text and self._format.is_formatted(content):
+                self._add_templated(content, place, out)
             else:
                 assert isinstance(content, str | Document)
                 self._add_text(content, place, out)
         return out
 
     def tokenize(self, turns: Turns) -> Tokenized:
-        result, stop = Tokenized(), self._format.stop
-        for done, (context, answer, continues) in enumerate(turns, 1):
-            # Nothing merges across a stop token, so the text after one can be tokenized without what came before.
-            before = stop + context if continues else context
-            given = self._text.ids(before) if continues else self._prompt_ids(before)
-            # If the answer merges with the prompt's last token, the prompt's ids win: inference has no choice.
-            learned = self._text.after(before[max(before.rfind(stop), 0) :], answer) or self._after_stop(
-                self._text.ids(stop + answer)
-            )
-            if continues:
-                given = self._after_stop(given)
-            else:
-                result.examples.append((array("i"), bytearray()))
-                result.answer_starts.append([])
-            ids, mask = result.examples[-1]
-            result.answer_starts[-1].append(len(ids) + len(given))
-            ids += given + learned
-            mask += bytes(len(given)) + b"\1" * len(learned)
-            result.texts += (context, answer)
-            result.longest = max(result.longest, len(ids))
-            if len(turns.places) - done > _ANSWERS_WORTH_FINISHING and self._is_past_hope(len(ids), turns, done):
+        result = Tokenized()
+        for done, turn in enumerate(turns, 1):
+            length = self._append(turn, result)
+            if len(turns.places) - done > _ANSWERS_WORTH_FINISHING and self._is_past_hope(length, turns, done):
                 self._measure_rest(turns, done, result)
                 break
         return result
+
+    def _append(self, turn: Turn, result: Tokenized) -> int:
+        """Returns the length of the example that it is now the end of."""
+        (context, answer, continues), stop = turn, self._format.stop
+        # Nothing merges across a stop token, so the text after one can be tokenized without what came before.
+        before = stop + context if continues else context
+        given = self._text.ids(before) if continues else self._prompt_ids(before)
+        # If the answer merges with the prompt's last token, the prompt's ids win: inference has no choice.
+        learned = self._text.after(before[max(before.rfind(stop), 0) :], answer) or self._after_stop(
+            self._text.ids(stop + answer)
+        )
+        if continues:
+            given = self._after_stop(given)
+        else:
+            result.examples.append((array("i"), bytearray()))
+            result.answer_starts.append([])
+        ids, mask = result.examples[-1]
+        result.answer_starts[-1].append(len(ids) + len(given))
+        ids += given + learned
+        mask += bytes(len(given)) + b"\1" * len(learned)
+        result.texts += (context, answer)
+        result.longest = max(result.longest, len(ids))
+        return len(ids)
 
     def _prompt_ids(self, prompt: str) -> array[int]:
         """Up to its first stop token, a prompt is often the same as the last: the system prompt."""
@@ -160,12 +186,21 @@ class Encoder:
         return "".join(f"<think>\n{thought}\n</think>\n\n" for thought in thoughts if thought)
 
     def tokenize_and_remark(self, conversation: Conversation, place: Place, tally: Tally) -> Tokenized:
-        turns = Turns(self._format, conversation, self._as_in_0_1)
+        turns = Turns(self._format, conversation)
         tokenized = self.tokenize(turns)
         for remark in self._remarks(conversation, turns, tokenized):
             record(tally.remarks, remark, place)
-        contents = turns.preformatted[1:] if turns.preformatted else (each["content"] for each in turns.messages)
-        self._find_control_tokens("\n".join(contents), place, tally)
+        if turns.preformatted:
+            if (
+                conversation.messages[0]["role"] == "system"
+                and conversation.messages[0]["content"] not in turns.preformatted[0]
+            ):
+                record(tally.left_out_by_template, "the system prompt, beside a prompt that has the template", place)
+        else:
+            self._check_cells(conversation, place, tally)
+            if tokenized.longest <= self._max_length:
+                for kind in dict.fromkeys(left_out(conversation, "".join(tokenized.texts), self._format)):
+                    record(tally.left_out_by_template, kind, place)
         self._find_lost_characters("".join(tokenized.texts), place, tally)
         return tokenized
 
@@ -193,18 +228,36 @@ class Encoder:
         return found
 
     def _add_conversation(self, conversation: Conversation, place: Place, row: SourceRow | None, out: Encoded) -> None:
-        tally, limit = out.tally, self._max_length
         try:
-            tokenized = self.tokenize_and_remark(conversation, place, tally)
+            tokenized = self.tokenize_and_remark(conversation, place, out.tally)
         except Malformed as problem:
             out.refuse(problem, place)
             return
+        self._add_answers(tokenized, self.references(conversation, tokenized, row), place, out)
+
+    def _add_templated(self, text: str, place: Place, out: Encoded) -> None:
+        self._find_lost_characters(text, place, out.tally)
+        record(out.tally.remarks, "the text already has the chat template, so only its answers are learned", place)
+        out.tally.templated += 1
+        tokenized = self._templated(text)
+        self._add_answers(tokenized, [b""] * len(tokenized.examples), place, out)
+
+    def _templated(self, text: str) -> Tokenized:
+        tokenized = Tokenized()
+        for place, (context, answer) in enumerate(self._format.answers_in(text)):
+            self._append(Turn(context if place else self._format.with_bos(context), answer, place > 0), tokenized)
+        return tokenized
+
+    def _add_answers(self, tokenized: Tokenized, references: list[bytes], place: Place, out: Encoded) -> None:
+        tally, limit = out.tally, self._max_length
         examples, longest = tokenized.examples, tokenized.longest
         supervised = sum(mask.count(1) for _, mask in examples) + tokenized.unrendered
         tally.conversations += 1
         tally.answer_tokens += supervised
         tally.longest = max(tally.longest, longest)
-        references = self.references(conversation, tokenized, row)
+        if not examples:
+            tally.drop("no answer to a prompt", place)
+            return
         if longest > limit:
             kept = [not self._drop_overlong and 1 in mask[:limit] for _, mask in examples]
             examples = [(ids[:limit], mask[:limit]) for ids, mask in itertools.compress(examples, kept)]
@@ -212,26 +265,19 @@ class Encoder:
             tally.cut_rows += 1
             tally.lost_tokens += supervised - sum(mask.count(1) for _, mask in examples)
             reason = "longer than" if examples or self._drop_overlong else "the prompt alone fills"
-            record(tally.truncated if examples else tally.dropped, f"{reason} data.max_length={limit}", place)
-        elif not examples:
-            record(tally.dropped, "empty prompt", place)
+            if examples:
+                record(tally.truncated, f"{reason} data.max_length={limit}", place)
+            else:
+                tally.drop(f"{reason} data.max_length={limit}", place, is_accepted=True)
+        prompts = tokenized.prompts()
         for (ids, mask), reference in zip(examples, references, strict=True):
-            out.add(ids, mask, place, reference=reference)
+            out.add(ids, mask, place, reference=reference, prompts=prompts)
 
     def _remarks(self, conversation: Conversation, turns: Turns, tokenized: Tokenized) -> Iterator[str]:
         messages = conversation.messages
         if turns.preformatted:
             yield "the prompt already has the chat template, so it is used as it is"
-            if messages[0]["role"] == "system":
-                yield "the system prompt is not added to a prompt that already has the chat template"
             return
-        if len(messages) <= 3 and _ANY_TEMPLATE.match(messages[-2]["content"]):
-            yield "the prompt seems to hold another model's chat template, which is learned as text; remove it"
-        if tokenized.longest <= self._max_length:
-            kinds = dict.fromkeys(left_out(conversation, "".join(tokenized.texts), self._format))
-            yield from (f"the template leaves out {kind}" for kind in kinds)
-        if any(_has_lone_think_end(turns.messages[place]["content"], tokenized.texts) for place in turns.places):
-            yield "an answer has </think> with no <think>, and the template takes the text before it as reasoning"
         if len(tokenized.examples) > 1:
             yield "the template rewrites earlier turns, so answers are split into examples of their own"
         if not self._format.takes_tools and conversation.uses_tools:
@@ -245,38 +291,64 @@ class Encoder:
 
     def _add_text(self, content: str | Document, place: Place, out: Encoded) -> None:
         text = content if isinstance(content, str) else content.text
-        is_templated = self._format.is_formatted(text)
-        if not is_templated:
-            self._find_control_tokens(text, place, out.tally)
         self._find_lost_characters(text, place, out.tally)
-        ids, eos = self._text.ids(text), self._tokenizer.eos_token
-        ids = ids[1:] if self._bos and ids[:1] == self._bos else ids
-        if eos is not None and not text.rstrip().endswith(eos) and (isinstance(content, str) or content.is_last):
-            ids.append(self._tokenizer.eos_token_id)
-        step = self._max_length - len(self._bos)
-        blocks = [self._bos + ids[start : start + step] for start in range(0, len(ids), step)]
-        if len(blocks) > 1 and len(blocks[-1]) == 1:  # a lone token has nothing to be predicted from
-            blocks[-1].insert(0, blocks[-2][-1])
-        blocks = [block for block in blocks if len(block) > 1]
+        is_templated = self._format.is_formatted(text)
+        if is_templated and self._format.keeps_text:  # a file of conversations, end to end
+            ids, mask = next(iter(self._templated(text).examples), (array("i"), bytearray()))
+        else:
+            self._check_plain(text, place, out.tally)
+            ids = self._text.ids(self._format.plain_as_text(text))
+            eos = self._tokenizer.eos_token
+            if eos is not None and not text.rstrip().endswith(eos) and (isinstance(content, str) or content.is_last):
+                ids.append(self._tokenizer.eos_token_id)
+            mask = bytearray(b"\1" * len(ids))
+        blocks = self._blocks(ids, mask)
         if is_templated:
             out.tally.templated += len(blocks)
-            record(out.tally.remarks, "the text already has the chat template, and its prompts are learned too", place)
         if isinstance(content, Document):  # a plain file has no rows but its blocks
             out.tally.rows += len(blocks)
         elif not blocks:
-            record(out.tally.dropped, "empty text", place)
+            out.tally.drop("empty text", place)
         elif len(blocks) > 1:
-            record(out.tally.remarks, f"long text is cut into blocks of {self._max_length} tokens", place)
-        newlines = (
-            self._tokenizer.decode(block.tolist()).count("\n") if isinstance(content, Document) else 0
-            for block in blocks
-        )
-        for block, line in zip(blocks, itertools.accumulate(newlines, initial=place[1]), strict=False):
-            out.add(block, bytearray(b"\0" + b"\1" * (len(block) - 1)), (place[0], line))
+            record(out.tally.remarks, f"long text is cut into blocks of {self._block} tokens", place)
+        line = place[1]
+        for block, supervised in blocks:
+            out.add(block, supervised, (place[0], line), prompts=(hashed(blocks[0][0]), hashed(block)))
+            if isinstance(content, Document):
+                line += self._tokenizer.decode(block.tolist()).count("\n")
 
-    def _find_control_tokens(self, text: str, place: Place, tally: Tally) -> None:
-        for token in set(self._control.findall(text)):
+    def _blocks(self, ids: array[int], mask: bytearray) -> list[tuple[array[int], bytearray]]:
+        if self._bos and ids[:1] == self._bos:
+            ids, mask = ids[1:], mask[1:]
+        step, blocks = self._block - len(self._bos), []
+        for start in range(0, len(ids), step):
+            if start and start == len(ids) - 1 and not self._bos:  # a lone token has nothing to be predicted from
+                start -= 1
+            supervised = bytearray(len(self._bos)) + mask[start : start + step]
+            supervised[0] = 0
+            if 1 in supervised:
+                blocks.append((self._bos + ids[start : start + step], supervised))
+        return blocks
+
+    def _check_cells(self, conversation: Conversation, place: Place, tally: Tally) -> None:
+        texts = [turn["content"] for turn in conversation.messages if turn["content"] != self._system]
+        if any(turn["role"] == "user" and ANY_TEMPLATE.match(turn["content"]) for turn in conversation.messages[:2]):
+            record(tally.foreign_templates, "the prompt opens as a chat template does", place)
+        if conversation.messages[-1]["role"] == "assistant":
+            texts[-1:] = [self._format.without_stop(conversation.messages[-1])["content"]]
+        for token in set(self._format.control_tokens_in("\n".join(texts))):
             record(tally.control_tokens, token, place)
+
+    def _check_plain(self, text: str, place: Place, tally: Tally) -> None:
+        if self._format.is_formatted(text):
+            return
+        if ANY_TEMPLATE.match(text):
+            record(tally.foreign_templates, "the text opens as a chat template does", place)
+        elif tokens := set(self._format.control_tokens_in(text)):
+            as_text = self._format.plain_as_text(text)
+            for token in tokens:
+                if as_text.count(token) < text.count(token):
+                    record(tally.control_tokens, token, place)
 
     def _find_lost_characters(self, text: str, place: Place, tally: Tally) -> None:
         for character in sorted(self._text.lost_characters(text)):
@@ -286,10 +358,11 @@ class Encoder:
         return ids[ids.index(self._stop_id) + 1 :]
 
 
-def _has_lone_think_end(answer: str, rendered: list[str]) -> bool:
-    is_lone = "</think>" in answer and not answer.lstrip().startswith("<think>")
-    return is_lone and not any(answer.strip() in text for text in rendered)
+def opening_of(conversation: Conversation) -> int:
+    """A hash of the turns before its first answer."""
+    turns = itertools.takewhile(lambda turn: turn["role"] != "assistant", conversation.messages)
+    return hashed("\0".join(turn["content"] for turn in turns).encode())
 
 
-def _hash(ids: array[int]) -> int:
+def hashed(ids: array[int] | bytes) -> int:
     return int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest(), signed=True)

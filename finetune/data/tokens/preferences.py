@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from array import array
-
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
-from finetune.data.rows.preferences import HUMAN_TURN, Continuation, Preference
+from finetune.data.rows.preferences import Continuation, Preference
 from finetune.data.rows.scan import Item, SourceRow
 from finetune.data.rows.tally import Place, record
-from finetune.data.tokens.encode import Encoded, Encoder, Tokenized
+from finetune.data.tokens.encode import Encoded, Encoder, Tokenized, hashed, opening_of
 
 
 class PreferenceEncoder(Encoder):
@@ -32,11 +30,10 @@ class PreferenceEncoder(Encoder):
             self.tokenize_and_remark(answer, place, own) if isinstance(answer, Conversation) else self._plain(answer)
             for answer, own in zip(preference.answers, quiet, strict=False)
         ]
-        for token in quiet[1].control_tokens.keys() - tally.control_tokens.keys():
-            record(tally.control_tokens, token, place)
+        for name in ("control_tokens", "left_out_by_template"):
+            for reason in getattr(quiet[1], name).keys() - getattr(tally, name).keys():
+                record(getattr(tally, name), reason, place)
         self._find_lost_characters("".join(text for side in sides[1:] for text in side.texts), place, tally)
-        if any(isinstance(each, Continuation) and HUMAN_TURN.search(each.answer) for each in preference.answers):
-            record(tally.remarks, "the human speaks again after the transcripts part, and that is scored too", place)
         if any(len(side.examples) != 1 for side in sides):
             fix = "Let the conversations differ only in their last answer, or choose another model.chat_template."
             raise Malformed("the chat template cannot score these answers as one sequence", fix)
@@ -58,26 +55,36 @@ class PreferenceEncoder(Encoder):
             tally.cut_rows += 1
             tally.lost_tokens += supervised - (0 if reason else sum(mask.count(1) for _, mask in cut))
         if reason:
-            record(tally.dropped, reason, place)
+            tally.drop(reason, place, is_accepted=longest > limit)
             return
         if longest > limit:
             record(tally.truncated, f"longer than data.max_length={limit}", place)
         (ids, mask), *rejected = cut
         first = preference.answers[0]
         reference = self.references(first, sides[0], row)[0] if isinstance(first, Conversation) else b""
+        prompt = hashed(ids[: mask.index(1)])
+        # The rows of one conversation, judged at one turn after another, all open alike.
+        opening = opening_of(first) if isinstance(first, Conversation) else prompt
         for other_ids, other_mask in rejected:
-            out.add(ids + other_ids, mask + other_mask, place, chosen=len(ids), reference=reference)
+            ids_of_both, mask_of_both = ids + other_ids, mask + other_mask
+            out.add(ids_of_both, mask_of_both, place, len(ids), reference=reference, prompts=(opening, prompt))
         if not rejected:
-            out.add(ids, mask, place, label=preference.label, reference=reference)
+            out.add(ids, mask, place, label=preference.label, reference=reference, prompts=(opening, prompt))
 
     def _plain(self, text: Continuation) -> Tokenized:
-        given = self._text.ids(text.prompt)
-        given = given if given[:1] == self._bos else self._bos + given
-        scored = self._text.after(text.prompt, text.answer) or self._text.ids(text.answer)
-        if (eos := self._tokenizer.eos_token) and not text.answer.rstrip().endswith(eos):
-            scored += array("i", [self._tokenizer.eos_token_id])
-        return Tokenized(
-            [(given + scored, bytearray(len(given)) + b"\1" * len(scored))],
-            texts=[text.prompt, text.answer],
-            longest=len(given) + len(scored),
-        )
+        """Where the human speaks again, that is given and not scored."""
+        before = self._format.plain_as_text(text.prompt)
+        ids = self._text.ids(before)
+        ids = ids if ids[:1] == self._bos else self._bos + ids
+        mask = bytearray(len(ids))
+        parts = text.parts()
+        for part, is_scored in parts:
+            part = self._format.plain_as_text(part)
+            added = self._text.after(before, part) or self._text.ids(part)
+            ids += added
+            mask += bytes([is_scored]) * len(added)
+            before += part
+        if (eos := self._tokenizer.eos_token) and parts[-1][1] and not text.answer.rstrip().endswith(eos):
+            ids.append(self._tokenizer.eos_token_id)
+            mask.append(1)
+        return Tokenized([(ids, mask)], texts=[text.prompt, text.answer], longest=len(ids))

@@ -10,7 +10,8 @@ from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.prompts import Prompt
 from finetune.data.rows.scan import Item
 from finetune.data.rows.tally import Place, record
-from finetune.data.tokens.encode import Encoded, Encoder
+from finetune.data.tokens.encode import Encoded, Encoder, hashed, opening_of
+from finetune.data.tokens.spans import left_out_of_prompt
 
 
 class PromptEncoder(Encoder):
@@ -24,28 +25,32 @@ class PromptEncoder(Encoder):
                 out.refuse(problem, place)
         return out
 
-    def ids(self, given: str | Conversation) -> array[int]:
+    def ids(self, given: str | Conversation, prefill: str = "") -> array[int]:
         """What the model reads before it writes."""
         if isinstance(given, Conversation):
-            return self._prompt_ids(self._format.prompt(*given))
-        ids = self._text.ids(given)
+            return self._prompt_ids(self._format.prompt(*given) + self._format.as_text(prefill))
+        ids = self._text.ids(self._format.plain_as_text(given))
         return ids if ids[:1] == self._bos else self._bos + ids
 
     def _add_prompt(self, prompt: Prompt, place: Place, out: Encoded) -> None:
-        (given, question, loses_turn), tally, limit = prompt, out.tally, self._max_length
-        ids, is_chat = self.ids(given), isinstance(given, Conversation)
+        (given, question), tally, limit = prompt, out.tally, self._max_length
+        ids, is_chat = self.ids(given, question.prefill), isinstance(given, Conversation)
         self._find_lost_characters(question.text + (question.answer or ""), place, tally)
-        if loses_turn:
-            record(tally.remarks, "the prompt's last assistant turn is left out, and not continued", place)
+        if isinstance(given, Conversation) and not self._format.preformatted(given.messages):
+            self._check_cells(given, place, tally)
+            for kind in dict.fromkeys(left_out_of_prompt(given, self._format)):
+                record(tally.left_out_by_template, kind, place)
         tally.conversations += is_chat
         tally.longest = max(tally.longest, len(ids))
         if len(ids) > limit and (is_chat or self._drop_overlong):  # without its end, a question is another one
             tally.cut_rows += is_chat
-            record(tally.dropped, f"longer than data.max_length={limit}", place)
+            tally.drop(f"longer than data.max_length={limit}", place, is_accepted=True)
             return
         if len(ids) > limit:
             ids = ids[:limit]
             question = question._replace(prompt=self._tokenizer.decode(ids[len(self._bos) :].tolist()))
             record(tally.truncated, f"only the first data.max_length={limit} tokens are continued", place)
         mask = bytearray(len(ids)) + b"\1"
-        out.add(ids + array("i", [self._stop_id]), mask, place, question=json.dumps(question).encode())
+        prompts = opening_of(given) if isinstance(given, Conversation) else hashed(ids), hashed(ids)
+        stored = json.dumps(question).encode()
+        out.add(ids + array("i", [self._stop_id]), mask, place, question=stored, prompts=prompts)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.tokens.chat import MARK, MARKED, ChatFormat
+from finetune.data.tokens.text import BREAK
 
 # Up to here, rendering every prompt whole is the cheaper way.
 _FEW_ANSWERS = 16
@@ -31,9 +32,7 @@ class Turn(NamedTuple):
 class Turns:
     """A conversation's learned turns. They are rendered only as far as they are asked for."""
 
-    def __init__(self, chat: ChatFormat, conversation: Conversation, as_in_0_1: bool = False) -> None:
-        """`as_in_0_1` is for a run that began under that release, and goes on with the same tokens."""
-        self._as_in_0_1 = as_in_0_1
+    def __init__(self, chat: ChatFormat, conversation: Conversation) -> None:
         self._chat = chat.with_options(conversation.options)
         self.messages, self._tools, _ = chat.adapt(conversation)
         self.places = [
@@ -44,7 +43,7 @@ class Turns:
         self._may_splice = True
         *before, last = conversation.messages
         is_plain = self.places and "tool_calls" not in last and not conversation.tools and last["role"] == "assistant"
-        self.preformatted = chat.preformatted(before, self.messages[-1]["content"]) if is_plain else None
+        self.preformatted = chat.preformatted(before, chat.without_stop(last)["content"]) if is_plain else None
 
     def __iter__(self) -> Iterator[Turn]:
         done, so_far = 0, ""
@@ -91,7 +90,7 @@ class Turns:
         whole = chat.render([*before, message], self._tools)
         if whole.startswith(prompt):
             answer = whole[len(prompt) :]
-        elif "tool_calls" in message and "reasoning_content" in message and not self._as_in_0_1:
+        elif "tool_calls" in message and "reasoning_content" in message:
             # The prompt has closed its thought, so what the template makes of this one would lack its opening.
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}
             return Turn(prompt, self._thought(prompt, message, self._turn(before, bare).answer))
@@ -128,15 +127,32 @@ def left_out(conversation: Conversation, text: str, chat: ChatFormat) -> Iterato
         (place for place, each in enumerate(messages) if each["role"] == "assistant" and "weight" not in each),
         default=-1,
     )
+    text = text.replace(BREAK, "")
     for message in messages[: last + 1]:
         for path, piece in _texts(message) if len(message) > 2 else [("content", message["content"])]:
-            if (found := text.find(piece, at)) >= 0:
-                at = found if path == "content" else at
-            elif not _has_words(text, piece.replace(chat.eos, "")):
+            # A result's name repeats its call's, and at inference too an earlier turn's reasoning is gone.
+            if (path, message["role"]) == ("name", "tool") or (path == "reasoning_content" and "weight" in message):
+                continue
+            if path == "name":  # the turns may well mention it
+                is_kept = chat.shows_names
+            elif (found := text.find(piece, at)) >= 0:
+                is_kept, at = True, found if path == "content" else at
+            else:
+                said = piece.rpartition("</think>")[2] if "weight" in message else piece
+                is_kept = _has_words(text, said.replace(chat.eos, ""))
+            if not is_kept:
                 yield f"{path} of {'an' if message['role'] == 'assistant' else 'a'} {message['role']} turn"
     if conversation.tools:
         missing = (path for path, piece in _texts(conversation.tools) if not _has_words(text, piece))
         yield from (f"a {path.rpartition('.')[2]!r} within tools" for path in missing)
+
+
+def left_out_of_prompt(prompt: Conversation, chat: ChatFormat) -> Iterator[str]:
+    if len(prompt.messages) == 1 and len(prompt.messages[0]) == 2 and not prompt.tools:
+        return  # every template has a place for one question
+    given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt.messages]
+    answered = prompt._replace(messages=[*given, {"role": "assistant", "content": ""}])
+    yield from left_out(answered, chat.prompt(*prompt), chat)
 
 
 def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:

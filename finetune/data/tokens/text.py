@@ -5,7 +5,11 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
+
+BREAK = "\ufdd0"
+"""Inside a control token's text, it keeps that from becoming the token. Unicode reserves it for such inner use."""
 
 _PIECE = 1 << 17
 _PIECES_AT_ONCE = 4
@@ -26,7 +30,15 @@ class TextEncoder:
 
     def lost_characters(self, text: str) -> set[str]:
         """Those that the tokenizer deletes, or turns into its unknown token."""
-        characters = set(text)
+        if text.isascii() and self._holds_ascii:
+            return set()
+        return self._lost_among(set(text) - {BREAK})
+
+    @cached_property
+    def _holds_ascii(self) -> bool:
+        return not self._lost_among(set(map(chr, range(128))))
+
+    def _lost_among(self, characters: set[str]) -> set[str]:
         for character in characters - self._tried:
             self._tried.add(character)
             ids, without = self._batch([f"a{character}a", "aa"])
@@ -35,6 +47,8 @@ class TextEncoder:
         return characters & self._lost
 
     def ids(self, text: str) -> array[int]:
+        if BREAK in text:
+            return self._broken(text.split(BREAK))
         if len(text) <= _PIECE:
             return array("i", self._batch([text])[0])
         ids, cuts = array("i"), list(_cuts(text))
@@ -44,6 +58,13 @@ class TextEncoder:
             anchored = self._batch([text[lead:end] for lead, _, end in spans])
             for (_, start, end), anchor, both in zip(spans, anchors, anchored, strict=True):
                 ids.extend(both[len(anchor) :] if both[: len(anchor)] == anchor else self._batch([text[start:end]])[0])
+        return ids
+
+    def _broken(self, pieces: list[str]) -> array[int]:
+        ids, anchor = self.ids(pieces[0]), self.ids("\n")
+        for piece in pieces[1:]:  # by itself it might be given a leading space
+            both = self.ids("\n" + piece)
+            ids += both[len(anchor) :] if both[: len(anchor)] == anchor else self.ids(piece)
         return ids
 
     def after(self, before: str, text: str) -> array[int] | None:

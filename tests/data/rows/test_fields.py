@@ -54,7 +54,7 @@ def test_a_marker_anywhere_is_in_the_tokens_or_in_the_report(template):
         encoded = encoder_for(template).encode([Item((0, 1), each) for each in found])
         tally.absorb(encoded.tally)
         is_learned = MARKER in tokenizer_for(template).decode(encoded.ids.tolist())
-        is_left_out = any("leave" in remark or "left" in remark for remark in tally.remarks)
+        is_left_out = tally.left_out_by_template or any("left" in remark for remark in tally.remarks)
         assert is_learned or tally.unused or tally.dropped or is_left_out, changed
         outcomes.append("learned" if is_learned else "reported")
     assert min(map(outcomes.count, ("learned", "reported"))) > 15
@@ -141,16 +141,6 @@ def test_no_key_is_suggested_that_would_lose_a_row_or_be_refused(read):
     with pytest.raises(finetune.DataError, match="the model reads") as refusal:
         finetune.data(overrides=settings(data__path=write_csv("long.csv", [{"q": "Q", "a": "so " * 50_000}])))
     assert "max_length" not in refusal.value.fix
-
-
-def test_a_run_that_has_begun_goes_on_despite_an_unknown_field(inline):
-    """The first release trained on such rows, and its stopped runs resume with the command that started them."""
-    rows = [{"messages": [ASKED | {"aside": "x"}, ANSWERED]}] * 4
-    overrides = settings(data__path=write_jsonl("rows.jsonl", rows), output="run", train__save_every=1)
-    finetune.train(overrides=overrides | {"guards.skip": "unread_fields"}, quiet=True)
-    Path("run/summary.json").unlink()
-    findings = finetune.train(overrides=overrides, quiet=True).summary["findings"]
-    assert "unread_fields" in [finding["guard"] for finding in findings]
 
 
 def test_a_model_trained_on_text_in_its_template_is_asked_in_it(inline):

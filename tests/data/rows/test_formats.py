@@ -65,10 +65,7 @@ def frame():
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 SAVED_AS = {
     **{f"delimiter {d!r}": lambda d=d: table(delimiter=d) for d in ";\t|"},
-    **{
-        name: lambda name=name: table().encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-    },
+    **{name: lambda name=name: table().encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
     "crlf": lambda: table().replace("\n", "\r\n"),
     "cr": lambda: table().replace("\n", "\r"),
     "all quoted": lambda: table(quoting=csv.QUOTE_ALL),
@@ -118,7 +115,7 @@ def test_every_form_gives_the_clean_files_tokens(read, form):
     ("encoding", "text"),
     [
         ("cp1251", "Привет, как дела? Всё хорошо, спасибо большое."),
-        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy."),
+        ("cp1252", "Die Größe der Straße ist für Fußgänger schön."),
         ("cp932", "今日はとても良い天気ですね。散歩に行きましょう。"),
     ],
 )
@@ -130,8 +127,7 @@ def test_a_code_page_is_guessed_and_the_guess_is_stated(read, encoding, text):
 
 def test_keys_settle_what_is_ambiguous(read):
     assert read(saved("q,a\nx,È\n".encode("cp1252")), data__encoding="cp1250").answers == ["Č"]
-    with pytest.raises(finetune.DataError, match="data.subset"):
-        read(saved(workbook(ROWS, ROWS[:1])))
+    assert len(read(saved(workbook(ROWS, ROWS[:1]))).ids) == 5
     assert len(read("data.csv", data__subset="Sheet2").ids) == 1
     with pytest.raises(finetune.DataError, match="data.delimiter"):
         read(saved("x;y,z\n1;2,3\n"))
@@ -180,13 +176,14 @@ def test_quoting_as_rfc_4180_has_it(written, cell, line_end):
 
 def test_stray_quotes_that_join_rows_are_pointed_out(read):
     joined = read(saved('q\ta\nSaid?\t"Ahoy\nHow far?\tMiles\nHow long?\t12"\nWho?\tMe\n', "stray.tsv"))
-    assert "lines 2 to 4 are read as one row" in joined.notes
-    assert "one row" not in read(saved('q\ta\nCode?\t"if a:\n\tb"\nWho?\tMe\n', "quoted.tsv")).notes
+    assert "line 2: lines that look like rows are read as one cell" in joined.notes
+    assert "one cell" not in read(saved('q\ta\nCode?\t"if a:\n\tb"\nWho?\tMe\n', "quoted.tsv")).notes
 
 
-def test_a_formula_with_no_stored_result_is_pointed_out(read):
+def test_a_formula_with_no_stored_result_is_refused(read):
     book = workbook([{"q": "Who?", "a": "Me"}, {"q": "Sum?", "a": "=1+1"}])
-    assert "no stored result read as empty (the first is in B5)" in read(saved(book, "written.xlsx")).notes
+    with pytest.raises(finetune.DataError, match=r"no stored result \(cell B5"):
+        read(saved(book, "written.xlsx"))
     for result, answers in ((b"2", ["Me", "2"]), (b"", ["Me"])):
         cell = b'<c r="B5" t="str"><f>1+1</f><v>%s</v></c>' % result
         found = read(saved(rewritten(book, partial(re.sub, rb'<c r="B5".*?</c>', cell)), "calculated.xlsx"))
@@ -304,8 +301,8 @@ def test_prose_with_a_table_or_commas_is_prose(read, name, text):
 
 
 def test_an_accent_far_down_decides_the_encoding(read):
-    rows = [{"question": "Why?" * 50, "answer": "So."}] * 400 + [ROWS[0]]
-    assert fields_of(saved(table(rows).encode("cp1252")))[-1] == ROWS[0]
+    rows = [{"question": "Why?" * 50, "answer": "So."}] * 400 + [{"question": "Где?", "answer": "Москва это столица"}]
+    assert fields_of(saved(table(rows).encode("cp1251")))[-1] == rows[-1]
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_a_rejected_answer_may_stand_beside_an_answered_conversation():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "Q", "chosen": "Good", "rejected": ["Bad", "Worse"]}, "one answer is a list"),
+        ({"prompt": "Q", "chosen": ["Good", "Fine"], "rejected": "Bad"}, "one answer is a list"),
         ({"prompt": [*EARLIER, turn("assistant", "Well,")], "chosen": "yes", "rejected": "no"}, "ends in an assistant"),
         ({"chosen": "Human: Why?\n\nAssistant: So", "rejected": "Human: How?\n\nAssistant: So"}, "before any answer"),
     ],
@@ -71,12 +71,12 @@ def test_what_is_no_pair_of_answers_is_not_scored_as_one(row, cause):
         shown(write_jsonl("rows.jsonl", [row]), objective="dpo")
 
 
-def test_turns_that_are_read_otherwise_than_they_look_are_pointed_out():
+def test_only_the_assistant_is_scored_and_a_prompts_last_assistant_turn_is_continued():
     row = {side: f"Human: Q\n\nAssistant: {side}\n\nHuman: Sure?\n\nAssistant: Yes" for side in ("chosen", "rejected")}
-    assert "the human speaks again" in " ".join(shown(write_jsonl("rows.jsonl", [row]), objective="dpo")[0].notes)
+    chosen = finetune.data(overrides=settings(data__path=write_jsonl("rows.jsonl", [row]), objective="dpo")).shown[0]
+    assert [text.strip() for text, is_scored in chosen.spans if is_scored] == ["chosen", "Yes</s>"]
     path = write_jsonl("rows.jsonl", [{"prompt": [*EARLIER, turn("assistant", "Let me think")], "answer": "1"}])
-    report, spans = shown(path, objective="grpo", reward__functions="number")
-    assert spans == [[PROMPT, "a sample"]] and "assistant turn is left out" in " ".join(report.notes)
+    assert shown(path, objective="grpo", reward__functions="number")[1] == [[f"{PROMPT}Let me think", "a sample"]]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_useless_pairs_are_dropped_and_counted_and_the_dump_has_both_answers():
     rows = [{"prompt": "Q", "chosen": "Good", "rejected": "Bad"}] * 5
     rows += [rows[0] | change for change in ({"rejected": "Good"}, {"prompt": "so " * 99}, {"rejected": ""})]
     rows += [{"prompt": "Q", "chosen": "so " * 40 + "good", "rejected": "so " * 40 + "bad"}]
-    keys = {"objective": "dpo", "data__max_length": 40, "guards__skip": "answers_cut"}
+    keys = {"objective": "dpo", "data__max_length": 40, "guards__skip": "answers_cut,left_out"}
     for _ in range(2):
         report = finetune.data(overrides=settings(data__path=write_csv("rows.csv", rows), **keys), dump="dump.jsonl")
     assert (report.rows, report.kept, report.dropped) == (9, 5, 4)

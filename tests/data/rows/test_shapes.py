@@ -121,7 +121,9 @@ def test_cutting_the_answers_is_refused_with_the_length_that_would_do(length):
         finetune.data(overrides=settings(data__max_length=length))
     enough = int(refusal.value.fix.split("=")[1].split(",")[0])
     assert finetune.data(overrides=settings(data__max_length=enough)).truncated == 0
-    assert finetune.data(overrides=settings(data__max_length=enough - 1)).truncated > 0
+    with pytest.raises(finetune.DataError, match="data.overlong=truncate"):
+        finetune.data(overrides=settings(data__max_length=enough - 1))
+    assert finetune.data(overrides=settings(data__max_length=enough - 1, data__overlong="truncate")).truncated > 0
 
 
 @pytest.mark.fires("control_tokens", "duplicates", "overlap")

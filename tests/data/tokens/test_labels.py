@@ -19,7 +19,7 @@ from finetune.data.sources import SAMPLE
 from finetune.data.tokens import spans as spans_module
 from finetune.data.tokens import text as text_module
 from finetune.data.tokens.chat import ChatFormat
-from finetune.data.tokens.encode import Encoder
+from finetune.data.tokens.encode import Encoder, Settings
 from finetune.data.tokens.spans import Turns
 from finetune.data.tokens.text import TextEncoder
 from tests import support
@@ -53,7 +53,7 @@ def tokenizer_for(name):
 
 @cache
 def encoder_for(name):
-    return Encoder(tokenizer_for(name), 4096, False)
+    return Encoder(tokenizer_for(name), Settings(4096, 4096))
 
 
 @cache
@@ -165,23 +165,28 @@ def test_a_header_that_is_missing_or_in_the_answer_moves_to_the_prompt():
     for answer in ("So.", f"{header}So.<|im_end|>\n"):
         found = encoded("qwen2_5", conversation(asked, answer))
         assert (found.ids, found.mask) == (clean.ids, clean.mask)
-    assert "another model's chat template" in str(encoded("llama3", conversation(asked, "So.")).tally.remarks)
+    assert encoded("llama3", conversation(asked, "So.")).tally.foreign_templates
 
 
-@pytest.mark.parametrize(("name", "is_rewritten"), [("qwen3", True), ("qwen2_5", False)])
-def test_an_answer_that_a_template_splits_at_a_tag_is_reported(name, is_rewritten):
-    remarks = encoded(name, conversation("Which tag?", "Write </think> to end it.")).tally.remarks
-    assert ("as reasoning" in str(remarks)) == is_rewritten
-    assert not encoded(name, conversation("Why?", "<think>Hm</think>So.")).tally.remarks
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3", "gemma", "gptoss", "phi3", "deepseek_r1_distill"])
+def test_a_cell_stays_text_whatever_token_it_spells(name):
+    tokenizer = tokenizer_for(name)
+    control = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    spelt = " ".join(tokenizer.convert_ids_to_tokens(control))
+    answer = f"Write </think> or {spelt} to end it."
+    found, clean = encoded(name, conversation(f"Is {spelt} one?", answer)), encoded(name, conversation("Why?", "So."))
+    assert [each for each in found.ids if each in control] == [each for each in clean.ids if each in control]
+    text = tokenizer.decode(found.ids.tolist())
+    assert f"Is {spelt} one?" in text and answer in text
 
 
 def test_what_a_template_leaves_out_is_reported():
     call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
     messages = [{"role": "user", "content": "Q", "name": "Quilliam"}, {"role": "assistant", "content": "Looking."}]
     messages[1]["tool_calls"] = [call]
-    assert set(encoded("llama3_1", messages).tally.remarks) == {
-        "the template leaves out name of a user turn",
-        "the template leaves out content of an assistant turn",
+    assert set(encoded("llama3_1", messages).tally.left_out_by_template) == {
+        "name of a user turn",
+        "content of an assistant turn",
     }
 
 
@@ -205,10 +210,12 @@ def test_a_long_chat_gives_the_same_turns_from_a_linear_amount_of_rendering(name
 @pytest.mark.parametrize("name", ["llama3", "qwen3"])
 def test_past_the_limit_a_chat_is_only_measured(name):
     chat = Conversation(conversation(*(f"the sea {number}" for number in range(100))))
-    whole, cut = (Encoder(tokenizer_for(name), limit, False).encode([Item((0, 1), chat)]) for limit in (10_000, 200))
+    whole, cut = (
+        Encoder(tokenizer_for(name), Settings(limit, limit)).encode([Item((0, 1), chat)]) for limit in (10_000, 200)
+    )
     assert cut.ids[:200] == whole.ids[:200] and cut.tally.longest == whole.tally.longest
     turns = Turns(format_for(name), chat)
-    assert len(Encoder(tokenizer_for(name), 200, False).tokenize(turns).texts) < 30
+    assert len(Encoder(tokenizer_for(name), Settings(200, 200)).tokenize(turns).texts) < 30
 
 
 def test_long_text_in_pieces_gives_the_ids_of_the_whole(monkeypatch):

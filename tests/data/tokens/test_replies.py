@@ -14,7 +14,7 @@ from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
 from finetune.data.tokens.calls import plain_call
 from finetune.data.tokens.chat import ChatFormat
-from finetune.data.tokens.encode import Encoder
+from finetune.data.tokens.encode import Encoder, Settings
 from finetune.data.tokens.prompting import Prompting, with_preamble
 from finetune.data.tokens.replies import Reply
 from finetune.data.tokens.spans import Turns
@@ -63,7 +63,7 @@ def trained(tokenizer, reply, options=None):
     for call in message.get("tool_calls", ()):
         call["id"] = "abcdefghi"
     conversation = Conversation([USER, message], TOOLS if reply.tool_calls else None, options)
-    encoder = Encoder(tokenizer, 100_000, False)
+    encoder = Encoder(tokenizer, Settings(100_000, 100_000))
     ((ids, mask),) = encoder.tokenize(Turns(ChatFormat(tokenizer), conversation)).examples
     return ids[: mask.index(1)].tolist(), Completion(ids[mask.index(1) :].tolist(), has_stopped=True)
 
