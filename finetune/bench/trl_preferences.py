@@ -25,12 +25,13 @@ def preference_trainer(
     if weight == "auto":
         weight = balancing_weight(sum(bool(each.label) for each in examples) / len(examples))
     simpo = {"loss_type": "simpo", "cpo_alpha": settings.sft_weight, "simpo_gamma": settings.margin}
-    trainer_class, config_class, own = {
+    trainers: dict[str, tuple[Any, Any, dict[str, Any]]] = {
         "dpo": (trl.DPOTrainer, trl.DPOConfig, {}),
         "kto": (trl.KTOTrainer, trl.KTOConfig, {"undesirable_weight": weight}),
         "simpo": (cpo.CPOTrainer, cpo.CPOConfig, simpo),
         "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
-    }[config.objective]
+    }
+    trainer_class, config_class, own = trainers[config.objective]
     arguments = config_class(beta=beta, **own, **options)
 
     class Trainer(trainer_class):  # type: ignore[misc, valid-type]

@@ -117,7 +117,7 @@ def _overlong(config: Config, readings: list[Reading], lengths: Lengths) -> Iter
         evidence += f", and {lost / answers:.0%} of the answer tokens would be lost"
     fix = room_for(longest, lengths.context)
     # No length holds a row that is beyond the context, so the odd one is left out and counted.
-    are_few = all(tally.cut_rows <= _ODD_ROWS * tally.rows for tally in tallies) and lost <= MOST_LOST * answers
+    are_few = all(each.cut_rows <= _ODD_ROWS * each.rows and each.cut_text <= MOST_LOST * each.text for each in tallies)
     if config.data.overlong == "error" and not (are_few and config.data.max_length == "auto"):
         places = (reading.describe(reading.tally.truncated | reading.tally.dropped) for reading in readings)
         evidence = "\n".join([evidence, *(text for each in places for text in each if "data.max_length" in text)])

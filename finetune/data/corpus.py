@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -123,10 +122,9 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
 
 
 def _read(entries: list[CacheEntry]) -> list[Reading]:
-    with ExitStack() as stack:
-        for entry in entries:
-            entry.scan(stack)
-        return [Reading(entry.files, entry.encode()) for entry in entries]
+    for entry in entries:
+        entry.scan()
+    return [Reading(entry.files, entry.encode()) for entry in entries]
 
 
 def _own_test_set(

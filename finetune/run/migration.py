@@ -137,7 +137,7 @@ def recover_data(folder: RunFolder, config: Config, files: ModelFiles, context: 
         for variant in _readings(source, paths, config):
             entry = CacheEntry(paths, variant, lenient, config.traits.rows, lengths, setup, _as_0_1_took)
             with suppress(UsageError):
-                entry.read()
+                entry.encode()
                 yield entry.folder
 
     for choice in _combinations([partial(stores, *each) for each in zip(sources, data_files, strict=False)]):

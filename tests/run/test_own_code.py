@@ -15,7 +15,7 @@ from finetune.data.tokens.chat import PLAIN
 from finetune.scoring.callables import store_callable
 from finetune.train import stages
 from tests.run.running import stop_after, train
-from tests.support import command, grpo, pairs, settings, steps_of, words, write_csv
+from tests.support import grpo, pairs, settings, start, steps_of, words, write_csv
 
 NOTEBOOK = """
 import functools, sys, types
@@ -137,8 +137,9 @@ def test_a_reward_may_use_a_pool_and_one_that_hangs_is_named_and_the_run_saved()
         "        return pool.map(score, completion_ids)\n"
     )
     keys = grpo(reward__functions="reward.py:pooled", guards__stall_minutes=0.2, guards__skip="rehearsal")
-    failed = command(*words(settings(**keys, output="run")), code=3)
-    assert "pooled did not return" in failed.stderr and Path("run/checkpoints/step-3").is_dir()
+    process = start(*words(settings(**keys, output="run")))
+    assert "pooled did not return" in process.communicate()[1]
+    assert process.returncode == 3 and Path("run/checkpoints/step-3").is_dir()
 
 
 def test_trls_reward_functions_run_unchanged(inline):

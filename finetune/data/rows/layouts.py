@@ -37,7 +37,7 @@ def holds_rows(source: Source, known: Known, before: list[str], key: str, first:
 def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Iterator[Row]:
     roots = {canonical(path).partition(".")[0] for path in named_paths(source) if "." in path}
     for row in rows:
-        if not isinstance(row, Record | Malformed):
+        if not isinstance(row, (Record, Malformed)):
             yield row
         elif source.subset and row.table and canonical(row.table) != canonical(source.subset):
             continue

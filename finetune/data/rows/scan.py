@@ -1,13 +1,14 @@
-"""Read and validate a whole source before any tokenizer loads, so that a broken file is reported at once."""
+"""A source's rows to items. It needs no tokenizer, so that a broken file is reported at once."""
 
 from __future__ import annotations
 
 import itertools
 import pickle
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
@@ -32,7 +33,16 @@ from finetune.data.rows.preferences import (
 )
 from finetune.data.rows.prompts import Prompt, by_line, plain_columns, read_prompt
 from finetune.data.rows.shapes import Empty, Excluded, has_turns, read_example, read_options
-from finetune.data.rows.splits import SPLIT_COLUMNS, UNNAMED, slice_of, split_named, splits_to_read, without_slice
+from finetune.data.rows.splits import (
+    HELD_OUT,
+    SPLIT_COLUMNS,
+    UNNAMED,
+    slice_of,
+    split_in,
+    split_named,
+    splits_to_read,
+    without_slice,
+)
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.data.rows.unused import UnusedColumns
 from finetune.errors import DataError, listing
@@ -49,8 +59,13 @@ class SourceRow(NamedTuple):
     """A row as its file has it, for whoever scores an answer to it."""
 
     number: int
-    columns: dict[str, Any]
+    pickled: bytes
+    """That is the quickest copy, and the scan has one core where tokenizing has all."""
     has_turns: bool
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return plain_columns(pickle.loads(self.pickled))
 
 
 class Item(NamedTuple):
@@ -74,42 +89,17 @@ class Table(NamedTuple):
     rows: Iterator[Row]
 
 
-def scan(
-    files: Sequence[Path], source: Source, leniency: Leniency, spool: IO[bytes], kind: RowKind = "examples"
-) -> tuple[Tally, int]:
-    """Write batches of items to `spool`, and return the tally and the number of batches."""
-    # Which splits and rows there are is known only at the end, so a wrong guess takes a second pass.
-    guess = splits_to_read(source.split, ("train", "test", "validation", UNNAMED)) | {UNNAMED}
+def scanner_for(files: Sequence[Path], source: Source, leniency: Leniency, kind: RowKind = "examples") -> Scanner:
+    """Where the rows to read depend on which there are, these are counted first."""
     is_sliced = without_slice(source.split) != source.split
-    scanner = Scanner(source, kind, leniency, guess, range(0) if is_sliced else None)
-    batches = _spool(scanner.items(files), spool)
-    present = scanner.tally.splits
+    if split_in(source.split)[0] not in HELD_OUT and not is_sliced:
+        return Scanner(source, kind, leniency, splits_to_read(source.split, ("train", *HELD_OUT, UNNAMED)))
+    counter = Scanner(source, kind, leniency, splits=())
+    deque(counter.batches(files), maxlen=0)
+    present = counter.tally.splits
     splits = splits_to_read(source.split, present)
-    if present and not splits:
-        fix = f"To train on it all the same, add data.split={next(iter(present))}, or data.ignore with its column."
-        raise DataError(f"All of {files[0]} calls itself {listing(list(present))} data.", fix)
-    if is_sliced or splits != guess & present.keys():
-        rows = slice_of(source.split, sum(present[name] for name in splits)) if is_sliced else None
-        scanner = Scanner(source, kind, leniency, splits, rows)
-        batches = _spool(scanner.items(files), spool)
-    return scanner.tally, batches
-
-
-def _spool(items: Iterator[tuple[Item, int]], spool: IO[bytes]) -> int:
-    spool.seek(0)
-    spool.truncate()
-    batch: list[Item] = []
-    batches, batch_size = 0, 0
-    for item, size in items:
-        batch.append(item)
-        batch_size += size
-        if len(batch) >= _BATCH_ROWS or batch_size >= _BATCH_CHARACTERS:
-            pickle.dump(pickle.dumps(batch), spool)
-            batch, batches, batch_size = [], batches + 1, 0
-    if batch:
-        pickle.dump(pickle.dumps(batch), spool)
-    spool.seek(0)
-    return batches + bool(batch)
+    rows = slice_of(source.split, sum(present[name] for name in splits)) if is_sliced else None
+    return Scanner(source, kind, leniency, splits, rows)
 
 
 def bad_row(path: Path, problem: Malformed, skippable: bool = True) -> DataError:
@@ -167,6 +157,23 @@ class Scanner:
         self._source, self._kind, self._leniency = source, kind, leniency
         self._splits, self._wanted_rows, self._rows_met = splits, rows, 0
         self._ignored = ignored_columns(source)
+
+    def batches(self, files: Sequence[Path]) -> Iterator[bytes]:
+        """Pickled lists of items, for other processes to tokenize."""
+        batch: list[Item] = []
+        size = 0
+        for item, characters in self.items(files):
+            batch.append(item)
+            size += characters
+            if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+                yield pickle.dumps(batch)
+                batch, size = [], 0
+        if batch:
+            yield pickle.dumps(batch)
+        present = self.tally.splits
+        if self._splits and present and not present.keys() & self._splits:
+            fix = f"To train on it all the same, add data.split={next(iter(present))}, or data.ignore with its column."
+            raise DataError(f"All of {files[0]} calls itself {listing(list(present))} data.", fix)
 
     def items(self, files: Sequence[Path]) -> Iterator[tuple[Item, int]]:
         """Each with its size in characters."""
@@ -272,7 +279,7 @@ class Scanner:
     ) -> tuple[Item, int]:
         """All that is left of the row is tallied, for an empty row too, since that may be the cause."""
         tally, kind = self.tally, self._kind
-        plain = plain_columns(row)  # reading uses the row up
+        pickled = pickle.dumps(row)  # reading uses the row up
         row = without(row, self._ignored)
         if len(tally.columns) < _COLUMNS_KEPT:
             tally.columns.update(map(canonical, row))
@@ -281,19 +288,17 @@ class Scanner:
             fields.text(split_column, "the split")
         own_options = {} if columns.text else read_options(fields)
         tally.has_options_column = tally.has_options_column or bool(own_options)
-        original = None
-        if kind != "prompts" and not columns.text:
-            original = SourceRow(tally.rows - 1, plain, has_turns(fields, columns))
+        original = SourceRow(tally.rows - 1, pickled, has_turns(fields, columns))
         if kind != "prompts" and (mark := marked_as_bad(fields, columns)):
             raise Excluded(f"marked as not to be learned by {mark!r}")
         content: Content | Empty
         try:
-            content = self._content(fields, columns, plain, place)
+            content = self._content(fields, columns, original, place)
         except Empty as reason:
             content = reason
         unread = fields.unread()
         if unread and not isinstance(content, Empty) and (asked := _prompt_and_answer(content)):
-            unused.watch(*asked, plain, unread)
+            unused.watch(*asked, original.columns, unread)
         # The reading of a preference may have stopped halfway, and a prompt's columns all go to whoever scores it.
         if kind == "prompts" or (isinstance(content, Empty) and (columns.rejected or columns.label)):
             self._leave_unread([path for path, is_text in unread.items() if is_text], unread, place)
@@ -301,21 +306,19 @@ class Scanner:
             self._leave_unread(list(unread), unread, place)
         if isinstance(content, Empty):
             if not isinstance(content, Excluded) and kind == "examples":
-                lost = _characters_of_answers(plain, columns)
+                lost = _characters_of_answers(original.columns, columns)
                 tally.text += lost
                 tally.lost_text += lost
             raise content
         options = (self._source.template_options or {}) | own_options
-        size, answers = _sizes(content)
-        tally.text += answers
-        if unread:  # it goes with the item, for whoever scores an answer
-            size += len(str(plain))
-        return Item(place, _with_options(content, options, tally), original), size
+        tally.text += _answers_text(content)
+        is_scored = kind != "prompts" and not columns.text
+        return Item(place, _with_options(content, options, tally), original if is_scored else None), len(pickled)
 
-    def _content(self, fields: Fields, columns: Columns, plain: dict[str, Any], place: Place) -> Content:
+    def _content(self, fields: Fields, columns: Columns, original: SourceRow, place: Place) -> Content:
         system = self._source.system
         if self._kind == "prompts":
-            return read_prompt(self.tally.rows - 1, plain, fields, columns, system)
+            return read_prompt(original.number, original.columns, fields, columns, system)
         if columns.label:
             return read_labelled(fields, columns, system, self._kind)
         if columns.rejected:
@@ -362,24 +365,17 @@ def _with_options(content: Any, options: dict[str, Any], tally: Tally) -> Any:
     if isinstance(content, Preference):
         return content._replace(answers=tuple(_with_options(each, options, tally) for each in content.answers))
     if isinstance(content, Conversation):
-        content = content._replace(options=options or None)
+        content = content._replace(options=options) if options else content
         tally.note_prompt(content)
     return content
 
 
-def _sizes(content: Content | Continuation) -> tuple[int, int]:
-    """Its characters, and those of its answers."""
+def _answers_text(content: Content | Continuation) -> int:
+    """In characters."""
     if isinstance(content, Conversation):
-        size = answers = 0
-        for message in content.messages:
-            size += len(message["content"])
-            if message["role"] == "assistant":
-                answers += len(message["content"])
-        return size, answers
-    if isinstance(content, Prompt):
-        return _sizes(content.given)[0] + len(content.question.answer or ""), 0
+        return sum([len(turn["content"]) for turn in content.messages if turn["role"] == "assistant"])
     if isinstance(content, Preference):
-        return sum(_sizes(answer)[0] for answer in content.answers), _sizes(content.answers[0])[1]
+        return _answers_text(content.answers[0])
     if isinstance(content, Continuation):
-        return len(content.prompt) + len(content.answer), len(content.answer)
-    return len(content), len(content)
+        return len(content.answer)
+    return len(content) if isinstance(content, str) else 0

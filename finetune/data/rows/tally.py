@@ -22,6 +22,7 @@ _COUNTS: tuple[str, ...] = (
     "answer_tokens",
     "lost_tokens",
     "cut_rows",
+    "cut_text",
     "templated",
     "transcripts",
 )
@@ -87,8 +88,12 @@ class Tally(BaseModel):
     """Supervised tokens of conversations, before any cut."""
     lost_tokens: int = 0
     cut_rows: int = 0
+    cut_text: int = 0
+    """The characters of those rows' answers."""
     longest: int = 0
     """The longest conversation, before any cut."""
+
+    __setattr__ = object.__setattr__  # pydantic's own would take a tenth of the time of a scan
 
     def drop(self, reason: str, place: Place, is_accepted: bool = False, rows: int = 1) -> None:
         record(self.dropped, reason, place, rows)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
 import json
 import multiprocessing
 import os
@@ -14,15 +16,15 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from rich.progress import track
+from rich.progress import Progress
 
 from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
 from finetune.data.rows.prompts import Question
-from finetune.data.rows.scan import Item, Leniency, bad_row, scan
+from finetune.data.rows.scan import Item, Leniency, Scanner, bad_row, scanner_for
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder, Settings
 from finetune.data.tokens.preferences import PreferenceEncoder
@@ -64,6 +66,7 @@ class CacheEntry:
     ) -> None:
         """`amend` may change each item, or drop it, before it is tokenized."""
         self._amend = amend
+        self._scanner: Scanner | None = None
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._setup, self._kind = files, source, data, setup, kind
         self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
@@ -81,33 +84,31 @@ class CacheEntry:
         )
         self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
 
-    def read(self) -> Tally:
-        with ExitStack() as stack:
-            self.scan(stack)
-            return self.encode()
-
-    def scan(self, stack: ExitStack) -> None:
-        self._stack = stack
-        if not is_cached(self.folder):
-            self._scan()
-
-    def _scan(self) -> None:
-        self._spool = self._stack.enter_context(tempfile.TemporaryFile(dir=self.folder.parent))  # noqa: SIM115
-        self._tally, self._batches = scan(self.files, self._source, self._leniency, self._spool, self._kind)
+    def scan(self) -> None:
+        """All of a small source, and the beginning of a large one."""
+        if self._scanner is None and not is_cached(self.folder):
+            self._scanner = scanner_for(self.files, self._source, self._leniency, self._kind)
+            self._rest = self._scanner.batches(self.files)
+            self._first = list(itertools.islice(self._rest, _BATCHES_WORTH_WORKERS))
 
     def encode(self) -> Tally:
         cached_folder(self.folder, self._write)
         return Tally.model_validate_json((self.folder / "tally.json").read_bytes())
 
     def _write(self, folder: Path) -> None:
-        if not hasattr(self, "_spool"):  # it was whole a moment ago
-            self._scan()
-        console = Terminal(stderr=True)
-        shown = self._batches > 2 and (console.is_terminal or console.is_jupyter)
-        batches = track(
-            self._encoded(), "Tokenizing", self._batches, console=console, transient=True, disable=not shown
+        global _encoder  # forked workers inherit it, and share its memory
+        self.scan()  # the entry may have been whole a moment ago
+        assert self._scanner
+        kind = {"examples": Encoder, "prompts": PromptEncoder}.get(self._kind, PreferenceEncoder)
+        _encoder = kind(self._setup.tokenizer, self._settings)
+        batches: Iterator[bytes] = itertools.chain(self._first, self._rest)
+        if amend := self._amend:
+            batches = (pickle.dumps(list(filter(None, map(amend, pickle.loads(batch))))) for batch in batches)
+        is_large = len(self._first) == _BATCHES_WORTH_WORKERS
+        encoded = (
+            _in_parallel(batches, folder.parent) if is_large and sys.platform == "linux" else map(_encode, batches)
         )
-        write_store(folder, self._accepted(batches), self._tally)
+        write_store(folder, self._accepted(encoded), self._scanner.tally)
 
     def _accepted(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
         for batch in batches:
@@ -115,28 +116,36 @@ class CacheEntry:
                 raise bad_row(self.files[batch.refused[0]], batch.refused[1])
             yield batch
 
-    def _encoded(self) -> Iterator[Encoded]:
-        global _encoder  # forked workers inherit it, and share its memory
-        kind = {"examples": Encoder, "prompts": PromptEncoder}.get(self._kind, PreferenceEncoder)
-        _encoder = kind(self._setup.tokenizer, self._settings)
-        batches = (pickle.load(self._spool) for _ in range(self._batches))
-        if amend := self._amend:
-            batches = (pickle.dumps(list(filter(None, map(amend, pickle.loads(batch))))) for batch in batches)
-        if self._batches < _BATCHES_WORTH_WORKERS or sys.platform != "linux":
-            yield from map(_encode, batches)
-            return
-        workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),)) as pool:
-            pending: deque[Future[Encoded]] = deque()
-            for batch in batches:
-                pending.append(pool.submit(_encode, batch))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+
+def _in_parallel(batches: Iterator[bytes], scratch: Path) -> Iterator[Encoded]:
+    """The scan runs ahead into a file while workers tokenize behind it, so that a bad row is found soon."""
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    console = Terminal(stderr=True)
+    waiting: deque[tuple[int, int]] = deque()  # the size and the offset of each batch in the file
+    running: deque[Future[Encoded]] = deque()
+    with (
+        tempfile.TemporaryFile(dir=scratch) as spool,
+        ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),)) as pool,
+        Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress,
+    ):
+        bar, scanned = progress.add_task("Tokenizing"), 0
+        while (batch := next(batches, None)) or waiting or running:
+            if batch:
+                waiting.append((len(batch), spool.tell()))
+                spool.write(batch)
+                spool.flush()
+                progress.update(bar, total=(scanned := scanned + 1))
+            while waiting and len(running) < 2 * workers:
+                running.append(pool.submit(_encode, os.pread(spool.fileno(), *waiting.popleft())))
+            if not batch or running[0].done():
+                yield running.popleft().result()
+                progress.advance(bar)
 
 
 def write_store(folder: Path, batches: Iterable[Encoded], tally: Tally) -> None:
+    """`tally` is the scan's, which may still be growing until the batches end."""
     folder.mkdir()
+    of_tokens = Tally()
     with ExitStack() as stack:
         names = "ids", "mask", "index", "questions"
         ids, mask, index, questions = (stack.enter_context((folder / name).open("wb")) for name in names)
@@ -145,13 +154,16 @@ def write_store(folder: Path, batches: Iterable[Encoded], tally: Tally) -> None:
             mask.write(batch.mask)
             index.write(batch.index)
             questions.write(batch.questions)
-            tally.absorb(batch.tally)
+            of_tokens.absorb(batch.tally)
+    tally.absorb(of_tokens)
     (folder / "tally.json").write_text(tally.model_dump_json(), encoding="utf-8")
 
 
 def _start_worker(parent: int) -> None:
     die_with_parent(parent)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.nice(5)  # the scan comes first
+    gc.freeze()  # transformers' objects need not be walked again and again, nor their pages copied
 
 
 def _encode(batch: bytes) -> Encoded:

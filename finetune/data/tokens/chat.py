@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -122,6 +123,15 @@ class ChatFormat:
         thought, rest = (answer[: end.end()], answer[end.end() :]) if end else ("", answer)
         return thought + re.sub("</?think>", lambda found: _broken(found[0]), rest)
 
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        """For turns of plain text. transformers' own call first copies all that it is given, which takes longer."""
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        compiled: jinja2.Template = _compile_jinja_template(self._template)
+        compiled.globals = dict(compiled.globals)
+        return compiled
+
     def with_options(self, options: dict[str, Any] | None) -> ChatFormat:
         if not options:
             return self
@@ -138,6 +148,9 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Any, generation: bool = False) -> str:
         try:
+            if tools is None and all(len(turn) == 2 and type(turn["content"]) is str for turn in messages):
+                given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": generation}
+                return str(self._compiled.render(self._variables | given))
             texts, _ = self._render(
                 [messages], tools, chat_template=self._template, add_generation_prompt=generation, **self._variables
             )

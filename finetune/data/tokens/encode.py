@@ -53,17 +53,17 @@ class Tokenized:
     answer_starts: list[list[int]] = field(default_factory=list)
     """For each example, where each of its answers begins."""
     texts: list[str] = field(default_factory=list)
+    """What is given and what is learned, in turns."""
     longest: int = 0
     unrendered: int = 0
     """The tokens of the answers that come too far past `max_length` to be rendered."""
 
     def prompts(self) -> tuple[int, int]:
         """The hashes of its first prompt and of its last."""
-        first, last = (
-            self.examples[0][0][: self.answer_starts[0][0]],
-            self.examples[-1][0][: self.answer_starts[-1][-1]],
-        )
-        return hashed(first), hashed(last)
+        first = hashed(self.examples[0][0][: self.answer_starts[0][0]])
+        if len(self.texts) == 2:
+            return first, first
+        return first, hashed(self.examples[-1][0][: self.answer_starts[-1][-1]])
 
 
 @dataclass
@@ -176,7 +176,8 @@ class Encoder:
         """In one pass. With reasoning, `longest` is an upper bound."""
         answers = [turns.messages[place] for place in turns.places[done:]]
         said = (f"{each.get('reasoning_content', '')}{each['content']}{each.get('tool_calls', '')}" for each in answers)
-        result.unrendered = len(self._text.ids("".join(text + self._format.stop for text in said)))
+        result.texts += ("", "".join(text + self._format.stop for text in said))
+        result.unrendered = len(self._text.ids(result.texts[-1]))
         last = turns.whole(turns.places[-1])
         length = len(self._text.ids(last.context + last.answer + self._reasoning(turns.messages)))
         result.longest = max(result.longest, length)
@@ -209,6 +210,7 @@ class Encoder:
         if row is None:
             return [b""] * len(tokenized.examples)
         messages, found, done = conversation.messages, [], 0
+        columns = row.columns
         places = [at for at, turn in enumerate(messages) if at and turn["role"] == "assistant" and "weight" not in turn]
         for starts in tokenized.answer_starts:
             kept = max(sum(start < self._max_length for start in starts), 1)
@@ -220,7 +222,7 @@ class Encoder:
                 row.number,
                 before if row.has_turns else before[-1]["content"],
                 preformatted[1] if preformatted else answer["content"],
-                row.columns,
+                columns,
                 tools=conversation.tools,
                 tool_calls=answer.get("tool_calls"),
             )
@@ -263,6 +265,7 @@ class Encoder:
             examples = [(ids[:limit], mask[:limit]) for ids, mask in itertools.compress(examples, kept)]
             references = list(itertools.compress(references, kept))
             tally.cut_rows += 1
+            tally.cut_text += sum(map(len, tokenized.texts[1::2]))
             tally.lost_tokens += supervised - sum(mask.count(1) for _, mask in examples)
             reason = "longer than" if examples or self._drop_overlong else "the prompt alone fills"
             if examples:

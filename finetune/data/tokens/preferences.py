@@ -53,6 +53,7 @@ class PreferenceEncoder(Encoder):
         tally.longest = max(tally.longest, longest)
         if longest > limit:
             tally.cut_rows += 1
+            tally.cut_text += sum(map(len, sides[0].texts[1::2]))
             tally.lost_tokens += supervised - (0 if reason else sum(mask.count(1) for _, mask in cut))
         if reason:
             tally.drop(reason, place, is_accepted=longest > limit)
