@@ -288,7 +288,7 @@ class Encoder:
         if not self._format.takes_system and messages[0]["role"] == "system":
             yield "the template has no system role, so the system prompt opens the first user turn"
         if messages[-1]["role"] != "assistant" or "weight" in messages[-1]:
-            yield "turns after the last answer are left out"
+            yield "turns after the last answer teach nothing, and are left out"
         if messages[0]["role"] == "assistant":
             yield "an opening assistant turn has no prompt, so it is context only"
 
