@@ -210,8 +210,10 @@ def test_characters_that_the_tokenizer_cannot_hold_are_named():
 def test_an_edited_reward_is_not_passed_off_as_the_runs():
     Path("own.py").write_text("def length(completion_ids):\n    return [sum(ids) % 5 for ids in completion_ids]\n")
     run = train(**grpo(reward__functions="own.py:length"), data__eval_fraction=0.2, train__max_steps=1)
-    assert finetune.eval(run).base_reward is not None
+    reward = finetune.eval(run).base_reward
     Path("own.py").write_text("def length(completion_ids):\n    return [9 for ids in completion_ids]\n")
+    assert finetune.eval(run).base_reward == reward
+    shutil.rmtree(run.path / "code")
     with pytest.raises(finetune.UsageError, match="have changed since training"):
         finetune.eval(run)
 

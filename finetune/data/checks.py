@@ -47,6 +47,10 @@ def _misread(reading: Reading, vocabulary: Vocabulary) -> Iterator[Finding]:
         where, _, fix = reading.doubts()[0].partition("\n")
         fix += " If the file is read rightly, add guards.skip=misread."
         yield Finding("misread", f"{where}.", f"this concerns {total(tally.doubts):,} lines", fix)
+    if tally.documents and tally.conversations > tally.templated:
+        what = "A file of plain text lies among the questions and answers, and would be learned too."
+        fix = "Move it away, or name the others with a glob. To learn both, list them in data.mix."
+        yield Finding("misread", what, "\n".join(reading.describe(tally.documents)), fix)
     for what, evidence, fix in tally.lacking:
         yield Finding("unused_columns", what, evidence, fix)
     # A base model has no template of its own, and learns a text as it is.

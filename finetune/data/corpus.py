@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -68,16 +69,16 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
         entries.append(make_entry(held_out_files, sources[-1]))
     readings = _read(entries)
     tallies = [reading.tally for reading in readings[: len(found)]]
-    if not (data.eval_path or data.eval_fraction) and (own := _own_test_set(data.eval_split, sources, found, tallies)):
-        try:
-            (reading,) = _read([entry := make_entry(*own)])
-            _refuse_if_empty(entry, reading, lengths)
-        except DataError as error:  # a test set often comes without its answers
-            notes.append(f"The {own[1].split} split cannot be held out. {error.what}")
-        else:
+    if not (data.eval_path or data.eval_fraction or split_named(data.split) in HELD_OUT):
+        for test_files, source in _own_test_sets(data.eval_split, sources, found, tallies):
+            entry = make_entry(test_files, source)
+            if problem := _why_not_held_out(entry, tallies, lengths):
+                notes.append(f"The {source.split} split cannot be held out. {problem}")
+                continue
             entries.append(entry)
-            readings.append(reading)
-            notes.append(f"The {own[1].split} split of {_names(entry.files)} is held out.")
+            readings += _read([entry])
+            notes.append(f"The {source.split} split of {_names(entry.files)} is held out.")
+            break
     for split, others in (item for each in found for item in each.others.items()):
         if others != entries[-1].files:
             notes.append(
@@ -127,15 +128,25 @@ def _read(entries: list[CacheEntry]) -> list[Reading]:
     return [Reading(entry.files, entry.encode()) for entry in entries]
 
 
-def _own_test_set(
+def _own_test_sets(
     wanted: str, sources: list[Source], found: list[Found], tallies: list[Tally]
-) -> tuple[list[Path], Source] | None:
-    """The first part of the training sources that calls itself held out, and how to read it."""
+) -> Iterator[tuple[list[Path], Source]]:
+    """The parts of the training sources that call themselves held out, and how to read each."""
     for source, (files, others), tally in zip(sources, found, tallies, strict=False):
-        for split in (wanted, *HELD_OUT):
+        for split in dict.fromkeys((wanted, *HELD_OUT)):
             if split in others or split in tally.other_splits:
-                return others.get(split, files), source.replace(split=split)
-    return None
+                yield others.get(split, files), source.replace(split=split)
+
+
+def _why_not_held_out(entry: CacheEntry, trained: list[Tally], lengths: Lengths) -> str | None:
+    """A test set often comes without its answers."""
+    try:
+        (reading,) = _read([entry])
+        _refuse_if_empty(entry, reading, lengths)
+    except DataError as error:
+        return error.what
+    has_answers = reading.tally.conversations or not any(tally.conversations for tally in trained)
+    return None if has_answers else "It has no answers."
 
 
 def _refuse_if_empty(entry: CacheEntry, reading: Reading, lengths: Lengths) -> None:

@@ -224,10 +224,12 @@ def shuffled(count: int, *seed: int) -> Integers:
 def _held_out(examples: Examples, fraction: float, seed: int) -> NDArray[np.bool_]:
     """A conversation stays on one side, with all that open as it does. Something is always left to train on."""
     wanted = min(max(1, round(fraction * len(examples))), len(examples) - 1)
-    openings, prompts = examples.column("opening"), examples.column("prompt")
-    _, place, sizes = np.unique(openings, return_inverse=True, return_counts=True)
-    # An opening that more share than are to be held out is a greeting, and tells nothing.
-    held = _whole_groups(np.where(sizes[place] > wanted, prompts, openings), wanted, seed)
+    keys = examples.column("opening")
+    for later in ("second", "prompt"):
+        # A beginning that more share than are to be held out is a greeting, and tells nothing.
+        _, place, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        keys = np.where(sizes[place] > wanted, examples.column(later), keys)
+    held = _whole_groups(keys, wanted, seed)
     if 2 * held.sum() < wanted and not examples.column("question").any():
         # A few prompts have all the answers, as "Write a poem" has. Then it is the answers that are unseen.
         held = _whole_groups(examples.column("content"), wanted, seed)

@@ -27,7 +27,9 @@ from finetune.stored import cached_record
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|thumbs\.db", re.I)
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|thumbs\.db|desktop\.ini", re.I
+)
 _SHARD = re.compile(r"data/.+-\d{5}-of-\d{5}")
 # The files by which to know a run folder, one that is just starting, a submitted job, and a saved or exported model.
 _OUR_FOLDERS = (

@@ -14,6 +14,7 @@ from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example
 from finetune.data.rows.preferences import NoPreferences
+from finetune.data.rows.unused import refuse_lacking_context
 from finetune.data.sources import is_hub_id
 from finetune.errors import ConfigError, DataError, UsageError
 from finetune.files import digest
@@ -93,6 +94,7 @@ def _of_file(tuned: Tuned, config: Config, overrides: Mapping[str, Any]) -> Eval
             error.what, fix if " column" in error.what else error.fix, error.evidence, error.guard
         ) from None
     enforce(data.report.findings, config.guards.skip, DataError)
+    refuse_lacking_context(tuned.folder.record().columns, config.data, data.columns, config.data.path)
     if data.report.kind == "chat" and not tuned.saved.is_chat:
         raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")
     name = f"{Path(config.data.path or '').stem.strip('*.')}-{digest(data.corpus.train[0].cache.name)[:6]}"

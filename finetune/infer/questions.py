@@ -20,7 +20,8 @@ from finetune.data.rows.preferences import recognise_for
 from finetune.data.rows.prompts import read_prompt
 from finetune.data.rows.scan import bad_row, ignored_columns, tables_of, without
 from finetune.data.rows.shapes import PROMPT_COLUMNS, Empty, read_options
-from finetune.data.sources import find_files
+from finetune.data.rows.unused import refuse_lacking_context
+from finetune.data.sources import find_files, is_hub_id
 from finetune.display import count
 from finetune.errors import ConfigError, DataError, listing
 from finetune.run.folder import RunFolder
@@ -64,6 +65,8 @@ class Questions:
         self._source = self._source.replace(ignore=self._given.ignore or trained.ignore)
         self._skipped_guards = folder.config().guards.skip
         self.notes: dict[str, None] = {}
+        if "data.split" not in given and not is_hub_id(self._source.path or ""):
+            self._source = self._source.replace(split="all")
         self.files = find_files(self._source, self.notes.setdefault, "prompts").files
 
     def __iter__(self) -> Iterator[InputRow]:
@@ -91,7 +94,7 @@ class Questions:
             elif isinstance(row, Doubt) and "misread" not in self._skipped_guards:
                 raise Malformed(row.what, row.fix, row.line)
             elif isinstance(row, Unread):
-                notes.append(f"{count(row.rows, 'row')} not read: {row.reason}")
+                raise Malformed(f"{count(row.rows, 'row')} cannot be read: {row.reason}", "Mend the file.", row.line)
             elif isinstance(row, Record) and row.wraps is None:
                 try:
                     fields = Fields(copy.deepcopy(without(row.fields, hidden)))
@@ -119,6 +122,7 @@ class Questions:
                 source = source.replace(**{key: name})
         find_columns = partial(recognise_for, "prompts", source=source, file=str(path))
         present = {canonical(name) for row in sample for name in row}
+        refuse_lacking_context(self._known, source, present, path)
         hidden, columns = frozenset((present & PROMPT_COLUMNS) - self._known if self._known else ()), None
         with suppress(DataError):
             found = find_columns([without(row, hidden) for row in sample]) if hidden else None

@@ -63,7 +63,15 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, tu
 
 def keys_of_0_1(config: Config, identity: dict[str, Any], columns: list[str]) -> dict[str, Any]:
     """The keys under which today's code does as 0.1 did. `columns` are those of the run's data, where it kept them."""
-    unread = {*SUPPORTS, *REASONING, *MARKS, *SPLIT_COLUMNS, shapes.OPTIONS_COLUMN, *REFERENCES, "reward_model"}
+    unread = {
+        *SUPPORTS,
+        *REASONING,
+        *MARKS,
+        *(name.partition(".")[0] for name in SPLIT_COLUMNS),
+        shapes.OPTIONS_COLUMN,
+        *REFERENCES,
+        "reward_model",
+    }
     if config.traits.rows != "prompts" or not {"messages", "conversations"} & set(columns):
         unread.remove("answer")
     keys = {

@@ -232,7 +232,7 @@ def _convert(old: Path, width: int, new: Path) -> None:
     none = np.zeros_like(length)
     chosen, lead, label, question = more or (none, none, none - 1, none)
     new.mkdir()
-    columns = length, supervised, file, line, prompt, prompt, content, chosen, lead, label, question, none
+    columns = length, supervised, file, line, prompt, prompt, prompt, content, chosen, lead, label, question, none
     np.stack(columns, axis=1).tofile(new / "index")
     for name in ("ids", "mask", "questions", "tally.json"):
         if (old / name).exists():

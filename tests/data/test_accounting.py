@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import openpyxl
@@ -278,7 +279,8 @@ def test_whole_conversations_are_held_out_at_the_share_that_was_asked_for(read, 
     thought = "<think>\nhm\n</think>\n\nYes"
     greeted = [chat("Hi" if n % 25 else f"Hello {n}", thought, f"Order <{n}>?", thought) for n in range(100)]
     grown = [chat(*[f"Order <{n}>?", "Yes"] * turns) for n in range(50) for turns in (1, 2)]
-    for rows in (greeted, grown):
+    both = [chat("Hi", "Yes", *[f"Order <{n}>?", "Yes"] * turns) for n in range(50) for turns in (1, 2)]
+    for rows in (greeted, grown, both):
         found = read(write_jsonl("rows.jsonl", rows), **keys)
         trained, held_out = (set(re.findall(r"<\d+>", "".join(side))) for side in sides(found))
         assert not trained & held_out and found.report.overlap == 0
@@ -340,3 +342,47 @@ def test_pairs_in_further_layouts(read):
 def test_a_reward_finds_the_right_answer(read, row):
     found = read(write_jsonl("rows.jsonl", [row]), objective="grpo", reward__functions="number")
     assert found.corpus.everything()[0].question.answer == "4"
+
+
+def test_lists_in_a_table_are_read_as_pandas_and_datasets_write_them(read):
+    assert (
+        "A. Paris\nB. it's Rome"
+        in read(write("a.csv", 'question,choices,answer\nQ,"[\'Paris\' ""it\'s Rome""]",A')).texts[0]
+    )
+    pairs = write_csv("rows.csv", [{"prompt": "Q", "chosen": "Cat", "rejected": ["Brick", "Cloud"]}])
+    assert report(pairs, objective="dpo").examples == 2
+
+
+def test_the_neighbours_of_each_rule(read):
+    refused(write_csv("rows.csv", [{"text": "a post", "target": 0, "source": "the web"}]), "not clear")
+    judged = [{"prompt": "Q", "completion": f"A{n}", "label": n > 0, "is_correct": n > 0} for n in range(2)]
+    assert report(write_jsonl("rows.jsonl", judged), objective="kto").kept == 2
+    summaries = [
+        {"prompt": "Sum up", "meta": {"body": f"no. {n}"}, "chosen": f"{n}", "rejected": "x"} for n in range(4)
+    ]
+    keys = refused(write_jsonl("rows.jsonl", summaries), "'meta.body' tells", objective="dpo")
+    assert "no. 0" in read("rows.jsonl", objective="dpo", **keys).texts[0]
+    for mark in ({"subset": "test"}, {"is_test": 1}, {"metadata": {"split": "test"}}):
+        assert report(write_jsonl("rows.jsonl", [*qa("a", 3), qa("b", 1)[0] | mark])).eval_examples == 1
+    refused(write("rows.json", json.dumps({"data": qa("a", 3), "extra": {"more": qa("b", 3)}})), "'more'")
+    for name, text in {
+        "train": "question,answer\nA?,a",
+        "test": "question\nB?",
+        "val": "question,answer\nC?,c",
+    }.items():
+        write(f"data/{name}.csv", text)
+    assert "C?" in sides(read("data"))[1][0]
+    refused(Path(write("data/notes.txt", "Ask Ann, who made these.")).parent, "plain text lies among")
+
+
+def test_a_file_to_answer_or_score_must_have_what_the_prompts_had(inline):
+    rows = [row | {"passage": "It is so."} for row in qa("a", 5)]
+    run = finetune.train(overrides=settings(data__path=write_csv("rows.csv", rows), train__max_steps=1), quiet=True)
+    bare = {"data.path": write_csv("bare.csv", qa("b", 2))}
+    for verb in (partial(finetune.predict, to="out.csv"), finetune.eval):
+        with pytest.raises(finetune.DataError, match="no column 'passage'"):
+            verb(run, overrides=bare)
+    Path("data").mkdir()
+    for name in ("train", "test"):
+        write_csv(f"data/{name}.csv", rows)
+    assert finetune.predict(run, overrides={"data.path": "data"}, to="out.csv", max_new_tokens=1).rows == 10

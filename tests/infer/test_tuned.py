@@ -66,10 +66,10 @@ def test_plain_text_is_continued_without_a_template():
 def test_metrics_see_whole_answers_and_each_rows_columns_and_reach_the_report():
     run = memorised()
     Path("own.py").write_text(
-        "def heavy(completions, weight, **_):\n    return [w * ('blue' in c) for c, w in zip(completions, weight)]\n"
+        "def heavy(completions, mass, **_):\n    return [w * ('blue' in c) for c, w in zip(completions, mass)]\n"
     )
     rows = [
-        {"q": row["q"], "a": answer, "weight": place / 10}
+        {"q": row["q"], "a": answer, "mass": place / 10}
         for place, (row, answer) in enumerate(zip(FACTS * 3, ["<b>", "Paris"] * 3, strict=True))
     ]
     with pytest.MonkeyPatch.context() as patch:

@@ -233,7 +233,9 @@ def _columns(entry: Account, objective: str) -> None:
         }.items():
             own.carry(key, f"data.{ours}", convert=lambda value: str(value) or None)
         own.close({}, {r".*format": OWN_TEMPLATE})
-        entry.recipe |= own.recipe | {"data.ignore": shared.unmapped(["system"])}
+        entry.recipe |= own.recipe | {
+            "data.ignore": [*shared.unmapped(["system"]), *(["input"] if "format" in kind else [])]
+        }
         entry.change("type", OWN_TEMPLATE)
     elif kind in ("completion", "pretrain"):
         entry.take("type", "data.text")
@@ -244,6 +246,8 @@ def _columns(entry: Account, objective: str) -> None:
         entry.change(
             "type", f"the prompt is not worded as {kind} words it; the columns are recognised, and {OWN_TEMPLATE}"
         )
+    if str(kind).startswith(("alpaca", "chat_template")):
+        entry.recipe["data.ignore"] = shared.unmapped(["system", "tools"])
     entry.carry("field_messages", "data.messages")
     for side in ("chosen", "rejected") if objective in ("dpo", "orpo", "simpo") else ():
         entry.carry(f"field_{side}", f"data.{side}")

@@ -32,6 +32,8 @@ _OPTIMIZERS = {
     r"paged_adamw(_32bit)?": "paged_adamw",
     r"paged_adamw_8bit": "paged_adamw_8bit",
 }
+_READ_UNASKED: tuple[str, ...] = ("system", "history", "tools", "reasoning", "context", "passage", "choices")
+_READ_UNASKED += ("options", "split", "weight", "is_correct")
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", r"constant(_with_warmup)?": "constant"}
 
 
@@ -147,7 +149,7 @@ def note_reference(account: Account, adapter_key: str) -> None:
 
 def unmapped(mapped: Collection[str]) -> list[str]:
     """The columns that we would read by their names, and that they read only if told to."""
-    return [name for name in ("system", "history", "tools", "reasoning") if name not in mapped]
+    return [name for name in _READ_UNASKED if name not in mapped]
 
 
 def source_of(entry: Account) -> dict[str, Any]:

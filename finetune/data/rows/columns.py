@@ -22,7 +22,7 @@ _CONTEXTS = ("input", "context", "inputs")
 USUAL_PROMPTS = frozenset((*_PROMPTS, *_CONTEXTS))
 CHOICES = ("choices", "options", "answer_choices")
 # These follow a prompt, and are none by themselves.
-SUPPORTS = ("passage", "paragraph", "article", "story", "document", "contexts", "passages", *CHOICES)
+SUPPORTS = ("passage", "paragraph", "article", "story", "contexts", "passages", *CHOICES)
 REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
 # For a reward, these beat a conversation's last turn or a worked solution.
 REFERENCES = ("ground_truth", "reward_model.ground_truth", "final_answer", "answer")
@@ -203,7 +203,7 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     if has_enough and not prompts and not source.prompt_template:
         contexts = [found[name] for name in _CONTEXTS if name in found and name != answers]
         prompt = usual("prompt", _PROMPTS, response, more="".join(f"+{name}" for name in contexts))
-        if not (prompt or contexts) and answers == "target":
+        if not (prompt or contexts) and answers == "target" and sum(not _METADATA.fullmatch(key) for key in found) == 1:
             prompt = found.get("source")
         supports = [name for name in SUPPORTS if name != answers] if prompt or contexts else []
         prompts = tuple(filter(None, (prompt, *contexts, *map(found.get, supports))))

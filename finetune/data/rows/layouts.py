@@ -44,7 +44,7 @@ def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Ite
         elif isinstance(row, Malformed):
             yield row
         elif row.wraps is not None:
-            yield from _other_lists(row, known) if not source.subset else ()
+            yield from _other_lists(row.line, row.fields, known) if not source.subset else ()
             yield row
         elif row.may_be_table and (table := _pandas_table(row.fields, known)) is not None:
             note("it holds one table, whose rows are numbered in place of lines")
@@ -60,12 +60,15 @@ def expand(rows: Iterator[Row], source: Source, known: Known, note: Note) -> Ite
             yield row
 
 
-def _other_lists(around: Record, known: Known) -> Iterator[Unread]:
+def _other_lists(line: int, fields: dict[str, Any], known: Known) -> Iterator[Unread]:
     """Beside the tables of a JSON file: the lists that may be rows too, and are not laid out like them."""
-    for key, value in around.fields.items():
-        if isinstance(value, list) and any(isinstance(item, dict) and known(item) for item in value):
-            reason = f"the list {key!r} has other columns than the rest; data.subset names one list to read"
-            yield Unread(around.line, len(value), reason)
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _other_lists(line, value, known)
+        elif isinstance(value, list) and any(isinstance(item, dict) and known(item) for item in value):
+            yield Unread(
+                line, len(value), f"the list {key!r} is laid out unlike the rest; data.subset names one to read"
+            )
 
 
 def _pandas_table(table: dict[str, Any], known: Known) -> list[dict[str, Any]] | None:

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from finetune.data.rows.columns import (
 from finetune.data.rows.conversations import Conversation, Message, role_of
 from finetune.data.rows.fields import Fields
 from finetune.data.rows.shapes import Empty, Excluded, as_turns, read_row
+from finetune.data.rows.values import spelt_out
 from finetune.errors import DataError, listing, suggest
 
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
@@ -38,6 +40,7 @@ _GOOD = ("true", "1", "1.0", "+1", "yes", "y", "good", "desirable", "👍")
 _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "n", "bad", "undesirable", "👎")
 _TRUTH = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 _LAST_SPEAKER = re.compile(r"(?s).*(?:^|\n)(?:#+ )?[A-Z]\w{0,15}:(?=\s)")
+_LIST_OF_TEXTS = re.compile(r"""(?s)\[["'].*["']\]""")
 _HUMAN = r"(?:#+ )?(?:Human|User):"
 # From the human's name to the assistant's.
 _LATER_HUMAN = re.compile(rf"(?s)(\n+{_HUMAN}.*?(?:\n(?:#+ )?(?:Assistant|AI|Bot|GPT|Claude):|\Z))")
@@ -168,9 +171,11 @@ def truth(value: Any) -> bool | None:
     return _TRUTH.get(str(value).strip().lower())
 
 
-def marked_as_bad(fields: Fields, columns: Columns) -> str | None:
+def marked_as_bad(fields: Fields, columns: Columns, kind: RowKind) -> str | None:
     """The column that says so. A number under `correct` is the place of the right choice."""
     for name in sorted(fields.among(MARKS) - columns.named):
+        if name in _VERDICTS and kind != "examples":  # preferences learn from bad answers too
+            continue
         verdict = truth(fields.peek(name))
         if verdict is None or (name == "correct" and not str(fields.peek(name)).isalpha()):
             continue
@@ -201,6 +206,9 @@ def each_pair(row: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
     """One row for each of its rejected answers."""
     name = columns.rejected or ""
     rejected, chosen = row.get(name), row.get(columns.response or "")
+    if isinstance(rejected, str) and _LIST_OF_TEXTS.fullmatch(rejected) and not str(chosen).startswith("["):
+        with suppress(Malformed):
+            rejected = spelt_out(rejected)
     if not (isinstance(rejected, list) and rejected and all(isinstance(answer, str) for answer in rejected)):
         return [row]
     if isinstance(chosen, list) and _is_bare(chosen):  # both answers are lists, to be learned as JSON

@@ -40,6 +40,7 @@ from finetune.data.rows.splits import (
     slice_of,
     split_in,
     split_named,
+    split_of_row,
     splits_to_read,
     without_slice,
 )
@@ -206,7 +207,7 @@ class Scanner:
                 continue
             split = table_split
             if split_column and isinstance(row, Record):
-                split = split_named(str(row.fields.get(split_column) or "")) or split
+                split = split_of_row(row.fields, split_column) or split
             if not self._is_wanted(split):
                 continue
             if isinstance(row, Document):
@@ -242,9 +243,8 @@ class Scanner:
 
     def _split_column(self, sample: list[dict[str, Any]]) -> str | None:
         named = set(map(canonical, named_paths(self._source)))
-        for name in dict.fromkeys(name for row in sample for name in row):
-            is_usual = canonical(name) in SPLIT_COLUMNS - named
-            if is_usual and any(split_named(str(row.get(name))) for row in sample):
+        for name in sorted(SPLIT_COLUMNS - named):
+            if any(split_of_row(row, name) for row in sample):
                 return name
         return None
 
@@ -261,7 +261,7 @@ class Scanner:
 
     def _recognise(self, sample: list[dict[str, Any]], where: str) -> tuple[Columns, str | None]:
         """The columns, and one that labels answers as bad though they would all be learned."""
-        content = [without(row, SPLIT_COLUMNS - set(map(canonical, named_paths(self._source)))) for row in sample]
+        content = [without(row, frozenset(filter(None, [self._split_column(sample)]))) for row in sample]
         columns = recognise_for(self._kind, content if any(content) else sample, self._source, where)
         if self._kind != "examples":
             return columns, None
@@ -284,12 +284,12 @@ class Scanner:
         if len(tally.columns) < _COLUMNS_KEPT:
             tally.columns.update(map(canonical, row))
         fields = Fields(row)
-        if split_column in row:
+        if split_column and split_column in fields:
             fields.text(split_column, "the split")
         own_options = {} if columns.text else read_options(fields)
         tally.has_options_column = tally.has_options_column or bool(own_options)
         original = SourceRow(tally.rows - 1, pickled, has_turns(fields, columns))
-        if kind != "prompts" and (mark := marked_as_bad(fields, columns)):
+        if kind != "prompts" and (mark := marked_as_bad(fields, columns, kind)):
             raise Excluded(f"marked as not to be learned by {mark!r}")
         content: Content | Empty
         try:
@@ -339,12 +339,14 @@ class Scanner:
 
 
 def _prompt_and_answer(content: Content) -> tuple[Conversation, str | None] | None:
-    """The answer is None where a prompt is meant to have several, as among preferences."""
+    """The answer is None where a prompt is meant to have several, as among labelled ones."""
     if isinstance(content, Prompt):
         return (content.given, content.question.answer) if isinstance(content.given, Conversation) else None
     if isinstance(content, Preference):
         first = content.answers[0]
-        return (Conversation(first.messages[:-1]), None) if isinstance(first, Conversation) else None
+        if not isinstance(first, Conversation):
+            return None
+        return Conversation(first.messages[:-1]), first.messages[-1]["content"] if content.label is None else None
     if isinstance(content, Conversation):
         return Conversation(content.messages[:-1]), content.messages[-1]["content"]
     return None

@@ -5,10 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from functools import lru_cache
+from typing import Any
 
-from finetune.data.rows.fields import spelling, spellings
+from finetune.data.rows.fields import Fields, spelling, spellings
 
-SPLIT_COLUMNS = frozenset(("split", "set", "partition", "data_split", "dataset_split"))
+SPLIT_COLUMNS = frozenset({
+    *("split", "set", "subset", "dataset", "partition", "data_split", "dataset_split", "is_test"),
+    *("meta.split", "metadata.split", "extra_info.split"),
+})  # fmt: skip
 HELD_OUT = ("test", "validation")
 UNNAMED = ""
 """The split of data that does not say."""
@@ -39,6 +43,14 @@ def split_named(name: str | None) -> str:
     """The split, if the name says nothing else."""
     split, others = split_in(name or "")
     return UNNAMED if others else split
+
+
+def split_of_row(row: dict[str, Any], column: str) -> str:
+    fields = Fields(row)
+    value = str(fields.peek(column)) if column in fields else ""
+    if column == "is_test":
+        return "test" if value.lower() in ("1", "true", "yes") else UNNAMED
+    return split_named(value)
 
 
 def splits_to_read(wanted: str, present: Collection[str]) -> set[str]:

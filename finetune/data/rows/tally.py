@@ -27,7 +27,7 @@ _COUNTS: tuple[str, ...] = (
     "transcripts",
 )
 _REASONS: tuple[str, ...] = ("dropped", "truncated", "control_tokens", "lost_characters", "remarks")
-_REASONS += ("left_out_by_template", "foreign_templates")
+_REASONS += ("left_out_by_template", "foreign_templates", "documents")
 
 Place = tuple[int, int]
 """A file's index in its source, and a line."""
@@ -60,6 +60,7 @@ class Tally(BaseModel):
     """What the answers depend on and the prompts lack: the cause, the evidence and the fix."""
     left_out_by_template: Reasons = {}
     foreign_templates: Reasons = {}
+    documents: Reasons = {}
     truncated: Reasons = {}
     control_tokens: Reasons = {}
     lost_characters: Reasons = {}

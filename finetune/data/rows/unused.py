@@ -5,14 +5,17 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from finetune.config.schema import Source
 from finetune.data.read.records import canonical
-from finetune.data.rows.columns import SUPPORTS, Columns
+from finetune.data.rows.columns import SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.fields import Fields
 from finetune.data.rows.tally import MOST_LOST
 from finetune.display import count
+from finetune.errors import DataError
 
 _BELONGS = re.compile("|".join(("inputs?", "context", *SUPPORTS)))
 _OPTION = re.compile(r"(option|choice|opt?)_?[a-h0-9]")
@@ -21,7 +24,7 @@ _MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(_(url|path|file|na
 _ABOUT_THE_ANSWER = re.compile(
     r"(.*_)?(scores?|ratings?|rank|reward|votes?|likes|label|weight|author|annotator|worker|model|generator|source|url"
     r"|date|time|length|tokens|meta|metadata|explanation|rationale|feedback|helpfulness|correctness|coherence"
-    r"|complexity|verbosity|answers?|solution|response|output)"
+    r"|complexity|verbosity|answers?|solution|response|output)|(chosen|rejected)_.*"
 )
 _PROMPTS_KEPT = 50_000
 
@@ -37,7 +40,7 @@ class UnusedColumns:
         self._compared, self._conflicts = 0, 0
         self._told_apart: Counter[str] = Counter()
 
-    def watch(self, prompt: Conversation, answer: str | None, row: dict[str, Any], unread: Iterable[str]) -> None:
+    def watch(self, prompt: Conversation, answer: str | None, row: dict[str, Any], unread: Collection[str]) -> None:
         """`prompt` has all turns before the answer, and `unread` the path of each field that nothing took."""
         roots = {path if path in row else path.partition(".")[0] for path in unread}
         names = [name for name in roots if name in row and canonical(name) not in self._used]
@@ -47,7 +50,14 @@ class UnusedColumns:
                 self._belonging[name] += 1
         if answer is None:
             return
-        values = {name: hash(str(row[name])) for name in names if not _ABOUT_THE_ANSWER.fullmatch(canonical(name))}
+        fields = Fields(row)
+        nested = [path for path in unread if "*" not in path and isinstance(row.get(path.partition(".")[0]), dict)]
+        paths = [name for name in names if not isinstance(row[name], dict)] + nested
+        values = {
+            path: hash(str(fields.peek(path)))
+            for path in paths
+            if path in fields and not _ABOUT_THE_ANSWER.fullmatch(canonical(path.rpartition(".")[2]))
+        }
         if first := self._first.get(hash(text)):
             self._compared += 1
             if first[0] != hash(answer):
@@ -67,8 +77,8 @@ class UnusedColumns:
             what = f"The column {names[0]!r} of {self._file} belongs in the prompt, and is not in it."
             yield what, f"it is filled in {count(self._belonging[names[0]], 'row')}", self._fix(names)
         elif 2 * self._conflicts > MOST_LOST * self._compared:  # a conflict is between two rows
-            # One column is enough if it tells nearly all apart. Otherwise it takes all that tell any.
-            names = sorted(name for name, told in self._told_apart.items() if told >= 0.9 * self._conflicts)
+            # One column is enough if it tells most apart. Otherwise it takes all that tell any.
+            names = sorted(name for name, told in self._told_apart.items() if told > self._conflicts / 2)
             if not names and self._told_apart.total() >= self._conflicts:
                 names = sorted(self._told_apart)
             if names:
@@ -91,6 +101,16 @@ class UnusedColumns:
         if columns.response and not columns.rejected:
             keys += f" data.response={shlex.quote(columns.response)}"
         return f"Add {keys}\n{otherwise}"
+
+
+def refuse_lacking_context(trained: Iterable[str], source: Source, columns: Collection[str], file: object) -> None:
+    """For a file to answer or to score. `trained` are the columns of a run's data, and `source` has its keys."""
+    if source.prompt or source.prompt_template or source.messages or source.text or not USUAL_PROMPTS & set(trained):
+        return
+    used = {"context", *SUPPORTS} & set(trained) - set(map(canonical, source.ignore))
+    if used and not {"context", "input", "messages", "conversations", *SUPPORTS} & set(columns):
+        fix = "Give it a column of that name, or name its prompt's columns: data.prompt=QUESTION+OTHER."
+        raise DataError(f"{file} has no column {min(used)!r}, which was in the prompts of training.", fix)
 
 
 def _is_in(value: Any, text: str) -> bool:

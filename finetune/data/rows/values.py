@@ -11,6 +11,8 @@ from typing import Any
 from finetune.data.read.jsonfiles import Number, parse
 from finetune.data.read.records import Malformed, Unreadable
 
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")( +(?=['"]))?""")
+
 
 def is_blank(value: Any) -> bool:
     """For a cell that should hold a list: how spreadsheets and pandas spell its absence."""
@@ -49,6 +51,7 @@ def spelt_out(cell: str) -> Any:
     except Malformed as problem:
         # NumPy puts a line break and no comma between items. Within a string's repr, no line break is bare.
         source = re.sub(r"(?<=[}\]'\")])\n *(?=[{\['\"]|array\(|list\()", ", ", cell.strip())
+        source = _STRING.sub(lambda found: found[1] + ", " * bool(found[2]), source)  # nor between strings on one line
         try:
             with warnings.catch_warnings(action="ignore"):
                 return parse(json.dumps(ast.literal_eval(_WithoutNumpy().visit(ast.parse(source, mode="eval")))))

@@ -35,7 +35,7 @@ from finetune.files import cache_folder, digest, file_digest
 from finetune.lifeline import die_with_parent
 from finetune.stored import cached_folder, is_cached
 
-_FORMAT = 8
+_FORMAT = 9
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 

@@ -47,7 +47,7 @@ class ChatFormat:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render = render_jinja_template
-        self._template = tokenizer.get_chat_template()
+        self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
         self._variables = tokenizer.special_tokens_map
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self.eos: str = tokenizer.eos_token or ""

@@ -19,18 +19,29 @@ from finetune.data.tokens.chat import ANY_TEMPLATE, ChatFormat, added_bos
 from finetune.data.tokens.spans import Turn, Turns, left_out
 from finetune.data.tokens.text import TextEncoder
 
-# Per example, as int64. `opening`, `prompt` and `content` are hashes: of the first and the last prompt of its
-# conversation, for the held-out split, and of its own tokens.
+# Per example, as int64. `opening`, `second` and `prompt` are its `Prompts`, and `content` is its tokens' hash.
 # A pair is two sequences end to end: `chosen` is the first one's length, and `lead` is that of their prompt.
 # `label` is -1 if there is none. `question` is the size of a prompt's JSON, and `reference` that of an
 # answered example's.
 INDEX_COLUMNS = (
-    *("length", "supervised", "file", "line", "opening", "prompt", "content"),
+    *("length", "supervised", "file", "line", "opening", "second", "prompt", "content"),
     *("chosen", "lead", "label", "question", "reference"),
 )
 
 # Past `max_length`, a conversation with more answers left than this is only measured.
 _ANSWERS_WORTH_FINISHING = 8
+
+
+class Prompts(NamedTuple):
+    """Hashes of what comes before a conversation's first, second and last answer. Its examples all have the same."""
+
+    first: int
+    second: int
+    last: int
+
+    @classmethod
+    def only(cls, prompt: int) -> Prompts:
+        return cls(prompt, prompt, prompt)
 
 
 class Settings(NamedTuple):
@@ -58,12 +69,13 @@ class Tokenized:
     unrendered: int = 0
     """The tokens of the answers that come too far past `max_length` to be rendered."""
 
-    def prompts(self) -> tuple[int, int]:
-        """The hashes of its first prompt and of its last."""
-        first = hashed(self.examples[0][0][: self.answer_starts[0][0]])
-        if len(self.texts) == 2:
-            return first, first
-        return first, hashed(self.examples[-1][0][: self.answer_starts[-1][-1]])
+    def prompts(self) -> Prompts:
+        ends = [
+            (ids, start) for (ids, _), starts in zip(self.examples, self.answer_starts, strict=True) for start in starts
+        ]
+        if len(ends) == 1:
+            return Prompts.only(hashed(ends[0][0][: ends[0][1]]))
+        return Prompts(*(hashed(ids[:start]) for ids, start in (ends[0], ends[1], ends[-1])))
 
 
 @dataclass
@@ -85,11 +97,10 @@ class Encoded:
         label: bool | None = None,
         question: bytes = b"",
         reference: bytes = b"",
-        prompts: tuple[int, int] | None = None,
+        prompts: Prompts | None = None,
     ) -> None:
         if prompts is None:
-            prompt = hashed(ids[: mask.index(1)] if mask.index(1) > 1 else ids)
-            prompts = prompt, prompt
+            prompts = Prompts.only(hashed(ids[: mask.index(1)] if mask.index(1) > 1 else ids))
         self.ids += ids
         self.mask += mask
         self.index.extend((len(ids), mask.count(1), *place, *prompts, hashed(ids)))
@@ -310,13 +321,16 @@ class Encoder:
             out.tally.templated += len(blocks)
         if isinstance(content, Document):  # a plain file has no rows but its blocks
             out.tally.rows += len(blocks)
+            record(out.tally.documents, "plain text", place, len(blocks))
         elif not blocks:
             out.tally.drop("empty text", place)
         elif len(blocks) > 1:
             record(out.tally.remarks, f"long text is cut into blocks of {self._block} tokens", place)
         line = place[1]
         for block, supervised in blocks:
-            out.add(block, supervised, (place[0], line), prompts=(hashed(blocks[0][0]), hashed(block)))
+            out.add(
+                block, supervised, (place[0], line), prompts=Prompts(hashed(blocks[0][0]), hashed(block), hashed(block))
+            )
             if isinstance(content, Document):
                 line += self._tokenizer.decode(block.tolist()).count("\n")
 
@@ -361,10 +375,12 @@ class Encoder:
         return ids[ids.index(self._stop_id) + 1 :]
 
 
-def opening_of(conversation: Conversation) -> int:
-    """A hash of the turns before its first answer."""
-    turns = itertools.takewhile(lambda turn: turn["role"] != "assistant", conversation.messages)
-    return hashed("\0".join(turn["content"] for turn in turns).encode())
+def prompts_of(conversation: Conversation, last: int) -> Prompts:
+    """For turns that were not tokenized one by one. `last` is the hash of all that comes before the scored answer."""
+    answers = [place for place, turn in enumerate(conversation.messages) if turn["role"] == "assistant"]
+    ends = [*answers, len(conversation.messages), len(conversation.messages)]
+    first, second = ("\0".join(turn["content"] for turn in conversation.messages[:end]) for end in ends[:2])
+    return Prompts(hashed(first.encode()), hashed(second.encode()), last)
 
 
 def hashed(ids: array[int] | bytes) -> int:

@@ -7,7 +7,7 @@ from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.preferences import Continuation, Preference
 from finetune.data.rows.scan import Item, SourceRow
 from finetune.data.rows.tally import Place, record
-from finetune.data.tokens.encode import Encoded, Encoder, Tokenized, hashed, opening_of
+from finetune.data.tokens.encode import Encoded, Encoder, Prompts, Tokenized, hashed, prompts_of
 
 
 class PreferenceEncoder(Encoder):
@@ -64,13 +64,12 @@ class PreferenceEncoder(Encoder):
         first = preference.answers[0]
         reference = self.references(first, sides[0], row)[0] if isinstance(first, Conversation) else b""
         prompt = hashed(ids[: mask.index(1)])
-        # The rows of one conversation, judged at one turn after another, all open alike.
-        opening = opening_of(first) if isinstance(first, Conversation) else prompt
+        prompts = prompts_of(first, prompt) if isinstance(first, Conversation) else Prompts.only(prompt)
         for other_ids, other_mask in rejected:
             ids_of_both, mask_of_both = ids + other_ids, mask + other_mask
-            out.add(ids_of_both, mask_of_both, place, len(ids), reference=reference, prompts=(opening, prompt))
+            out.add(ids_of_both, mask_of_both, place, len(ids), reference=reference, prompts=prompts)
         if not rejected:
-            out.add(ids, mask, place, label=preference.label, reference=reference, prompts=(opening, prompt))
+            out.add(ids, mask, place, label=preference.label, reference=reference, prompts=prompts)
 
     def _plain(self, text: Continuation) -> Tokenized:
         """Where the human speaks again, that is given and not scored."""

@@ -10,7 +10,7 @@ from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.prompts import Prompt
 from finetune.data.rows.scan import Item
 from finetune.data.rows.tally import Place, record
-from finetune.data.tokens.encode import Encoded, Encoder, hashed, opening_of
+from finetune.data.tokens.encode import Encoded, Encoder, Prompts, hashed, prompts_of
 from finetune.data.tokens.spans import left_out_of_prompt
 
 
@@ -51,6 +51,6 @@ class PromptEncoder(Encoder):
             question = question._replace(prompt=self._tokenizer.decode(ids[len(self._bos) :].tolist()))
             record(tally.truncated, f"only the first data.max_length={limit} tokens are continued", place)
         mask = bytearray(len(ids)) + b"\1"
-        prompts = opening_of(given) if isinstance(given, Conversation) else hashed(ids), hashed(ids)
+        prompts = prompts_of(given, hashed(ids)) if isinstance(given, Conversation) else Prompts.only(hashed(ids))
         stored = json.dumps(question).encode()
         out.add(ids + array("i", [self._stop_id]), mask, place, question=stored, prompts=prompts)
