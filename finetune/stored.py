@@ -35,25 +35,16 @@ _WORTH_REMEMBERING, _WORTH_ANNOUNCING = 1 << 24, 1 << 31
 _CLOCK_TICK_NS = 2 * 10**9
 
 
-def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(json.dumps(record))
-    return plain | {_SEAL: digest(plain)}
-
-
-def unseal(record: dict[str, Any]) -> bool:
-    """Takes the checksum out, and says whether it held."""
-    return bool(record.pop(_SEAL) == digest(record))
-
-
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
-    write_json(path, sealed(record))
+    plain = json.loads(json.dumps(record))
+    write_json(path, plain | {_SEAL: digest(plain)})
 
 
 def read_record(path: Path, fix: str, parse: Callable[[dict[str, Any]], T], newest_format: int | None = None) -> T:
     """`parse` may raise whatever a missing or mistyped field makes it raise."""
     try:
         record = json.loads(path.read_bytes())
-        if _SEAL in record and not unseal(record):
+        if _SEAL in record and record.pop(_SEAL) != digest(record):
             raise Damaged(path, "it is not as it was written", fix)
         if newest_format and record.get("format", 0) > newest_format:
             raise UsageError(f"{path} was written by a newer finetune.", "Upgrade finetune.")

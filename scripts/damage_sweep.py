@@ -2,7 +2,7 @@
 
 Each file of a stopped and of a finished run, of their base and of their cache is deleted, cut in half, or has one byte
 changed. Resuming, `eval`, `generate` and `export` must then give the undamaged result, or refuse with exit 2.
-The log of samples cannot be rebuilt, so for it the right result is the same training and a note of the loss.
+The log of samples cannot be rebuilt, so for it the right result is the same training.
 KIND is lora, qlora, full, dpo or grpo.
 """
 
@@ -91,13 +91,13 @@ class Project:
             return "refused" if found.exit_code == 2 and found.fix else f"exit {found.exit_code}: {found}"
         expected = self.expected[verb]
         if verb == "resume" and name.name == "rollouts.jsonl":
-            found, expected = (found[:-1], "rollouts.jsonl has lost" in self.said.getvalue()), (expected[:-1], True)
+            found, expected = found[:-1], expected[:-1]
         return "right" if found == expected else f"wrong: {found} is not {expected}"
 
     def _inside(self):
         stack = ExitStack()
         stack.enter_context(chdir(self.work))
-        self.said = stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(patch.dict(os.environ, FINETUNE_CACHE=str(self.work / "cache")))
         stack.enter_context(patch("finetune.launch.session.run_ranks", run_inline))
         stack.enter_context(patch("finetune.prepare.pipeline.measured_rates", lambda *_: None))

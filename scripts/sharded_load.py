@@ -50,9 +50,9 @@ def as_rank(folder, traced):
 
     import_bitsandbytes()
     from finetune.run.job import Job
-    from finetune.train.engines.group import Group
+    from finetune.train.engines.group import ProcessGroup
 
-    job, group = Job.model_validate_json((folder / "job.json").read_bytes()), Group.join("cpu")
+    job, group = Job.model_validate_json((folder / "job.json").read_bytes()), ProcessGroup.join("cpu")
     found = measure_load(job, group, traced)
     (folder / f"{group.rank}.json").write_text(json.dumps(found))
     group.all_reduce_max(0)

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 from finetune.files import read_json
 from finetune.model.adapters import make_trainable
 from finetune.model.weights.load import add_tokens, load_base
-from finetune.train.steps import train_on
+from finetune.train.rows import train_on
 from tests.objectives.weighted_pairs import WeightedPairs
 
 
@@ -69,7 +69,7 @@ def plain_sft(model, examples):
 
 def plain_pairs(model, examples):
     """The same for `WeightedPairs`, and its margin."""
-    rows = list(map(WeightedPairs().row, examples))
+    rows = list(map(WeightedPairs(None, None).row, examples))
     weights = torch.tensor([row.weight for row in rows])
     means = torch.stack([torch.stack([own_loss(model, each) for each in row.sequences]) for row in rows])
     counts = torch.tensor([[each.supervised_tokens for each in row.sequences] for row in rows])

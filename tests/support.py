@@ -225,10 +225,10 @@ def context_for(job, group=None):
     import torch
 
     from finetune.train.context import Context
-    from finetune.train.engines.group import Group
+    from finetune.train.engines.group import ProcessGroup
 
     mailbox = Mailbox(Path(tempfile.mkdtemp(dir=cache_folder("test-runs"))), "rank-0")
-    return Context(job, group or Group(torch.device(job.plan.hardware.kind)), mailbox)
+    return Context(job, group or ProcessGroup(torch.device(job.plan.hardware.kind)), mailbox)
 
 
 def engine_for(overrides):
@@ -236,17 +236,35 @@ def engine_for(overrides):
     from finetune.train.stages import get_ready
 
     context = context_for(job_for(overrides))
-    return context, get_ready(context)[0]
+    return context, get_ready(context).engine
+
+
+def source_of(context, engine):
+    from finetune.train.stages import source_for
+
+    source = source_for(context)
+    source.attach(engine)
+    return source
+
+
+def take_reference(context, engine):
+    source_of(context, engine).start()
+
+
+def loss_on(engine, objective, batches):
+    from finetune.train.rows import evaluate_on
+
+    return evaluate_on(engine, objective, batches)["loss"]
 
 
 def curve(context, engine, steps=None):
     """The loss and gradient norm of each step."""
     from finetune.train.loop import Loop
-    from finetune.train.steps import train_on
+    from finetune.train.rows import train_on
 
-    loop = Loop(context, engine, lambda _: None)
+    loop = Loop(context, source_of(context, engine), lambda _: None)
     numbers = range(engine.progress.step + 1, (steps or loop.steps) + 1)
-    results = [train_on(engine, context.objective, loop.order.step(step), loop.lr_at(step)) for step in numbers]
+    results = [train_on(engine, context.objective, loop.source.order.step(step), loop.lr_at(step)) for step in numbers]
     engine.progress.step = numbers[-1]
     return [(result.loss, result.grad_norm) for result in results]
 

@@ -20,7 +20,6 @@ def preference_trainer(
     from trl.experimental import cpo, orpo
 
     settings = config.preference
-    beta = config.traits.beta if settings.beta == "auto" else settings.beta
     weight = settings.undesirable_weight
     if weight == "auto":
         weight = balancing_weight(sum(bool(each.label) for each in examples) / len(examples))
@@ -32,7 +31,7 @@ def preference_trainer(
         "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
     }
     trainer_class, config_class, own = trainers[config.objective]
-    arguments = config_class(beta=beta, **own, **options)
+    arguments = config_class(beta=config.beta, **own, **options)
 
     class Trainer(trainer_class):  # type: ignore[misc, valid-type]
         tokens_seen = 0

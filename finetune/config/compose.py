@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
     _refuse_untypable(given)
     search = recipes.SearchPath.of(given.pop(SEARCH_PATH, None))
     recipe = None if "recipe" in deletions else given.pop("recipe", None) or recipe
-    if str(given.pop("format", None) or 1) != "1":
+    if "format" in given:
         raise ConfigError("format describes a recipe file, and is no override.", "Write `format: 2` in the recipe.")
 
     layers = layers_of(str(recipe) if recipe else None, given, deletions, search)
@@ -47,7 +47,7 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
         raise explained(error) from None
     _refuse_unused_lora(config, layers)
     config = _with_own_card(config, search)
-    config.notes.extend([*interpolation.kept_as_text(layers), *_lost_to_later_defaults(layers)])
+    config.notes.extend(interpolation.kept_as_text(layers))
     config.given.update({**({"recipe": str(recipe)} if recipe else {}), **(overrides or {})})
     return config
 
@@ -102,19 +102,6 @@ def _drop_superseded(layers: list[Layer]) -> None:
         for earlier in layers[:index]:
             for dropped in (name for key in superseding for name in _SUPERSEDES[key]):
                 earlier.values.pop(dropped, None)
-
-
-def _lost_to_later_defaults(layers: list[Layer]) -> Iterator[str]:
-    """Format 1 once applied a file's own values last, wherever its `_self_` stood."""
-    for layer in layers:
-        later = [item for item in layer.defaults[layer.defaults.index("_self_") :] if isinstance(item, Layer)]
-        lost = [key for key, value in layer.values.items() if any(_sets_otherwise(each, key, value) for each in later)]
-        if lost and layer.format == 1:
-            yield f"{', '.join(lost)} in {layer.path}: overridden by the defaults that come after `_self_`."
-
-
-def _sets_otherwise(layer: Layer, key: str, value: Any) -> bool:
-    return any(part.values.get(key, value) != value for part in layer.family())
 
 
 def _with_own_card(config: Config, search: recipes.SearchPath) -> Config:

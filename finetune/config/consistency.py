@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from finetune.config.cards import parse_hardware
+from finetune.config.traits import SHARDING
 from finetune.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -66,6 +67,6 @@ def check_objective(config: Config) -> None:
     if rows == "prompts" and not config.reward.functions:
         fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
         raise ConfigError("objective=grpo needs a reward.", fix)
-    if rows == "prompts" and config.strategy.startswith("zero3"):
+    if rows == "prompts" and config.strategy != "auto" and SHARDING[config.strategy].weights:
         what = "objective=grpo cannot run under ZeRO-3, where each sampled token would gather every weight."
         raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")

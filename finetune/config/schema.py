@@ -11,8 +11,16 @@ from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr, field_valid
 from finetune.config.cards import Card
 from finetune.config.command import as_command
 from finetune.config.consistency import check_objective, check_sections
-from finetune.config.objectives import TRAITS, ObjectiveName, Traits
 from finetune.config.scorers import METRICS, REWARDS, parse_scorer
+from finetune.config.traits import (
+    OBJECTIVES,
+    OPTIMIZERS,
+    ObjectiveName,
+    OptimizerName,
+    OptimizerTraits,
+    Strategy,
+    Traits,
+)
 from finetune.config.values import MOST, Auto, Count, Frozen, Names, NonNegative, Positive, Share, Whole, Words, listed
 from finetune.errors import ConfigError, suggest
 from finetune.findings import GUARDS
@@ -20,7 +28,6 @@ from finetune.findings import GUARDS
 NEWEST_RECIPE_FORMAT = 2
 
 Method = Literal["qlora", "lora", "lora8bit", "full"]
-Strategy = Literal["single", "ddp", "zero2", "zero3", "zero3_offload"]
 Dtype = Literal["bf16", "fp16", "fp32"]
 
 
@@ -201,7 +208,7 @@ class Train(Frozen):
     """How the rate falls after the warm-up."""
     warmup: NonNegative = 0.03
     """Warm-up as a share of the steps if below 1, and otherwise as a number of steps."""
-    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = "adamw"
+    optimizer: OptimizerName = "adamw"
     """PyTorch's fused AdamW, or one from bitsandbytes."""
     weight_decay: NonNegative = 0
     """Applies to matrices, not to norms or biases."""
@@ -227,6 +234,10 @@ class Train(Frozen):
     """Write a checkpoint when the last is this old."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints to keep."""
+
+    @property
+    def optimizer_traits(self) -> OptimizerTraits:
+        return OPTIMIZERS[self.optimizer]
 
 
 class Preference(Frozen):
@@ -264,7 +275,7 @@ class Rollout(Frozen):
     max_tokens: Annotated[Count, Field(le=2**20)] = 256
     """A sample is cut off at this length."""
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1
-    """Of the samples."""
+    """The sampling temperature."""
     kl: NonNegative = 0
     """The weight of a term that keeps the model near what it was before step 1."""
 
@@ -348,8 +359,6 @@ class Slurm(Frozen):
 
 
 class Config(Frozen):
-    format: Literal[1] = 1
-    """A recipe that says 2 has its `${…}` resolved. A resolved config is plain values, which is format 1."""
     description: str = ""
     """One line for `finetune recipes`."""
     method: Method = "qlora"
@@ -409,8 +418,14 @@ class Config(Frozen):
         return self.traits.full_lr if self.method == "full" else self.traits.adapter_lr
 
     @property
+    def beta(self) -> float:
+        if self.preference.beta == "auto":
+            return self.traits.beta
+        return self.preference.beta
+
+    @property
     def traits(self) -> Traits:
-        return TRAITS[self.objective]
+        return OBJECTIVES[self.objective].traits
 
     @property
     def sequences(self) -> int:

@@ -53,3 +53,9 @@ class Frozen(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+
+class Stored(Frozen):
+    """A record that runs keep. It passes over the fields that only another release has."""
+
+    model_config = ConfigDict(extra="ignore")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,15 @@ from finetune.errors import ConfigError
 Integers = NDArray[np.integer[Any]]
 IGNORED = -100
 _MOST_REPEATED = 1000
+
+
+class Media(NamedTuple):
+    """An image or the like, for which placeholder tokens stand in an example."""
+
+    start: int
+    length: int
+    digest: str
+    """Identifies its content, which the placeholders do not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,7 @@ class Example:
     """Set if the answer is yet to be sampled. One supervised token then holds its place."""
     reference: Question | None = None
     """Its last answer and that answer's row, as the file has them. Only scoring asks for it."""
+    media: tuple[Media, ...] = ()
 
     @property
     def sequences(self) -> tuple[Example, ...]:
@@ -51,9 +61,21 @@ class Example:
 
     @cached_property
     def key(self) -> int:
-        """Of this one sequence's content."""
+        """A hash of this one sequence's content."""
         content = self.ids.astype("<i4").tobytes() + self.supervised.tobytes()
+        content += "".join(media.digest for media in self.media).encode()
         return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+    @cached_property
+    def comparable_ids(self) -> Integers:
+        """`ids`, with a number of its own for the placeholders of each image, so that equal ones mean equal inputs."""
+        if not self.media:
+            return self.ids
+        ids = self.ids.astype(np.int64)
+        for media in self.media:
+            number = int.from_bytes(hashlib.blake2b(media.digest.encode(), digest_size=7).digest())
+            ids[media.start : media.start + media.length] = -1 - number
+        return ids
 
     @property
     def supervised_tokens(self) -> int:
@@ -85,8 +107,13 @@ class Samples:
 
     @classmethod
     def of(cls, prompt: Example, answers: Sequence[Sequence[int]]) -> Samples:
-        whole = (np.concatenate([prompt.ids[:-1], answer]) for answer in answers)
-        return cls(tuple(Example(ids, np.arange(len(ids)) >= len(prompt.ids) - 1, prompt.origin) for ids in whole))
+        given = prompt.ids[:-1]  # without the token that holds the answer's place
+        sequences = []
+        for answer in answers:
+            ids = np.concatenate([given, answer])
+            is_sampled = np.arange(len(ids)) >= len(given)
+            sequences.append(Example(ids, is_sampled, prompt.origin, media=prompt.media))
+        return cls(tuple(sequences))
 
     @classmethod
     def longest(cls, prompt: Example, count: int, max_tokens: int) -> Samples:

@@ -1,4 +1,4 @@
-"""A step's rows, dealt to ranks and packed without padding.
+"""A step's rows, sharded over ranks and packed without padding.
 
 A pack is the input of one forward pass: several sequences laid end to end, with what they share written once. It is a
 small tree of segments, each of which attends to its ancestors and to itself:
@@ -24,7 +24,7 @@ from finetune.data.examples import Example, Integers, Row
 # A shorter prefix saves less than the copies of its keys and values cost.
 MIN_PREFIX = 8
 # Rows count as starting alike if they share this many tokens more than all rows do.
-_FAMILY_PREFIX = 32
+_GROUP_PREFIX = 32
 # Rows leave the general packs for their own only if a longer prefix saves this many tokens.
 _WORTH_OWN_PACK = 256
 # Attention costs as much as the rest of a typical model at about this length.
@@ -76,7 +76,7 @@ class Packing:
     share_prefix: bool = True
 
 
-def deal(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]:
+def shard(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]:
     """Each rank's packs, with about equal work. Every rank computes the same answer, so none has to be told."""
     prefix = _common_prefix(rows) if packing.share_prefix else 0
     shares: list[list[Row]] = [[] for _ in range(ranks)]
@@ -95,8 +95,8 @@ def pack_all(rows: Sequence[Row], packing: Packing) -> list[Pack]:
     if not packing.share_prefix:
         return [make_pack(members) for members in _first_fit(rows, packing, prefix=0)]
     packs = []
-    for family in _families(rows):
-        for members in _first_fit(family, packing, _common_prefix(family)):
+    for group in _prefix_groups(rows):
+        for members in _first_fit(group, packing, _common_prefix(group)):
             packs.append(make_pack(members, _common_prefix(members), share_within_rows=True))
     return packs
 
@@ -190,7 +190,7 @@ def _input_length(sequence: Example) -> int:
 def _shareable(sequence: Example) -> Integers:
     """A token that predicts a supervised one stays with its sequence, so a shared segment carries no loss."""
     first_supervised = int(sequence.supervised.argmax())
-    return sequence.ids[: max(first_supervised - 1, 0)]
+    return sequence.comparable_ids[: max(first_supervised - 1, 0)]
 
 
 def _common_prefix(rows: Sequence[Row]) -> int:
@@ -206,22 +206,22 @@ def _common_prefix(rows: Sequence[Row]) -> int:
     return length if length >= MIN_PREFIX else 0
 
 
-def _families(rows: Sequence[Row]) -> list[list[Row]]:
+def _prefix_groups(rows: Sequence[Row]) -> list[list[Row]]:
     """Groups with a long prefix of their own, such as one of several system prompts, and then everyone else."""
     common = _common_prefix(rows)
     # Sorting makes neighbours of the rows that start alike.
     ordered = sorted(rows, key=lambda row: _shareable(row.sequences[0]).tobytes())
     runs = [ordered[:1]]
     for previous, row in itertools.pairwise(ordered):
-        if _common_prefix([previous, row]) >= common + _FAMILY_PREFIX:
+        if _common_prefix([previous, row]) >= common + _GROUP_PREFIX:
             runs[-1].append(row)
         else:
             runs.append([row])
-    families: list[list[Row]] = [[]]
+    groups: list[list[Row]] = [[]]
     for run in runs:
         saved_tokens = (len(run) - 1) * (_common_prefix(run) - common)
         if saved_tokens >= _WORTH_OWN_PACK:
-            families.append(run)
+            groups.append(run)
         else:
-            families[0] += run
-    return [family for family in families if family]
+            groups[0] += run
+    return [group for group in groups if group]

@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
+from finetune.config.traits import RowKind
 from finetune.data.read.records import Note
 from finetune.data.rows.formats import format_named
 from finetune.data.rows.splits import HELD_OUT, UNNAMED, split_in, split_named, splits_to_read, without_slice

@@ -14,7 +14,6 @@ from finetune.errors import missing_extra
 from finetune.findings import Finding
 from finetune.hub import ModelFiles, missing_weights
 from finetune.plan.hardware import GIB
-from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "deepspeed")
@@ -92,10 +91,10 @@ def check_disk(plan: Plan, files: ModelFiles, output: Path | None) -> Iterator[F
 
 def check_versions(plan: Plan | None = None) -> Iterator[Finding]:
     installed = versions()
-    if plan and is_zero(plan.strategy) and "deepspeed" not in installed:
+    if plan and plan.sharding.deepspeed and "deepspeed" not in installed:
         raise missing_extra(f"strategy={plan.strategy} (DeepSpeed)", "deepspeed")
     for requirement in map(Requirement, metadata.requires("finetune-launcher") or []):
-        used = requirement.name != "deepspeed" or plan is None or is_zero(plan.strategy)
+        used = requirement.name != "deepspeed" or plan is None or plan.sharding.deepspeed
         found = installed.get(requirement.name)
         if used and found and not requirement.specifier.contains(found, prereleases=True):
             what, wanted = f"{requirement.name} {found} is not supported.", f"{requirement.name}{requirement.specifier}"

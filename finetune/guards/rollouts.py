@@ -105,8 +105,11 @@ class RewardWatch(BaseModel):
             return False
         if not (last.differing or ("no_gradient" in self.warned and self._is_solved())):
             return False
-        reference = max(self.best, self.first[:1], key=_mean)
-        return _mean([last]) >= _mean(reference) - self._error([last], reference)
+        start = _mean(self.first[:1])
+        peak = max(_mean([step]) for step in self.best)
+        if peak - start > 2 * self._error([last], self.first[:1]):  # then it must have kept half of that gain
+            return _mean([last]) >= (start + peak) / 2
+        return _mean([last]) >= start - self._error([last], self.first[:1])
 
     def findings(
         self, config: Config, step: int, is_last: bool, is_chat: bool, score_again: Callable[[Witness], float | None]

@@ -48,7 +48,7 @@ def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
     prompts = [ids, ids, ids[: MIN_PREFIX + 2] + ids[:3]]
     requests = [Request(prompt, 5 + place, network.temperature, seed=(place,)) for place, prompt in enumerate(prompts)]
     execution = network.execution
-    # One wave, whose prompts a hybrid runs one at a time.
+    # One batch, whose prompts a hybrid runs one at a time.
     network.configure(execution.replace(cache_bytes=sys.maxsize, pack_tokens=100))
     try:
         completions = sampler.sample(requests)

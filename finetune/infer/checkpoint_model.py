@@ -9,7 +9,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from finetune.data.corpus import prepare_data
 from finetune.data.tokens.tokenizer import TokenizerSetup
 from finetune.errors import Damaged, UsageError, listing
 from finetune.files import atomic, cache_folder, digest, expanded
@@ -18,8 +17,8 @@ from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
 from finetune.run.identity import WHOLE_WEIGHTS, job_id
 from finetune.run.job import Training
+from finetune.run.migration import open_run
 from finetune.run.model_card import SavedModel, describe_model
-from finetune.run.prompting import stored_prompting
 from finetune.stored import set_aside
 
 
@@ -35,7 +34,7 @@ def locate_model(name: str, revision: str | None = None) -> ModelFiles:
 
 def model_of(checkpoint: Path, base: str | None = None) -> Path:
     """`base` says where the base model is, if it has moved."""
-    folder = RunFolder(checkpoint.parent.parent)
+    folder = open_run(checkpoint.parent.parent)
     job = folder.record().job or job_id(folder.record().identity)
     places = folder.path / "models" / checkpoint.name, cache_folder("checkpoints") / digest(job, str(checkpoint))
     place = places[0] if os.access(folder.path, os.W_OK) or _is_sound(places[0], job) else places[1]
@@ -75,10 +74,6 @@ def _training(folder: RunFolder, job: str, base: str | None) -> Training:
         check(files := locate_model(os.fspath(base or config.model.name), revision))
     else:
         files = find_base(config.model.name, revision, folder.path, check)
-    is_chat, is_templated = record.is_chat, record.is_templated
-    if is_chat is None:  # the first release did not record it
-        kind = folder.summary().get("data", {}).get("kind")
-        is_chat = (kind or prepare_data(config, files, plan.facts.context).report.kind) == "chat"
     setup = TokenizerSetup(files, config.model, record.chat_template)
     if setup.identity != record.identity["model.chat_template (with the tokenizer)"]:
         what = "The chat template or the tokenizer has changed since this run was trained."
@@ -88,9 +83,9 @@ def _training(folder: RunFolder, job: str, base: str | None) -> Training:
         plan=plan,
         files=files,
         vocabulary=setup.vocabulary,
-        is_chat=is_chat,
-        is_templated=is_templated,
-        prompting=stored_prompting(folder),
+        is_chat=folder.is_chat(files),
+        is_templated=record.is_templated,
+        prompting=folder.prompting(),
         id=job,
     )
 

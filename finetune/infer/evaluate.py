@@ -18,13 +18,13 @@ from finetune.infer.eval_data import eval_config, read_examples
 from finetune.infer.losses import judge, token_scores
 from finetune.infer.progress import counting
 from finetune.infer.records import record_evaluation
-from finetune.infer.rollouts import Roller, measure
+from finetune.infer.rollouts import RewardSampler, measure
 from finetune.infer.scores import Evaluation
 from finetune.infer.tuned import Tuned
 from finetune.model.classifier import Classifier
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
-from finetune.objectives.choose import objective_for
+from finetune.objectives.base import DataFacts, objective_for
 from finetune.run.identity import REWARDS
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import load_metrics
@@ -62,7 +62,9 @@ def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | N
     scores: dict[str, Any] = dict.fromkeys(prefix + each for prefix in ("", "base_") for each in _ALWAYS_THERE)
     answers, by_row = dict[str, list[Answer]](), dict[str, Any]()
     for prefix, label in (("base_", "Base"), ("", "Tuned")):
-        with tuned.sampling(tuned=not prefix, as_started=bool(prefix) and tuned.config.objective != "sft") as sampler:
+        with tuned.sampling(
+            tuned=not prefix, as_started=bool(prefix) and tuned.config.traits.rows != "examples"
+        ) as sampler:
             found: dict[str, float | None] = dict(objective.measure(sampler, label))
             answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
         for metric, function in metrics.items() if asked else ():
@@ -137,7 +139,10 @@ class _Objective:
     def __init__(self, tuned: Tuned, config: Config, examples: list[Example]) -> None:
         self._tuned, self._config, self._examples = tuned, config, examples
         workload = tuned.plan.workload
-        self._objective, self._rewards = objective_for(config, workload.max_length, workload.good_share), None
+        self._objective, self._rewards = (
+            objective_for(config, DataFacts(workload.max_length, workload.good_share)),
+            None,
+        )
         self.rewards_have_changed = False
         if config.reward.functions:
             config = tuned.folder.with_own_rewards(config)
@@ -154,27 +159,23 @@ class _Objective:
             return {}
         if self._rewards:
             with counting(f"{label}: reward", len(examples)) as advance:
-                roller = Roller(config, sampler, self._tuned.replies, self._rewards, heartbeat=partial(advance, 0))
+                roller = RewardSampler(
+                    config, sampler, self._tuned.replies, self._rewards, heartbeat=partial(advance, 0)
+                )
                 groups, count = [], roller.held_out_count(len(examples))
                 for batch in _batches(examples, _EXAMPLES_PER_PASS):
-                    groups += roller.roll(batch, 0, count)
+                    groups += roller.sample(batch, 0, count)
                     advance(len(batch))
             return {"reward": measure(groups)["reward"]}
         batches = _batches(examples, config.train.batch_size)
-        rows = [*examples, *(each for batch in batches for each in objective.scored_first(batch))]
+        rows = [*examples, *(each for batch in batches for each in objective.needs_logprobs(batch))]
         scores: dict[int, Tensor] = {}
         with counting(f"{label}: loss", len(rows)) as advance:
             for batch in _batches(rows, _EXAMPLES_PER_PASS):
                 scores |= token_scores(sampler.network, batch)
                 advance(len(batch))
-        objective.reference = objective.reference or {key: tokens.sum().item() for key, tokens in scores.items()}
-        judged = judge(objective, batches, scores)
-        if config.objective == "sft":
-            return {
-                "loss": judged["loss"],
-                "perplexity": math.exp(judged["loss"]) if judged["loss"] < 700 else math.inf,
-            }
-        return {name: judged[name] for name in ("loss", "accuracy", "margin")}
+        objective.ref_logprobs = objective.ref_logprobs or {key: tokens.sum().item() for key, tokens in scores.items()}
+        return objective.scores(judge(objective, batches, scores))
 
 
 def _batches(examples: list[Example], size: int) -> list[list[Example]]:

@@ -47,7 +47,7 @@ def judge(
     totals, rows_seen = dict.fromkeys(("loss", *objective.metrics), 0.0), 0.0
     for examples in batches:
         rows = objective.rows(
-            examples, {each.key: scores[each.key].sum().item() for each in objective.scored_first(examples)}
+            examples, {each.key: scores[each.key].sum().item() for each in objective.needs_logprobs(examples)}
         )
         tokens = torch.cat([scores[each.key] for row in rows for each in row.sequences])
         loss = objective.loss(LogProbs(rows, tokens, tokens.sum()))

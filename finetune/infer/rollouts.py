@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Roller:
+class RewardSampler:
     config: Config
     sampler: Sampler
     replies: Replies
@@ -40,7 +40,7 @@ class Roller:
     heartbeat: Callable[[], None] = lambda: None
     steps_per_epoch: int = 1
 
-    def roll(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
+    def sample(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         """`count` samples for each prompt. Step 0 is for held-out ones. Raises ScoringError."""
         settings, seed = self.config.rollout, self.config.train.seed
         asked = [(each, each.question) for each in prompts if each.question for _ in range(count)]

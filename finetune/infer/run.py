@@ -21,6 +21,7 @@ from finetune.files import expanded
 from finetune.infer.checkpoint_model import is_checkpoint, model_of
 from finetune.infer.options import Decoding, as_conversation
 from finetune.run.folder import RunFolder
+from finetune.run.migration import open_run
 
 if TYPE_CHECKING:
     from finetune.plan.schema import Plan
@@ -143,7 +144,7 @@ def _as_typed(prompt: Any, tools: Any) -> Conversation:
 
 def existing_folder(run: Run, overrides: Mapping[str, Any] | None = None) -> RunFolder:
     """Of the `overrides`, it takes `model.name`: where the base is now."""
-    folder = RunFolder(run.path)
+    folder = open_run(run.path)
     if not any((run.path / name).exists() for name in ("plan.json", "model/finetune.json", "checkpoints")):
         raise UsageError(f"{run.path} is not a run folder.", "Give the folder that training printed as its output.")
     folder.record()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from finetune.errors import Damaged, GuardError, UsageError
 from finetune.findings import enforce
 from finetune.guards.proof import probe_examples, prove_fast_paths
 from finetune.guards.sampling import prove_sampler
-from finetune.hub import BASE_FIX, ModelFiles, check_digests, fetch_weights, find_base, locate, places_of
+from finetune.hub import ModelFiles, fetch_weights, find_base, locate, places_of
 from finetune.infer.options import Decoding
 from finetune.infer.text import Replies, frame_of, without_frame
 from finetune.model.build import load_saved, release
@@ -46,8 +45,6 @@ from finetune.plan.schema import INFERENCE_KERNELS
 from finetune.plan.spread import spread_blocks
 from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
-from finetune.run.model_card import context_of
-from finetune.run.prompting import stored_prompting
 from finetune.stored import check_files
 
 _PROBE = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
@@ -66,9 +63,6 @@ class Tuned:
             )
         silence_libraries()
         self.folder, self.plan, self.saved, self.config = folder, folder.plan(), folder.saved_model(), folder.config()
-        if self.saved.context is None:  # release 0.1 stored less
-            prompting = stored_prompting(folder).model_dump()
-            self.saved = self.saved.replace(**prompting, context=context_of(self.config, self.plan))
         self._base_name: str | None = (overrides or {}).get("model.name")
         self._base: ModelFiles | None = None
         self.is_adapter = self.plan.method != "full"
@@ -89,19 +83,7 @@ class Tuned:
 
     def _check_base(self, files: ModelFiles) -> None:
         fetch_weights(files)
-        check_digests(files, self.saved.base_files)
-        if self.saved.base_files or (self.saved.revision and not files.commit):
-            return
-        # The first release kept only a mark, from samples of the base and of any adapter that the run went on from.
-        adapter = None
-        if Path(self.config.model.name).name != Path(self.saved.base).name:
-            folders = (Path(self.config.model.name), Path(self.config.model.name) / "model")
-            if not any(folder.exists() for folder in folders):
-                return
-            adapter = next((folder for folder in folders if (folder / "adapter_config.json").exists()), None)
-        mark = dataclasses.replace(files, adapter=adapter).weights_digest()
-        if mark != self.folder.record().identity["model.name (weights)"]:
-            raise Damaged(files.folder, "its weights are not those that the run was trained on", BASE_FIX)
+        self.folder.check_base(files, self.saved)
 
     @cached_property
     def adapter(self) -> Path:

@@ -17,7 +17,7 @@ from finetune.run import events
 _PHASES = {
     "loading": "Loading the model",
     "rehearsing": "Rehearsing",
-    "referring": "Scoring the reference",
+    "reference": "Scoring the reference",
     "saving": "Saving the model and reading it back",
 }
 _SECONDS_BETWEEN_LINES = 10
@@ -67,7 +67,7 @@ class Reporter:
                 self.say(f"step {line['step']}  held-out {_reward(line, 'eval_')}")
             case events.Metrics(line) if "eval_loss" in line:
                 self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}{_accuracy(line, 'eval_')}")
-            case events.Referred(share):
+            case events.ReferenceProgress(share):
                 self.say(f"Scoring the reference: {share:.0%}", "dim")
             case events.Metrics(line):
                 self._advance(line)

@@ -15,6 +15,7 @@ from finetune.plan.schema import Plan
 from finetune.prepare.pipeline import Prepared
 from finetune.prepare.topology import Topology
 from finetune.run import events
+from finetune.run.folder import RunFolder
 from finetune.run.job import Job
 from finetune.scoring.rewards import fetch_models
 
@@ -39,10 +40,13 @@ class Session:
         self.notes: list[str] = []
         self._events: list[events.Event] = []
         self._callback = callback
+        self._folder: RunFolder | None = None
 
     def launch(self, job: Job) -> None:
         """Run the ranks to their end, and raise what went wrong. Two failures before step 1 are worth another try."""
         fetch_weights(job.files)
+        if job.mode == "train" and self.topology.is_main:
+            self._folder = RunFolder(job.output)
         fetch_models(job.reward_models)
         env: dict[str, str] = {}
         for attempt in range(1, _MAX_ATTEMPTS + 1):
@@ -78,12 +82,14 @@ class Session:
 
     def _tighter(self, job: Job) -> Plan | None:
         problem = dataclasses.replace(self.prepared.problem, kernels=self.execution.kernels)
-        if job.resume and job.config.train.optimizer != "adamw":  # its state is tied to the strategy
+        if job.resume and job.config.train.optimizer_traits.bitsandbytes:  # its state is tied to the strategy
             problem = dataclasses.replace(problem, config=problem.config.updated({"strategy": self.plan.strategy}))
         return tightened(problem, self.plan)
 
     def _listen(self, event: events.Event) -> None:
         self.reporter.on(event)
+        if self._folder:
+            self._folder.append_event(event)
         match event:
             case events.Metrics(line):
                 self._call_back(line)

@@ -15,9 +15,9 @@ from finetune.guards.preflight import check_disk
 from finetune.infer.run import Run, describe
 from finetune.launch.progress import Reporter
 from finetune.launch.session import Callback, Session
-from finetune.launch.summary import publish_summary, write_summary
+from finetune.launch.summary import write_summary
 from finetune.prepare.pipeline import prepare, topology_of
-from finetune.run import checkpoints, metrics, recovery, rollouts
+from finetune.run import checkpoints, recovery
 from finetune.run.folder import RunFolder
 from finetune.run.job import Job
 
@@ -25,17 +25,18 @@ from finetune.run.job import Job
 def train(config: Config, quiet: bool = False, callback: Callback | None = None) -> Run:
     """Plan the job, then start it in its folder, or resume it there."""
     topology = topology_of(config)
-    reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
+    reporter, prepared = Reporter(quiet or not topology.is_main), prepare(config, topology)
     job = prepared.job()
     folder, session = RunFolder(job.output), Session(prepared, topology, reporter, callback)
     folder.refuse_if_foreign(job.identity, config)
     job = job.replace(id=folder.id_for(job))
     if not recovery.needs_ranks(folder, job):
-        if topology.leads:
-            _mend_finished(folder, session, job)
+        reporter.say(f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output.")
         return Run(job.output)
-    enforce(check_disk(job.plan, job.files, job.output if topology.leads else None), job.config.guards.skip, UsageError)
-    if not topology.leads:  # another node owns the run folder
+    enforce(
+        check_disk(job.plan, job.files, job.output if topology.is_main else None), job.config.guards.skip, UsageError
+    )
+    if not topology.is_main:  # another node owns the run folder
         session.launch(job)
         return Run(job.output)
     with folder.locked():
@@ -64,7 +65,9 @@ def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
         best = recovery.best_available(folder, resume, job, session.note) if job.config.eval.keep_best else None
         job = job.replace(resume=resume, best=best)
         if folder.is_finished():
-            session.note(f"{folder.model} is missing or damaged, and is rebuilt from {resume.name}.")
+            session.note(
+                f"The model or another file of {folder.path} is missing or damaged, and is rebuilt from {resume.name}."
+            )
         session.reporter.say(f"Resuming after step {progress.step}.")
     elif folder.has_work():
         session.reporter.say("No checkpoint is there, so training starts from step 1.")
@@ -73,36 +76,10 @@ def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
     return job
 
 
-def _mend_finished(folder: RunFolder, session: Session, job: Job) -> None:
-    """The model is whole, so whatever else is damaged is written again without any rank."""
-    names = recovery.damaged_files(folder) + ["summary.json"] * (not folder.is_finished())
-    if not {"summary.json", "metrics.jsonl"} & set(names):  # the log cannot be written again, so a loss is only told
-        for text in rollouts.losses(folder.path, folder.summary()["steps"], folder.metrics()):
-            session.note(text)
-    if not names:
-        said = f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output."
-        session.reporter.say(said)
-        return
-    with folder.locked():
-        summary = folder.summary() if folder.is_finished() else None
-        notes = folder.write_job(
-            job, tuple(name for name in ("config.yaml", "plan.json", "held_out.npz") if name in names)
-        )
-        if "metrics.jsonl" in names:
-            lines, lost = recovery.last_metrics(folder, job)
-            notes += [*lost, *folder.write({"metrics.jsonl": metrics.as_bytes(lines)})]
-        for text in (*notes, f"This job has already finished in {job.output}; rebuilt: {', '.join(names)}."):
-            session.note(text)
-        if summary is None:
-            write_summary(folder, session, None)
-        else:
-            publish_summary(folder, summary)
-
-
 def check(config: Config, quiet: bool = False) -> tuple[Finding, ...]:
     """Every guard, and no training. The run folder is left alone."""
     topology = topology_of(config)
-    reporter, prepared = Reporter(quiet or not topology.leads), prepare(config, topology)
+    reporter, prepared = Reporter(quiet or not topology.is_main), prepare(config, topology)
     job, session = prepared.job(), Session(prepared, topology, reporter)
     RunFolder(job.output).refuse_if_foreign(job.identity, config)
     enforce(check_disk(job.plan, job.files, job.output), job.config.guards.skip, UsageError)

@@ -50,7 +50,6 @@ def _facts(config: Any, trust_remote_code: bool) -> Facts:
     hidden = first(text, "hidden_size") or embedding_width
     attention = layers.attention_of(text, blocks, hidden)
     narrowest = min(filter(None, attention), key=lambda each: each.head_dim, default=_NO_ATTENTION)
-    windows = {each.window if each else None for each in attention}
     linears, experts = _linears(blocks), _expert_tensors(blocks)
     expert_count = first(text, "num_local_experts", "num_experts", "n_routed_experts") or 0
     width, gated, shared_width = _mlp(linears, experts, hidden)
@@ -71,7 +70,6 @@ def _facts(config: Any, trust_remote_code: bool) -> Facts:
         heads=narrowest.heads,
         kv_heads=narrowest.kv_heads,
         head_dim=narrowest.head_dim,
-        window=windows.pop() if len(windows) == 1 else None,
         attention=layers.grouped(attention),
         mixers=layers.mixers_of(blocks),
         sinks=any("sink" in name for name, _ in blocks.named_parameters()),

@@ -1,1 +1,1 @@
-"""What a run optimizes: one file for each objective. `base.py` has the interface."""
+"""What a run optimizes. A file here that declares an objective's traits adds it; `base.py` has the interface."""

@@ -16,19 +16,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from finetune.config.schema import Config
+from finetune.config.traits import Traits
 from finetune.data.examples import Example, Samples
+from finetune.guards.watchdog import Watchdog
 from finetune.model.log_probs import LogProbs, Loss
-from finetune.objectives.base import Objective
+from finetune.objectives.base import DataFacts, Objective
 
 # A token that has become e^20 times less likely would otherwise overflow the step.
 _LARGEST_LOG_RATIO = 20
 
 
 class Group(NamedTuple):
+    """The samples of one prompt."""
+
     sequences: Sequence[Example]
     advantages: Sequence[float]
-    reference: Tensor | None = None
-    """log p₀ of each sampled token, sequence by sequence."""
+    ref_logprobs: Tensor | None = None
+    """[sampled tokens]: log p₀, sequence by sequence."""
 
 
 def advantages_of(rewards: Sequence[float | None]) -> list[float]:
@@ -36,23 +41,29 @@ def advantages_of(rewards: Sequence[float | None]) -> list[float]:
     known = [reward for reward in rewards if reward is not None]
     if len(set(known)) < 2:
         return [0.0] * len(rewards)
-    mean, deviation = statistics.fmean(known), statistics.stdev(known)
+    mean = statistics.fmean(known)
+    deviation = statistics.stdev(known)
     return [0.0 if reward is None else (reward - mean) / (deviation + 1e-4) for reward in rewards]
 
 
 class Grpo(Objective[Group]):
-    def __init__(self, kl: float, samples: int, max_tokens: int) -> None:
-        super().__init__()
-        self.kl, self._samples, self._max_tokens = kl, samples, max_tokens
-        self.metrics = ("kl",) if kl else ()
+    traits = Traits("grpo", "prompts", adapter_lr=2e-5, full_lr=1e-6, may_decline=True)
+    loss_shows_divergence = False  # it hovers around 0
+
+    def __init__(self, config: Config, data: DataFacts) -> None:
+        super().__init__(config, data)
+        self.kl_weight = config.rollout.kl
+        if self.kl_weight:
+            self.metrics = ("kl",)
 
     def row(self, example: Example) -> Group:
         """The largest group that a prompt can become, for the rehearsal."""
-        sequences = Samples.longest(example, self._samples, self._max_tokens).sequences
-        return Group(sequences, advantages_of(range(self._samples)))
+        rollout = self.config.rollout
+        sequences = Samples.longest(example, rollout.samples, rollout.max_tokens).sequences
+        return Group(sequences, advantages_of(range(rollout.samples)))
 
     def has_gradient(self, group: Group) -> bool:
-        return bool(self.kl) or any(group.advantages)
+        return bool(self.kl_weight) or any(group.advantages)
 
     def denominator(self, rows: Sequence[Group]) -> float:
         return sum(sequence.supervised_tokens for row in rows for sequence in row.sequences)
@@ -61,10 +72,20 @@ class Grpo(Objective[Group]):
         sums, _ = log_probs.by_sequence()  # [samples]
         advantages = sums.new_tensor([advantage for row in log_probs.rows for advantage in row.advantages])
         loss = -(advantages * sums).sum()
-        if not self.kl:
+        if not self.kl_weight:
             return Loss(loss)
-        tokens, references = log_probs.tokens, [row.reference for row in log_probs.rows if row.reference is not None]
-        d = ((torch.cat(references) if references else tokens.detach()) - tokens).clamp(max=_LARGEST_LOG_RATIO)
-        # The ratio is 1, but its gradient makes the estimate's gradient that of the KL itself.
-        kl = ((d.exp() - d - 1) * (tokens - tokens.detach()).exp()).sum()
-        return Loss(loss + self.kl * kl, {"kl": kl})
+
+        tokens = log_probs.tokens  # [sampled tokens]
+        known = [row.ref_logprobs for row in log_probs.rows if row.ref_logprobs is not None]
+        ref_tokens = tokens.detach()  # in the rehearsal the model is its own reference
+        if known:
+            ref_tokens = torch.cat(known)
+        log_ratio = (ref_tokens - tokens).clamp(max=_LARGEST_LOG_RATIO)
+        estimate = log_ratio.exp() - log_ratio - 1
+        # This ratio is 1, but its gradient makes the estimate's gradient that of the KL itself.
+        on_policy_ratio = (tokens - tokens.detach()).exp()
+        kl = (estimate * on_policy_ratio).sum()
+        return Loss(loss + self.kl_weight * kl, {"kl": kl})
+
+    def is_sound(self, watchdog: Watchdog) -> bool:
+        return watchdog.rewards.is_sound()

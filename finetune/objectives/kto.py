@@ -14,58 +14,68 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from finetune.config.traits import Traits
 from finetune.data.examples import Example
 from finetune.model.log_probs import LogProbs, Loss
 from finetune.objectives.base import Objective
+from finetune.objectives.pairwise import accuracy_of
 
-_TIE = 1e-4
 
-
-class Judged(NamedTuple):
+class KtoRow(NamedTuple):
     sequences: tuple[Example]
     z: float
 
 
-class Kto(Objective[Judged]):
+class Kto(Objective[KtoRow]):
+    traits = Traits("kto", "labelled", adapter_lr=1e-5, full_lr=1e-6, beta=0.1, reference_passes=2, extra_passes=1)
     metrics = ("margin", "accuracy", "kl")
+    zero_at_reference = "margin"
 
-    def __init__(self, beta: float, sft_weight: float, max_length: int, undesirable_weight: float = 1) -> None:
-        super().__init__()
-        self.beta, self.sft_weight, self._max_length = beta, sft_weight, max_length
-        self.undesirable_weight = undesirable_weight
+    @property
+    def undesirable_weight(self) -> float:
+        weight = self.config.preference.undesirable_weight
+        if weight == "auto":
+            return balancing_weight(self.data.good_share)
+        return weight
 
-    def scored_first(self, examples: Sequence[Example]) -> list[Example]:
+    def needs_logprobs(self, examples: Sequence[Example]) -> list[Example]:
+        """Each prompt, with the answer of the example before it."""
         mismatched = []
-        for example, other in zip(examples, [examples[-1], *examples[:-1]], strict=True):
-            prompt, answer = example.last_answer()[0], other.last_answer()[1]
-            ids = np.array(prompt + answer)[: self._max_length]
-            mismatched.append(Example(ids, np.arange(len(ids)) >= len(prompt)))
+        for index, example in enumerate(examples):
+            prompt, _ = example.last_answer()
+            _, answer = examples[index - 1].last_answer()
+            ids = np.array(prompt + answer)[: self.data.max_length]
+            mismatched.append(Example(ids, np.arange(len(ids)) >= len(prompt), media=example.media))
         return mismatched
 
-    def referred_to(self, examples: Sequence[Example]) -> Sequence[Example]:
-        return [*examples, *self.scored_first(examples)]
+    def needs_ref_logprobs(self, examples: Sequence[Example]) -> Sequence[Example]:
+        return [*examples, *self.needs_logprobs(examples)]
 
-    def rows(self, examples: Sequence[Example], scores: Mapping[int, float]) -> list[Judged]:
-        z = fmean(scores[each.key] - self.reference[each.key] for each in self.scored_first(examples))
-        return [Judged((example,), max(z, 0)) for example in examples]
+    def rows(self, examples: Sequence[Example], logprobs: Mapping[int, float]) -> list[KtoRow]:
+        mismatched = self.needs_logprobs(examples)
+        z = fmean(logprobs[example.key] - self.ref_logprobs[example.key] for example in mismatched)
+        return [KtoRow((example,), max(z, 0)) for example in examples]
 
-    def row(self, example: Example) -> Judged:
-        return Judged((example,), 0)
+    def row(self, example: Example) -> KtoRow:
+        return KtoRow((example,), 0)
 
-    def denominator(self, rows: Sequence[Judged]) -> float:
+    def denominator(self, rows: Sequence[KtoRow]) -> float:
         return len(rows)
 
-    def loss(self, log_probs: LogProbs[Judged]) -> Loss:
+    def loss(self, log_probs: LogProbs[KtoRow]) -> Loss:
         sums, means = log_probs.by_sequence()  # [rows]
-        known = [(self.reference[answer.key], z, bool(answer.label)) for (answer,), z in log_probs.rows]
-        reference, z, is_good = sums.new_tensor(known).unbind(1)
-        margin = (2 * is_good - 1) * self.beta * (sums - reference - z)
+        known = [(self.ref_logprobs[answer.key], z, bool(answer.label)) for (answer,), z in log_probs.rows]
+        ref_sums, z, is_good = sums.new_tensor(known).unbind(1)  # one copy to the device, and not three
+        sign = 2 * is_good - 1
+        margin = sign * self.config.beta * (sums - ref_sums - z)
         weights = is_good + (1 - is_good) * self.undesirable_weight
-        losses = weights * (1 - margin.sigmoid()) - self.sft_weight * is_good * means
-        accuracy = torch.where(margin.abs() < _TIE, 0.5, (margin > 0).float())
-        return Loss(losses.sum(), {"margin": margin.sum(), "accuracy": accuracy.sum(), "kl": z.sum()})
+        losses = weights * (1 - margin.sigmoid())
+        losses = losses - self.config.preference.sft_weight * is_good * means
+        return Loss(losses.sum(), {"margin": margin.sum(), "accuracy": accuracy_of(margin).sum(), "kl": z.sum()})
+
+    def scores(self, measured: Mapping[str, float]) -> dict[str, float]:
+        return {name: measured[name] for name in ("loss", "accuracy", "margin")}
 
 
 def balancing_weight(good_share: float | None) -> float:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
+from finetune.config.traits import Traits
 from finetune.data.examples import Example
 from finetune.model.log_probs import LogProbs, Loss
 from finetune.objectives.base import Objective
 
+# The exponential of a larger loss overflows a float.
+_LARGEST_LOSS = 700
+
 
 class Supervised(Objective[Example]):
+    traits = Traits("sft", adapter_lr=2e-4, full_lr=2e-5)
+
     def row(self, example: Example) -> Example:
         return example
 
@@ -18,3 +25,9 @@ class Supervised(Objective[Example]):
 
     def loss(self, log_probs: LogProbs[Example]) -> Loss:
         return Loss(-log_probs.total)
+
+    def scores(self, measured: Mapping[str, float]) -> dict[str, float]:
+        loss = measured["loss"]
+        if loss >= _LARGEST_LOSS:
+            return {"loss": loss, "perplexity": math.inf}
+        return {"loss": loss, "perplexity": math.exp(loss)}

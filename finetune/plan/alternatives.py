@@ -91,7 +91,7 @@ def _tried(problem: Problem, changes: dict[str, Any]) -> str | None:
         return None
     if not plan.fits or plan.memory.host_gib > (plan.hardware.host_gib or plan.memory.host_gib):
         return None
-    offloads = plan.strategy == "zero3_offload" or plan.execution.offload_activations
+    offloads = plan.sharding.offloads or plan.execution.offload_activations
     host = f", with {plan.memory.host_gib:,.0f} GiB of host RAM" if offloads else ""
     settings = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
     return f"{settings} ({plan.memory.required_gib:.1f} GiB per device{host})"

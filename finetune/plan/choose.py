@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from finetune.config.schema import Strategy
+from finetune.config.traits import SHARDING, Strategy
 from finetune.display import duration
 from finetune.plan.attention import (
     attention_kernel,
@@ -18,7 +18,7 @@ from finetune.plan.attention import (
 from finetune.plan.hardware import GIB
 from finetune.plan.limits import refuse_impossible
 from finetune.plan.memory import MemoryModel
-from finetune.plan.precision import BYTES, Precision, is_zero, plan_precision, shards_weights
+from finetune.plan.precision import BYTES, Precision, plan_precision
 from finetune.plan.problem import Problem
 from finetune.plan.sampling import rows_that_fit
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, SPEED_ERROR, Execution, Memory, Plan, Speed, in_order
@@ -77,7 +77,7 @@ def _fastest(problem: Problem, kernels: tuple[str, ...]) -> _Candidate:
     tried: list[_Candidate] = []
     best: _Candidate | None = None
     for strategy, offload, lean_gradients in _tiers(problem):
-        if best and not is_zero(best.precision.strategy):  # DeepSpeed is for what does not fit without it
+        if best and not best.precision.sharding.deepspeed:  # DeepSpeed is for what does not fit without it
             break
         if best and lean_gradients:  # they change the result, which no speed is worth
             continue
@@ -102,7 +102,7 @@ def _fastest(problem: Problem, kernels: tuple[str, ...]) -> _Candidate:
 def _host_has_room(problem: Problem, candidate: _Candidate) -> bool:
     """For an offload of the planner's own choosing. One that the user asks for is shown with the RAM that it takes."""
     config = problem.config
-    chose_state = config.strategy == "auto" and candidate.precision.strategy == "zero3_offload"
+    chose_state = config.strategy == "auto" and candidate.precision.sharding.offloads
     chose_activations = config.train.offload_activations == "auto" and candidate.execution.offload_activations
     assumed = min(_ASSUMED_HOST_RATIO * problem.hardware.usable_gib * problem.local_ranks, _LARGEST_HOST_GIB)
     return not (chose_state or chose_activations) or candidate.memory.host_gib <= (problem.hardware.host_gib or assumed)
@@ -150,15 +150,17 @@ def _tiers(problem: Problem) -> Iterator[tuple[Strategy, bool, bool]]:
     """Replication before sharding, sharding before any offload, and 16-bit gradients only when nothing else helps."""
     config, on_gpu = problem.config, problem.hardware.kind == "cuda"
     resident: list[Strategy] = ["single"] if problem.world_size == 1 else ["ddp", "zero2", "zero3"]
-    last: list[Strategy] = ["zero3_offload"] if on_gpu and config.train.optimizer == "adamw" else []
+    last: list[Strategy] = ["zero3_offload"] if on_gpu and not config.train.optimizer_traits.bitsandbytes else []
     if config.strategy != "auto":
         resident, last = [config.strategy], []
     elif config.method == "lora8bit" or config.traits.rows == "prompts":
-        resident, last = [strategy for strategy in resident if not shards_weights(strategy)], []
+        resident, last = [strategy for strategy in resident if not SHARDING[strategy].weights], []
     wanted = config.train.offload_activations
     offloads = [wanted] if wanted != "auto" else [False, True] if on_gpu else [False]
     yield from ((strategy, offload, False) for offload in offloads for strategy in resident)
-    yield from ((strategy, offload, True) for offload in offloads for strategy in resident if is_zero(strategy))
+    yield from (
+        (strategy, offload, True) for offload in offloads for strategy in resident if SHARDING[strategy].deepspeed
+    )
     yield from ((strategy, offload, False) for offload in offloads for strategy in last)
 
 
@@ -225,7 +227,7 @@ def _applicable(problem: Problem, precision: Precision, kernels: tuple[str, ...]
         "grouped_product": "fused_experts" in fusable and wants_our_grouped_product(problem.hardware, precision),
         "logits": problem.hardware.kind == "cpu" and precision.compute == "fp32",
         # fp32 gradients are made in the buffer, and ZeRO keeps its own.
-        "accumulate": precision.compute != "fp32" and not is_zero(precision.strategy),
+        "accumulate": precision.compute != "fp32" and not precision.sharding.deepspeed,
     }
     chosen = [name for name in kernels if applies.get(name, True)]
     if problem.kernels is None:  # these need no compiler of ours, so `train.kernels` does not decide them
@@ -277,13 +279,7 @@ def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str
     def why(setting: object, automatic: str) -> str:
         return "as requested" if setting != "auto" else automatic if chosen.fits else "the least memory"
 
-    strategy = {
-        "single": "there is one device",
-        "ddp": "the model fits each device, and replicas communicate least",
-        "zero2": "gradients and optimizer state fit only when sharded",
-        "zero3": "the weights fit only when sharded",
-        "zero3_offload": "with weights and optimizer state in host memory it fits, or is clearly faster",
-    }[precision.strategy]
+    strategy = precision.sharding.reason
     fewest = "as few as fit, and fewer in a shorter pass" if any(execution.fits_recomputing) else "as few as fit"
     forced = problem.always_recomputed_because(precision.strategy, execution.kernels)
     recompute = forced or why(config.train.recompute, fewest)

@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from finetune.config.schema import Config
-from finetune.config.values import Frozen
+from finetune.config.values import Stored
 
 # Layers of one module that read the same input.
 SIBLINGS = (
@@ -17,7 +17,7 @@ SIBLINGS = (
 )
 
 
-class Linear(Frozen):
+class Linear(Stored):
     name: str
     """Its path inside a block."""
     inputs: int
@@ -31,7 +31,7 @@ class Linear(Frozen):
         return self.inputs * self.outputs * self.count
 
 
-class AttentionLayers(Frozen):
+class AttentionLayers(Stored):
     """Those of one shape."""
 
     count: int
@@ -51,7 +51,7 @@ class AttentionLayers(Frozen):
         return self.kv_heads * self.head_dim
 
 
-class Mixers(Frozen):
+class Mixers(Stored):
     """The layers that mix tokens without attention: a short causal convolution, and perhaps a scan after it."""
 
     count: int
@@ -70,7 +70,7 @@ class Mixers(Frozen):
         return self.heads * self.value_dim
 
 
-class Facts(Frozen):
+class Facts(Stored):
     """A field with a default may be absent from the plan of a stored run."""
 
     model_type: str
@@ -85,8 +85,6 @@ class Facts(Frozen):
     kv_heads: int
     head_dim: int
     """The smallest, where layers differ."""
-    window: int | None
-    """If every layer has it. Format 1 has this field; the planner reads `attention`."""
     tied: bool
     blocks: str
     """The path of the list of blocks."""
@@ -175,7 +173,7 @@ class Facts(Frozen):
         return dense + experts * self.experts_per_token // max(self.experts, 1)
 
 
-class Workload(Frozen):
+class Workload(Stored):
     """The data, as far as memory and time depend on it."""
 
     max_length: int

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
 from finetune.plan.hardware import CONTEXT_GIB, GIB
-from finetune.plan.precision import BYTES, is_zero, shards_weights
+from finetune.plan.precision import BYTES
 from finetune.plan.sampling import Room, sampling_room
 from finetune.plan.schema import Execution, Memory
 from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
@@ -53,7 +53,7 @@ class MemoryModel(ActivationModel):
             in_pass, engine = Moment(0, 0), engine + self._update
         step = resident + sum(in_pass) + engine
         # ZeRO gathers one whole fp32 tensor at a time, through a buffer of the same size.
-        saving = resident + 2 * FP32_BYTES * self._largest_trainable * is_zero(self.precision.strategy)
+        saving = resident + 2 * FP32_BYTES * self._largest_trainable * self.precision.sharding.deepspeed
 
         sampling = resident + self._engine_buffers + room.size if (room := self.room(execution.pack_tokens)) else 0
 
@@ -127,7 +127,7 @@ class MemoryModel(ActivationModel):
 
     @cached_property
     def _weights(self) -> float:
-        if not shards_weights(self.precision.strategy):
+        if not self.precision.sharding.weights:
             return self.whole_weights
         # ZeRO-3 shards parameters only, and the scales of 4-bit weights are not parameters.
         scales = self.facts.quantizable * (NF4_BYTES - 0.5) if self.is_quantized else 0
@@ -138,7 +138,7 @@ class MemoryModel(ActivationModel):
     def _adapters(self) -> float:
         if self.is_full or self._offloads_state:
             return 0
-        shards = self.world_size if shards_weights(self.precision.strategy) else 1
+        shards = self.world_size if self.precision.sharding.weights else 1
         return self.trainable_values * self.compute_bytes / shards
 
     @cached_property
@@ -150,7 +150,7 @@ class MemoryModel(ActivationModel):
         """Master weights and Adam's moments."""
         if self._offloads_state:
             return 0
-        weights_are_masters = self.precision.compute == "fp32" and not is_zero(self.precision.strategy)
+        weights_are_masters = self.precision.compute == "fp32" and not self.precision.sharding.deepspeed
         master_bytes = 0 if weights_are_masters else FP32_BYTES
         return self.owned_values * (master_bytes + self._moment_bytes)
 
@@ -165,7 +165,7 @@ class MemoryModel(ActivationModel):
     @cached_property
     def _loading(self) -> float:
         """One tensor at a time is whole and unquantized, beside its packed form."""
-        facts, is_sharded = self.facts, shards_weights(self.precision.strategy)
+        facts, is_sharded = self.facts, self.precision.sharding.weights
         copies = 2 if facts.fused_experts else 1  # transformers stacks the experts, and then joins gate and up
         in_block = self.is_quantized * facts.largest_in_block * (copies * self.compute_bytes + 1)
         if not is_sharded:
@@ -175,11 +175,11 @@ class MemoryModel(ActivationModel):
 
     @cached_property
     def _engine_buffers(self) -> float:
-        if not is_zero(self.precision.strategy):
+        if not self.precision.sharding.deepspeed:
             return 0
         bucket = min(BUCKET if self.is_full else ADAPTER_BUCKET, self.trainable_values)
         reduce_bucket = bucket * (self.compute_bytes + BYTES[self.precision.gradients])
-        if not shards_weights(self.precision.strategy):
+        if not self.precision.sharding.weights:
             return reduce_bucket
         block = self.facts.block_parameters * bytes_per_weight(self.facts, self.precision)
         embedding = self.facts.embedding * self.compute_bytes
@@ -251,7 +251,7 @@ class MemoryModel(ActivationModel):
         whole = (self.facts.parameters + self.facts.tower_parameters) * self.compute_bytes
         saved_model = whole if self.is_full else self.trainable_values * FP32_BYTES
         kept = self.config.train.keep_checkpoints
-        if self.config.traits.rows in ("prompts", "pairs"):  # and the last good one
+        if self.config.traits.may_decline:  # and the last good one
             kept += 1
         return (kept + 1) * self._checkpoint + saved_model
 
@@ -271,12 +271,11 @@ class MemoryModel(ActivationModel):
     @property
     def _moment_bytes(self) -> float:
         """Both of Adam's, for one value. In 8 bits, each block of 256 has two fp32 scales."""
-        is_8bit = self.config.train.optimizer.endswith("8bit")
-        return 2 + 2 * FP32_BYTES / 256 if is_8bit else 2 * FP32_BYTES
+        return self.config.train.optimizer_traits.state_bytes
 
     @property
     def _offloads_state(self) -> bool:
-        return self.precision.strategy == "zero3_offload"
+        return self.precision.sharding.offloads
 
     @property
     def _on_gpu(self) -> bool:

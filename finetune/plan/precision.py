@@ -6,8 +6,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from finetune.config.schema import Dtype, Method, Strategy
-from finetune.config.values import Frozen
+from finetune.config.schema import Dtype, Method
+from finetune.config.traits import SHARDING, Sharding, Strategy
+from finetune.config.values import Stored
 from finetune.errors import ConfigError
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import Hardware
@@ -15,15 +16,7 @@ from finetune.plan.hardware import Hardware
 BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "uint8": 1}
 
 
-def is_zero(strategy: Strategy) -> bool:
-    return strategy.startswith("zero")
-
-
-def shards_weights(strategy: Strategy) -> bool:
-    return strategy.startswith("zero3")
-
-
-class Precision(Frozen):
+class Precision(Stored):
     """Under every strategy: parameters and activations in `compute`, updates on fp32 masters, no autocast."""
 
     method: Method
@@ -39,16 +32,20 @@ class Precision(Frozen):
     """Modules that the architecture itself keeps in fp32."""
     reason: str
 
+    @property
+    def sharding(self) -> Sharding:
+        return SHARDING[self.strategy]
+
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        storage = (self.compute if shards_weights(self.strategy) else "uint8") if self.method == "qlora" else None
+        storage = (self.compute if self.sharding.weights else "uint8") if self.method == "qlora" else None
         rules = {
             "fp16, and only fp16, scales the loss": self.loss_scaling == (self.compute == "fp16"),
             "an engine would cast 4-bit storage of any other dtype": self.storage == storage,
-            "ZeRO holds every parameter in one dtype": not (is_zero(self.strategy) and self.fp32_modules),
+            "ZeRO holds every parameter in one dtype": not (self.sharding.deepspeed and self.fp32_modules),
             "gradients accumulate in fp32 or, under ZeRO, in the engine's dtype": self.gradients == "fp32"
-            or (is_zero(self.strategy) and self.gradients == self.compute),
-            "ZeRO-3 cannot shard 8-bit layers": not (self.method == "lora8bit" and shards_weights(self.strategy)),
+            or (self.sharding.deepspeed and self.gradients == self.compute),
+            "ZeRO-3 cannot shard 8-bit layers": not (self.method == "lora8bit" and self.sharding.weights),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ValueError(broken[0])
@@ -64,13 +61,13 @@ def plan_precision(
     lean_gradients: bool = False,
 ) -> Precision:
     compute, reason = _compute(hardware, requested)
-    if method == "lora8bit" and shards_weights(strategy):
+    if method == "lora8bit" and SHARDING[strategy].weights:
         raise ConfigError(
             f"method=lora8bit cannot run under strategy={strategy}: bitsandbytes keeps each 8-bit weight whole, "
             "so nothing would be sharded.",
             "Use method=qlora, or strategy=ddp or zero2.",
         )
-    if compute == "fp16" and hardware.kind == "cpu" and is_zero(strategy):
+    if compute == "fp16" and hardware.kind == "cpu" and SHARDING[strategy].deepspeed:
         raise ConfigError("DeepSpeed does not run fp16 on a CPU.", "Set precision=bf16 or fp32, or strategy=ddp.")
     if facts.quantized_bits and method != (needed := "qlora" if facts.quantized_bits == 4 else "lora8bit"):
         what = (
@@ -82,10 +79,10 @@ def plan_precision(
         method=method,
         strategy=strategy,
         compute=compute,
-        gradients=compute if lean_gradients and is_zero(strategy) else "fp32",
-        storage=(compute if shards_weights(strategy) else "uint8") if method == "qlora" else None,
+        gradients=compute if lean_gradients and SHARDING[strategy].deepspeed else "fp32",
+        storage=(compute if SHARDING[strategy].weights else "uint8") if method == "qlora" else None,
         loss_scaling=compute == "fp16",
-        fp32_modules=() if is_zero(strategy) or compute == "fp32" else kept,
+        fp32_modules=() if SHARDING[strategy].deepspeed or compute == "fp32" else kept,
         reason=reason,
     )
 
@@ -119,5 +116,5 @@ def _compute(hardware: Hardware, requested: Dtype | Literal["auto"]) -> tuple[Dt
 def runnable_dtype(compute: Dtype, strategy: Strategy, here: Hardware) -> Dtype:
     """A dtype chosen for other hardware, or the other 16-bit one where this machine cannot run it."""
     if here.kind == "cpu":
-        return "bf16" if compute == "fp16" and is_zero(strategy) else compute
+        return "bf16" if compute == "fp16" and SHARDING[strategy].deepspeed else compute
     return "fp16" if compute == "bf16" and not here.native_bf16 else compute

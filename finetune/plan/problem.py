@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from finetune.config.schema import Config, Dtype, Strategy
+from finetune.config.schema import Config, Dtype
+from finetune.config.traits import SHARDING, Strategy
 from finetune.data.examples import Example, Samples
 from finetune.plan.facts import Facts, Workload
 from finetune.plan.hardware import Hardware, Rates
-from finetune.plan.precision import shards_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Problem:
         is_quantized = self.config.method in ("qlora", "lora8bit")
         if self.facts.fused_experts and is_quantized and "fused_experts" not in kernels:
             return "quantized experts would otherwise stay dequantized until the backward pass"
-        if shards_weights(strategy) and (self.facts.fused_experts or self.config.lora.dropout):
+        if SHARDING[strategy].weights and (self.facts.fused_experts or self.config.lora.dropout):
             return "autograd would otherwise hold every gathered weight until the backward pass"
         return None
 

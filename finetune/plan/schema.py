@@ -9,9 +9,9 @@ from pydantic import ConfigDict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.config.objectives import TRAITS, ObjectiveName
-from finetune.config.schema import Method, Strategy
-from finetune.config.values import Frozen
+from finetune.config.schema import Method
+from finetune.config.traits import OBJECTIVES, ObjectiveName, Sharding, Strategy
+from finetune.config.values import Stored
 from finetune.data.packs import Packing
 from finetune.display import Displayable, count, duration, fields
 from finetune.plan.facts import Facts, Workload
@@ -50,7 +50,7 @@ def in_order(kernels: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in (*INFERENCE_KERNELS, *SCAN_PACKAGES, *FUSED_KERNELS) if name in chosen)
 
 
-class Execution(Frozen):
+class Execution(Stored):
     """How a step is carried out. None of it changes what is learned."""
 
     model_config = ConfigDict(extra="ignore")  # a stored plan may name choices that are no longer made
@@ -91,7 +91,7 @@ class Execution(Frozen):
         return Packing(self.pack_tokens, self.attention != "model", self.share_prefix)
 
 
-class Memory(Frozen):
+class Memory(Stored):
     """Per device. The parts from weights to engine add up to the peak of a step."""
 
     weights_gib: float
@@ -120,7 +120,7 @@ class Memory(Frozen):
     """The peak while sampling, with the key-value cache."""
 
 
-class Speed(Frozen):
+class Speed(Stored):
     """Modelled from shapes, without the start, evaluations and checkpoints. `finetune bench` measures it."""
 
     tokens_per_second: float
@@ -147,7 +147,7 @@ class Speed(Frozen):
         return f"{slowest:,.0f} to {fastest:,.0f} tokens/s, {time} (modelled, from {source})"
 
 
-class Plan(Displayable, Frozen):
+class Plan(Displayable, Stored):
     format: int = 1
     model: str
     method: Method
@@ -181,10 +181,14 @@ class Plan(Displayable, Frozen):
         """To hold against a measured peak, which counts tensors on a GPU and the whole process on a CPU."""
         return self.memory.peak_gib if self.hardware.kind == "cuda" else self.memory.required_gib
 
+    @property
+    def sharding(self) -> Sharding:
+        return self.precision.sharding
+
     def brief(self) -> list[tuple[str, str]]:
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
-        row = {"pairs": "pair", "prompts": "prompt"}.get(TRAITS[self.objective].rows, "example")
+        row = {"pairs": "pair", "prompts": "prompt"}.get(OBJECTIVES[self.objective].traits.rows, "example")
         objective = "" if self.objective == "sft" else f" under {self.objective}"
         steps = f"{count(self.steps, 'step')} of " if self.steps else ""
         return [

@@ -9,7 +9,7 @@ from functools import cached_property
 from finetune.config.schema import Config
 from finetune.plan.facts import Facts, Linear, Workload
 from finetune.plan.hardware import Hardware
-from finetune.plan.precision import BYTES, Precision, is_zero
+from finetune.plan.precision import BYTES, Precision
 from finetune.plan.targets import lora_targets, trainable_parameters
 
 # Four bits, an 8-bit scale per 64 weights, and an fp32 scale per 256 of those.
@@ -76,4 +76,4 @@ class Sizes:
     @property
     def owned_values(self) -> float:
         """The trainable values that one rank's optimizer updates."""
-        return self.trainable_values / (self.world_size if is_zero(self.precision.strategy) else 1)
+        return self.trainable_values / (self.world_size if self.precision.sharding.deepspeed else 1)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from finetune.data.packs import Packing, deal
+from finetune.config.traits import SHARDING
+from finetune.data.packs import Packing, shard
 from finetune.plan.flops import attended_values
 from finetune.plan.hardware import Rates
-from finetune.plan.precision import BYTES, Precision, is_zero, shards_weights
+from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
 from finetune.plan.sampling import rows_that_fit
 from finetune.plan.schema import Execution, Speed
@@ -95,7 +96,7 @@ def typical_steps(problem: Problem, packing: Packing) -> list[Step]:
     facts = problem.facts
     steps = []
     for examples in problem.first_steps:
-        shares = deal(examples, problem.world_size, packing)
+        shares = shard(examples, problem.world_size, packing)
         passes = [[Pass.of(pack, facts) for pack in own] for own in shares]
         steps.append(Step(sum(each.tokens for each in examples), passes))
     if not steps:
@@ -211,8 +212,8 @@ class SpeedModel:
 
     def update_seconds(self, passes: int) -> float:
         """Of adding up the passes' gradients, and of the optimizer."""
-        owned = self._trainable / (self.problem.world_size if is_zero(self.precision.strategy) else 1)
-        on_host = self.precision.strategy == "zero3_offload" and self._on_gpu
+        owned = self._trainable / (self.problem.world_size if self.precision.sharding.deepspeed else 1)
+        on_host = self.precision.sharding.offloads and self._on_gpu
         bytes_per_second = self._rates.memory_gbps * 1e9
         adding = passes * owned * (BYTES[self.precision.compute] + 2 * BYTES[self.precision.gradients])
         return adding / bytes_per_second + _UPDATE_BYTES * owned / (HOST_LINK if on_host else bytes_per_second)
@@ -221,14 +222,14 @@ class SpeedModel:
         """None of it is assumed to overlap with arithmetic."""
         problem, strategy = self.problem, self.precision.strategy
         gradients = self._trainable * BYTES[self.precision.gradients]
-        sent: float = 2 * gradients if strategy == "ddp" else passes * gradients
-        if shards_weights(strategy):  # they are gathered for the forward pass, and again for the backward pass
+        sent: float = passes * gradients if SHARDING[strategy].deepspeed else 2 * gradients
+        if SHARDING[strategy].weights:  # they are gathered for the forward pass, and again for the backward pass
             sent += passes * 2 * whole_weights_bytes(problem.facts, self.precision)
         link = self.rates.link_gbps * 1e9 if self._on_gpu else _CPU_LINK
         if problem.nodes > 1:
             link = min(link, _NETWORK)
         seconds = sent * (1 - 1 / problem.world_size) / link
-        if strategy == "zero3_offload":
+        if SHARDING[strategy].offloads:
             seconds += sent / problem.world_size / HOST_LINK
         return seconds
 

@@ -6,20 +6,19 @@ from typing import Any
 
 from finetune.config.schema import Train
 from finetune.plan.memory import ADAPTER_BUCKET, BUCKET, SUB_GROUP
-from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 
 
 def deepspeed_config(plan: Plan, train: Train) -> dict[str, Any]:
     precision, on_gpu = plan.precision, plan.hardware.kind == "cuda"
     zero: dict[str, Any] = {
-        "stage": 3 if shards_weights(plan.strategy) else 2,
+        "stage": 3 if plan.sharding.weights else 2,
         "reduce_bucket_size": min(BUCKET if plan.method == "full" else ADAPTER_BUCKET, 2 * plan.trainable_parameters),
         "allgather_bucket_size": BUCKET,
         "contiguous_gradients": True,
         "overlap_comm": False,
     }
-    if shards_weights(plan.strategy):
+    if plan.sharding.weights:
         ahead = plan.facts.block_parameters // (4 if plan.method == "qlora" else 1)  # one block, in stored elements
         zero |= {
             "sub_group_size": SUB_GROUP,
@@ -28,7 +27,7 @@ def deepspeed_config(plan: Plan, train: Train) -> dict[str, Any]:
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
         }
-    if plan.strategy == "zero3_offload":
+    if plan.sharding.offloads:
         zero |= {f"offload_{part}": {"device": "cpu", "pin_memory": on_gpu} for part in ("param", "optimizer")}
     return {
         # The step decides how many passes to accumulate, and scales the loss itself.

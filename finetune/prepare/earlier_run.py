@@ -12,9 +12,8 @@ from finetune.errors import UsageError
 from finetune.files import read_json
 from finetune.hub import ModelFiles
 from finetune.infer.run import Run
-from finetune.run.folder import RunFolder
+from finetune.run.migration import open_run
 from finetune.run.model_card import SavedModel
-from finetune.run.prompting import stored_prompting
 from finetune.saved_files import DESCRIPTION
 from finetune.stored import read_record
 
@@ -55,16 +54,16 @@ def with_earlier_habits(prompting: Prompting, files: ModelFiles) -> Prompting:
 def _prompting_of(model: Path) -> Prompting:
     """Only its description is read, since the weights of a model on the Hub are not here yet."""
     saved = read_record(model / DESCRIPTION, "Restore it.", SavedModel.model_validate)
-    run = RunFolder(model.parent.parent if model.parent.name == "models" else model.parent)
-    if saved.context is None and (run.path / "job.json").exists() and saved.job in (None, run.record().job):
-        return stored_prompting(run)  # release 0.1 stored less with the model
+    run = open_run(model.parent.parent if model.parent.name == "models" else model.parent)
+    if (run.path / "job.json").exists() and saved.job in (None, run.record().job):
+        return run.prompting()  # a run may know more than its model's description
     return saved.prompting
 
 
 def differences_from_earlier_run(config: Config) -> list[str]:
     """As one note, or none."""
     try:
-        earlier = RunFolder(Run(config.model.name).path).config()
+        earlier = open_run(Run(config.model.name).path).config()
     except (UsageError, OSError):  # it is no run
         return []
     keys = ["max_length"]

@@ -17,7 +17,7 @@ from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Order, Samples
 from finetune.data.rows.columns import PlainText
 from finetune.data.tokens.tokenizer import TokenizerSetup
-from finetune.errors import Damaged, DataError, UsageError
+from finetune.errors import DataError, UsageError
 from finetune.files import digest, expanded
 from finetune.findings import Finding, enforce
 from finetune.guards import preflight
@@ -51,7 +51,6 @@ from finetune.run.identity import (
     WHOLE_WEIGHTS,
     folder_mark,
     job_id,
-    keys_of_0_1,
     learning_settings,
 )
 from finetune.run.job import Job
@@ -155,18 +154,15 @@ def _begun_by_0_1(requested: Config, config: Config) -> tuple[RunFolder, Config,
     """A default folder is named after the examples, which may differ now, so each one is looked at."""
     pattern = _output(requested, "*")
     for path in [pattern] if requested.output else sorted(pattern.parent.glob(pattern.name)):
-        folder = RunFolder(path)
-        try:
-            record = folder.record()
-        except Damaged:
+        folder = migration.open_run(path)
+        if not migration.began_in_0_1(folder):
             continue
-        if not (record.is_from_0_1 and folder.has_work()):
-            continue
+        record = folder.record()
         files = locate_model(config.model.name, config.model.revision)
         config = continuing(config, files)
         identity = _identity(requested, config, files, find_models(config))
         identity["data.max_length"] = max_length_of(config, files.folder)
-        keys = keys_of_0_1(config, record.identity, record.columns)
+        keys = migration.keys_of_0_1(config, record.identity, record.columns)
         if migration.is_same_job(folder, identity, keys) and migration.files_of(config, record.identity):
             return folder, config.updated(keys), files
     return None

@@ -30,7 +30,7 @@ class Topology:
     local_rank: int = 0
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return (self.node_rank if self.rank is None else self.rank) == 0
 
     @property

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from finetune.config.traits import OPTIMIZERS, OptimizerName
 from finetune.errors import Damaged
 from finetune.files import remove
 from finetune.guards.watchdog import Watchdog
-from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
 from finetune.stored import read_record, set_aside
 
@@ -45,11 +45,11 @@ class Progress(BaseModel, extra="forbid"):
     checksums: dict[str, int] = {}
 
 
-def optimizer_layout(optimizer: str, plan: Plan) -> str:
+def optimizer_layout(optimizer: OptimizerName, plan: Plan) -> str:
     """What a run must have in common with a checkpoint to read its optimizer state."""
-    if optimizer == "adamw":
+    if not OPTIMIZERS[optimizer].bitsandbytes:
         return "any strategy"
-    if is_zero(plan.strategy):  # bitsandbytes quantizes in blocks that follow the shards
+    if plan.sharding.deepspeed:  # bitsandbytes quantizes in blocks that follow the shards
         return f"strategy={plan.strategy} on {plan.world_size} ranks"
     return "strategy=single or ddp"
 

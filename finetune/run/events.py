@@ -8,7 +8,7 @@ from typing import Any, Literal
 from finetune.findings import Finding
 from finetune.plan.schema import Execution
 
-Phase = Literal["starting", "loading", "rehearsing", "referring", "training", "saving"]
+Phase = Literal["starting", "loading", "rehearsing", "reference", "training", "saving"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Metrics(Event):
 
 
 @dataclass(frozen=True)
-class Referred(Event):
+class ReferenceProgress(Event):
     share: float
     """Of the reference pass that is done."""
 

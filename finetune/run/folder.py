@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,18 +27,20 @@ from finetune.data.examples import Example
 from finetune.data.tokens.prompting import Prompting
 from finetune.errors import Damaged, UsageError
 from finetune.files import atomic, cache_folder, digest, exclusively, expanded, file_digest, leftovers, remove
+from finetune.hub import ModelFiles, check_digests
 from finetune.plan.schema import Plan
 from finetune.run import checkpoints, held_out, metrics, rollouts
+from finetune.run.events import Event
 from finetune.run.held_out import Trained
-from finetune.run.identity import REWARDS, differences, job_id, keys_of_0_1
+from finetune.run.identity import REWARDS, differences, job_id
 from finetune.run.job import Job
+from finetune.run.mailbox import as_line
 from finetune.run.model_card import SavedModel
 from finetune.saved_files import REBUILD
 from finetune.scoring.callables import files_needed, source_digest
 from finetune.stored import Digests, check_files, read_record, set_aside, write_record
 
 FORMAT = 1
-_JOB_FILES = ("config.yaml", "plan.json", "held_out.npz", "trained.npz")
 _SUMMARY_FIELDS = ("status", "steps", "saved_step", "eval_loss", "tokens_per_second", "error", "samples")
 
 
@@ -67,10 +69,6 @@ class Record(BaseModel, extra="forbid"):
     """The text of `model.chat_template`, whose file may change."""
     began_in_0_1: bool = False
     """Set when a later release resumes such a run."""
-
-    @property
-    def is_from_0_1(self) -> bool:
-        return self.began_in_0_1 or self.prompting is None
 
 
 class RunFolder:
@@ -108,14 +106,7 @@ class RunFolder:
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """As the run was trained, whatever has become of `config.yaml`."""
-        record = self.record()
-        config = self._composed(record.recipe, overrides)
-        if record.prompting is None:  # only 0.1 wrote none
-            keys = keys_of_0_1(config, record.identity, record.columns)
-            config = config.updated({key: value for key, value in keys.items() if key not in (overrides or ())})
-        return config
-
-    def _composed(self, recipe: str | None, overrides: Mapping[str, Any] | None) -> Config:
+        recipe = self.record().recipe
         if recipe is None:
             if not (self.path / "config.yaml").is_file():
                 raise Damaged(self.path / "config.yaml", None, REBUILD)
@@ -137,6 +128,16 @@ class RunFolder:
                     break
             functions.append(str(scorer))
         return config.replace(reward=config.reward.replace(functions=tuple(functions)))
+
+    def prompting(self) -> Prompting:
+        return self.record().prompting or Prompting()
+
+    def is_chat(self, base: ModelFiles) -> bool:
+        return bool(self.record().is_chat)
+
+    def check_base(self, base: ModelFiles, saved: SavedModel) -> None:
+        """Raises Damaged unless these are the weights that the model was trained on."""
+        check_digests(base, saved.base_files)
 
     def saved_model(self) -> SavedModel:
         saved, job = SavedModel.read(self.model), self.record().job
@@ -241,23 +242,17 @@ class RunFolder:
 
     # Writing, for the holder of the lock.
 
-    def write_job(self, job: Job, names: tuple[str, ...] = _JOB_FILES) -> list[str]:
-        """The record, and those of the job's own files that are named. Returns a note for each that was in the way."""
-        old, recipe = self._record_if_any(), _as_yaml(self._recipe(job.config))
-        is_new = "config.yaml" in names or not old.recipe
-        makers: dict[str, Callable[[], bytes | None]] = {
-            "config.yaml": recipe.encode,
-            "plan.json": job.plan.model_dump_json(indent=2).encode,
-            "held_out.npz": lambda: held_out.as_bytes(job.corpus.split()[1]),
-            "trained.npz": lambda: held_out.trained_as_bytes(job.corpus.split()[0]),
-        }
+    def write_job(self, job: Job) -> list[str]:
+        """Write the record and the job's own files. Returns a note for each file that was in the way."""
+        old = self._record_if_any()
+        recipe = _as_yaml(self._recipe(job.config))
         record = Record(
             format=FORMAT,
             identity=job.identity,
             job=job.id,
-            recipe=recipe if is_new else old.recipe,
-            folder=str(self.path.absolute()) if is_new else old.folder,
-            kept=self._code_to_keep(job.config) if is_new else old.kept,
+            recipe=recipe,
+            folder=str(self.path.absolute()),
+            kept=self._code_to_keep(job.config),
             files=old.files,
             unmarked_steps=self.unmarked_steps(),
             is_chat=job.is_chat,
@@ -267,9 +262,18 @@ class RunFolder:
             prompting=job.prompting,
             chat_template=job.chat_template,
         )
-        notes = [] if old.identity or not (self.path / "job.json").exists() else [self._set_aside("job.json")]
-        notes += self.write({name: makers[name]() for name in names}, record)
-        for name, place in record.kept.items() if is_new else ():  # after the record, which claims the folder
+        trained, held = job.corpus.split()
+        contents = {
+            "config.yaml": recipe.encode(),
+            "plan.json": job.plan.model_dump_json(indent=2).encode(),
+            "held_out.npz": held_out.as_bytes(held),
+            "trained.npz": held_out.trained_as_bytes(trained),
+        }
+        notes = []
+        if (self.path / "job.json").exists() and not old.identity:
+            notes.append(self._set_aside("job.json"))
+        notes += self.write(contents, record)
+        for name, place in record.kept.items():  # after the record, which claims the folder
             _copy(_with_modules(Path(name)), (self.path / place).parent)
         return notes
 
@@ -302,11 +306,19 @@ class RunFolder:
         with atomic(self.metrics_file) as partial:  # it grows, so it has a digest only once the run has ended
             partial.write_bytes(metrics.as_bytes(lines))
         step = checkpoints.read_progress(checkpoint).step if checkpoint else 0
-        return notes + rollouts.rewind(self.path, step, lines)
+        rollouts.rewind(self.path, step)
+        return notes
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("ab") as file:
             file.write(metrics.as_bytes([line]))
+
+    def append_event(self, event: Event) -> None:
+        """For whoever watches the run. A full disk must not hide the event that says so."""
+        with suppress(OSError):
+            self.logs.mkdir(exist_ok=True)
+            with (self.logs / "events.jsonl").open("a", encoding="utf-8") as file:
+                file.write(as_line(event))
 
     def sync_metrics(self) -> None:
         with self.metrics_file.open("a") as file:

@@ -11,10 +11,6 @@ from typing import Any
 
 from finetune.config.keys import flatten
 from finetune.config.schema import Config
-from finetune.data.rows import shapes
-from finetune.data.rows.columns import REASONING, REFERENCES, SUPPORTS
-from finetune.data.rows.preferences import MARKS
-from finetune.data.rows.splits import SPLIT_COLUMNS
 from finetune.files import digest
 
 WHOLE_WEIGHTS = "model.name (all of its weights)"
@@ -25,7 +21,7 @@ OPTIONS_COLUMN = "data.template_options (from a column)"
 
 # What may change when a run resumes. Paths are here because content, not location, identifies a job.
 _NOT_IDENTITY = re.compile(
-    r"format|description|strategy|hardware|cards|output|(eval|track|guards|launch|slurm)\..*"
+    r"description|strategy|hardware|cards|output|(eval|track|guards|launch|slurm)\..*"
     r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)|reward\.functions"
     r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|kernels|save_every|save_minutes|keep_checkpoints)"
 )
@@ -59,35 +55,6 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, tu
     if WHOLE_WEIGHTS not in stored:
         values.pop(WHOLE_WEIGHTS, None)
     return {key: (there, here) for key, (there, here) in values.items() if there != here}
-
-
-def keys_of_0_1(config: Config, identity: dict[str, Any], columns: list[str]) -> dict[str, Any]:
-    """The keys under which today's code does as 0.1 did. `columns` are those of the run's data, where it kept them."""
-    unread = {
-        *SUPPORTS,
-        *REASONING,
-        *MARKS,
-        *(name.partition(".")[0] for name in SPLIT_COLUMNS),
-        shapes.OPTIONS_COLUMN,
-        *REFERENCES,
-        "reward_model",
-    }
-    if config.traits.rows != "prompts" or not {"messages", "conversations"} & set(columns):
-        unread.remove("answer")
-    keys = {
-        "data.max_length": identity["data.max_length"],
-        "data.overlong": identity["data.overlong"],
-        "data.control_tokens": ("all",),
-        "data.ignore": tuple(sorted(unread & set(columns) if columns else unread)),
-    }
-    if config.objective == "kto":
-        keys["preference.undesirable_weight"] = 1.0
-    if config.traits.rows == "prompts":
-        keys["reward.completions"] = "whole"
-    if config.data.mix:
-        mix = zip(config.data.mix, identity["data.mix"], strict=False)
-        keys["data.mix"] = [source.model_dump() | {"weight": then.get("weight", 1)} for source, then in mix]
-    return keys
 
 
 def folder_mark(identity: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import signal
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,8 @@ class Mailbox:
         self._bytes_read: dict[Path, int] = {}
 
     def post(self, event: Event) -> None:
-        kind = type(event).__name__
-        fields = _adapter(kind).dump_python(event) | {"sender": self._sender}
         with (self.folder / f"{self._sender}.events").open("a", encoding="utf-8") as file:
-            file.write(json.dumps([time.time(), kind, fields]) + "\n")
+            file.write(as_line(replace(event, sender=self._sender)))
 
     def collect(self) -> list[Event]:
         """The events that have arrived since the last call, oldest first."""
@@ -37,7 +36,8 @@ class Mailbox:
                 whole_lines, newline, _ = file.read().rpartition(b"\n")  # the last may still be being written
             self._bytes_read[path] = self._bytes_read.get(path, 0) + len(whole_lines + newline)
             lines += map(json.loads, whole_lines.splitlines())
-        return [_adapter(kind).validate_python(fields) for _, kind, fields in sorted(lines, key=lambda line: line[0])]
+        lines.sort(key=lambda line: line.pop("time"))
+        return [_adapter(line.pop("event")).validate_python(line) for line in lines]
 
     def request_stop(self, number: int) -> None:
         """The one thing that the parent tells running ranks."""
@@ -46,6 +46,12 @@ class Mailbox:
     def stop_requested(self) -> int:
         """The signal's number, or 0."""
         return max((int(path.suffix[1:]) for path in self.folder.glob("stop.*")), default=0)
+
+
+def as_line(event: Event) -> str:
+    kind = type(event).__name__
+    fields = _adapter(kind).dump_python(event)
+    return json.dumps({"time": time.time(), "event": kind, **fields}) + "\n"
 
 
 @cache

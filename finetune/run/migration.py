@@ -1,8 +1,8 @@
-"""A run that began under release 0.1, opened as one of today.
+"""All that is known of the runs of release 0.1. `open_run` gives one the records that today's runs have.
 
-Data is read better now, and that would change a run's examples halfway. So its own are recovered: from that release's
-token cache, or else by reading its files with the keys that bring the old reading back. Either way they must match
-what the run has recorded of them.
+Data is read better now, and that would change a stopped run's examples halfway. So its own are recovered: from that
+release's token cache, or else by reading its files with the keys that bring the old reading back. Either way they must
+match what the run has recorded of them. `model/weights/format1.py` mends the names of its tensors.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import math
 import shlex
 import shutil
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -24,30 +25,35 @@ import numpy as np
 
 from finetune.config.schema import Config, Source
 from finetune.config.scorers import parse_scorer
-from finetune.data.corpus import PreparedData, lengths_of, sources_of
+from finetune.data.corpus import PreparedData, lengths_of, prepare_data, prompting_of, sources_of
 from finetune.data.examples import Corpus, Example, Examples, Order, Part
 from finetune.data.read.decoding import sample_of
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.report import Reading, build_report
+from finetune.data.rows.columns import REASONING, REFERENCES, SUPPORTS
 from finetune.data.rows.conversations import Conversation
-from finetune.data.rows.preferences import Continuation, Preference
+from finetune.data.rows.preferences import MARKS, Continuation, Preference
 from finetune.data.rows.prompts import Prompt
-from finetune.data.rows.scan import Item, tables_of
+from finetune.data.rows.scan import Item, Leniency, Scanner, tables_of
+from finetune.data.rows.shapes import OPTIONS_COLUMN
+from finetune.data.rows.splits import HELD_OUT, SPLIT_COLUMNS, UNNAMED
 from finetune.data.rows.tally import Tally
 from finetune.data.sources import find_files, hub_layout, listed_files
 from finetune.data.tokens.cache import CacheEntry, write_store
+from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.encode import Encoded, hashed
-from finetune.data.tokens.tokenizer import TokenizerSetup
-from finetune.errors import UsageError
+from finetune.data.tokens.prompting import Prompting
+from finetune.data.tokens.tokenizer import TokenizerSetup, load_tokenizer
+from finetune.errors import Damaged, UsageError
 from finetune.files import cache_folder, digest, expanded, file_digest
-from finetune.hub import ModelFiles
+from finetune.hub import BASE_FIX, ModelFiles
 from finetune.run import checkpoints, metrics
 from finetune.run.folder import RunFolder
 from finetune.run.identity import REWARDS, differences
-from finetune.run.prompting import stored_prompting
+from finetune.run.model_card import SavedModel, context_of
 from finetune.scoring.callables import store_callable
 from finetune.scoring.functions import load_function
-from finetune.stored import cached_folder
+from finetune.stored import cached_folder, cached_record, write_record
 
 _SOURCE_KEYS: tuple[str, ...] = ("text", "prompt", "prompt_template", "response", "messages", "system")
 _SOURCE_KEYS += ("encoding", "delimiter", "subset", "split")
@@ -65,6 +71,92 @@ _GUESSED_ENCODINGS: tuple[str, ...] = (
 )
 _GUESSED_ENCODINGS += ("cp1256", "mac_roman", "cp850")
 _STEPS_COMPARED = 100
+# Enough to see whether the rows have tools or reasoning.
+_ROWS_SAMPLED = 1000
+
+
+def open_run(path: Path) -> RunFolder:
+    folder = RunFolder(path)
+    with suppress(Damaged):  # whoever reads it next reports that
+        if folder.record().prompting is None:
+            return RunOf01(path)
+    return folder
+
+
+def began_in_0_1(folder: RunFolder) -> bool:
+    """It stays so when a later release has resumed it, and has written its own record."""
+    with suppress(Damaged):
+        return folder.has_work() and (isinstance(folder, RunOf01) or folder.record().began_in_0_1)
+    return False
+
+
+class RunOf01(RunFolder):
+    """Whatever that release did not store is worked out from what it did."""
+
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        config = super().config(overrides)
+        record = self.record()
+        keys = keys_of_0_1(config, record.identity, record.columns)
+        return config.updated({key: value for key, value in keys.items() if key not in (overrides or ())})
+
+    def prompting(self) -> Prompting:
+        return _recovered_prompting(self)
+
+    def saved_model(self) -> SavedModel:
+        saved = super().saved_model()
+        return saved.replace(**self.prompting().model_dump(), context=context_of(self.config(), self.plan()))
+
+    def is_chat(self, base: ModelFiles) -> bool:
+        if (is_chat := self.record().is_chat) is not None:
+            return is_chat
+        kind = self.summary().get("data", {}).get("kind")
+        if kind is None:
+            kind = prepare_data(self.config(), base, self.plan().facts.context).report.kind
+        return bool(kind == "chat")
+
+    def check_base(self, base: ModelFiles, saved: SavedModel) -> None:
+        """The first release kept only a mark, from samples of the base and of any adapter that it went on from."""
+        super().check_base(base, saved)
+        if saved.base_files or (saved.revision and not base.commit):
+            return
+        started_from = Path(self.config().model.name)
+        adapter = None
+        if started_from.name != Path(saved.base).name:
+            if not started_from.exists():
+                return
+            folders = (started_from, started_from / "model")
+            adapter = next((folder for folder in folders if (folder / "adapter_config.json").exists()), None)
+        if replace(base, adapter=adapter).weights_digest() != self.record().identity["model.name (weights)"]:
+            raise Damaged(base.folder, "its weights are not those that the run was trained on", BASE_FIX)
+
+
+def keys_of_0_1(config: Config, identity: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+    """The keys under which today's code does as 0.1 did. `columns` are those of the run's data, where it kept them."""
+    unread = {
+        *SUPPORTS,
+        *REASONING,
+        *MARKS,
+        *(name.partition(".")[0] for name in SPLIT_COLUMNS),
+        OPTIONS_COLUMN,
+        *REFERENCES,
+        "reward_model",
+    }
+    if config.traits.rows != "prompts" or not {"messages", "conversations"} & set(columns):
+        unread.remove("answer")
+    keys = {
+        "data.max_length": identity["data.max_length"],
+        "data.overlong": identity["data.overlong"],
+        "data.control_tokens": ("all",),
+        "data.ignore": tuple(sorted(unread & set(columns) if columns else unread)),
+    }
+    if config.objective == "kto":
+        keys["preference.undesirable_weight"] = 1.0
+    if config.traits.rows == "prompts":
+        keys["reward.completions"] = "whole"
+    if config.data.mix:
+        mix = zip(config.data.mix, identity["data.mix"], strict=False)
+        keys["data.mix"] = [source.model_dump() | {"weight": then.get("weight", 1)} for source, then in mix]
+    return keys
 
 
 def is_same_job(folder: RunFolder, identity: dict[str, Any], keys: dict[str, Any]) -> bool:
@@ -155,7 +247,7 @@ def recover_data(folder: RunFolder, config: Config, files: ModelFiles, context: 
     readings = [Reading(paths, tally) for paths, tally in zip(data_files, tallies, strict=False)]
     notes = ["This run began under finetune 0.1, and keeps the examples that it began with."]
     report = build_report(corpus, readings, setup.vocabulary, lengths, notes)
-    content, prompting = record.identity["data.path (content)"], stored_prompting(folder)
+    content, prompting = record.identity["data.path (content)"], folder.prompting()
     return PreparedData(
         corpus, setup.vocabulary, report, content, setup, record.is_templated, tuple(record.columns), prompting
     )
@@ -303,3 +395,51 @@ def _cannot_recover(folder: RunFolder) -> UsageError:
         fix += " and a new output."
     what = f"{folder.path} began under finetune 0.1, which read its data otherwise than any key does now."
     return UsageError(what, fix, "that release's token cache, which holds its examples, is not here")
+
+
+def _recovered_prompting(folder: RunFolder) -> Prompting:
+    """0.1 did not store the system prompt that the rows shared."""
+    record = folder.record()
+    config, content = folder.config(), record.identity["data.path (content)"]
+    cached = cache_folder("prompting") / f"{digest(record.identity)}.json"
+    if known := cached_record(cached, Prompting.model_validate):
+        return known
+    with suppress(UsageError, OSError):  # the data may be gone
+        if found := _from_the_data(config, content):
+            write_record(cached, found.model_dump())
+            return found
+    return Prompting(system=_from_held_out(folder, config) or config.data.usual_system)
+
+
+def _from_the_data(config: Config, content: str) -> Prompting | None:
+    """None unless the files are on this machine, and are those that were trained on."""
+    sources, kind = sources_of(config)[: len(config.data.mix) or 1], config.traits.rows
+    if any(source.path and not (Path(source.path).exists() or "*" in source.path) for source in sources):
+        return None
+    tallies = []
+    for source, trained_on in zip(sources, content.split("+"), strict=False):
+        files = find_files(source, lambda _: None, kind).files
+        if digest([file_digest(file) for file in files]) != trained_on:
+            return None
+        leniency = Leniency(skips_bad_rows=True, skips_unread_text=False)
+        scanner = Scanner(source, kind, leniency, ("train", *HELD_OUT, UNNAMED))
+        tally = scanner.tally
+        for _ in scanner.items(files):
+            may_be_shared = len(tally.systems) == 1 and tally.systems[0]
+            if tally.rows > _ROWS_SAMPLED and not may_be_shared:
+                break
+        tallies.append(tally)
+    return prompting_of(config, tallies)
+
+
+def _from_held_out(folder: RunFolder, config: Config) -> str | None:
+    """The system prompt of the held-out examples, if the rows had their own and all of these have the same."""
+    notes = " ".join(folder.summary().get("data", {}).get("notes", ()))
+    if "a system prompt of its own" not in notes or not folder.model.is_dir():
+        return None
+    tokenizer = load_tokenizer(folder.model, config.model.trust_remote_code)
+    frame = ChatFormat(tokenizer).prompt([{"role": role, "content": MARK} for role in ("system", "user")])
+    before, after, _ = frame.split(MARK)
+    texts = [tokenizer.decode(example.ids.tolist()) for example in folder.held_out()]
+    systems = {text.removeprefix(before).partition(after)[0] if text.startswith(before) else None for text in texts}
+    return systems.pop() if len(systems) == 1 and len(texts) > 1 and after.strip() else None

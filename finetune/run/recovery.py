@@ -13,6 +13,7 @@ from finetune.run.job import Job
 from finetune.run.model_card import SavedModel
 from finetune.stored import check_files, set_aside
 
+_OWN_FILES = ("plan.json", "held_out.npz", "trained.npz", "metrics.jsonl")
 _START_AGAIN = "No checkpoint is left to rebuild it from. Restore it, or set output to a new folder to train again."
 
 
@@ -20,37 +21,22 @@ def needs_ranks(folder: RunFolder, job: Job) -> bool:
     """Whether anything is left to train or to save. Every node asks this, so it only reads."""
     has_checkpoints = bool(checkpoints.listed(folder.checkpoints))
     try:
-        if SavedModel.read(folder.model).job not in (None, job.id):
-            raise Damaged(folder.model, "it is another job's model", "")
+        _check_finished(folder, job)
     except Damaged as damage:
         if not has_checkpoints and (folder.is_finished() or any(folder.model.glob("*.safetensors"))):
             raise UsageError(damage.what, _START_AGAIN, damage.evidence) from None
-        return True
-    return has_checkpoints and not folder.is_finished()
+        return True  # going on from the last checkpoint writes everything again
+    return False
 
 
-def damaged_files(folder: RunFolder) -> list[str]:
-    """Those of a finished run's small files that must be written again. `config.yaml` is the user's to edit."""
-
-    def is_sound(read: Callable[[], object]) -> bool:
-        with suppress(Damaged):
-            read()
-            return True
-        return False
-
-    if not is_sound(folder.record):
-        return ["job.json", "plan.json", "held_out.npz", "trained.npz", "metrics.jsonl"]
+def _check_finished(folder: RunFolder, job: Job) -> None:
+    """Raises Damaged unless the run has finished and is whole. `config.yaml` is the user's to edit."""
+    if SavedModel.read(folder.model).job not in (None, job.id):
+        raise Damaged(folder.model, "it is another job's model", "")
+    if not folder.is_finished():
+        raise Damaged(folder.summary_file, "it does not say that the run has finished", "")
     files = folder.record().files
-
-    def read_metrics() -> None:
-        check_files(folder.path, {name: files[name] for name in files.keys() & {"metrics.jsonl"}}, "")
-        folder.metrics()
-
-    readers = {"plan.json": folder.plan, "held_out.npz": folder.held_out, "metrics.jsonl": read_metrics}
-    readers["trained.npz"] = folder.trained
-    missing = [name for name in ("config.yaml", "metrics.jsonl", "plan.json") if not (folder.path / name).exists()]
-    missing += ["report.html"] * ("report.html" in files and not (folder.path / "report.html").exists())
-    return sorted({*missing, *(name for name, read in readers.items() if not is_sound(read))})
+    check_files(folder.path, {name: files[name] for name in _OWN_FILES if name in files}, "")
 
 
 def newest_sound(folder: RunFolder, job: Job, note: Callable[[str], None]) -> Path | None:
@@ -105,14 +91,3 @@ def best_available(folder: RunFolder, resume: Path, job: Job, note: Callable[[st
             return step, loss
     note(f"Step {progress.best_step} was the best so far, but was not kept; the best is chosen from here on.")
     return None
-
-
-def last_metrics(folder: RunFolder, job: Job) -> tuple[list[metrics.Line], list[str]]:
-    """Of a finished run: its last checkpoint's copy, and else the lines that can still be read."""
-    with suppress(Damaged, KeyError):
-        last = folder.checkpoints / f"step-{folder.summary()['steps']}"
-        verify(folder, last, job)
-        return metrics.as_of(folder.metrics_file, last)
-    return metrics.read(folder.metrics_file)[0], [
-        "No checkpoint has a copy of metrics.jsonl, so some of it may be wrong."
-    ]

@@ -14,6 +14,12 @@ from finetune.run import charts, rollouts
 from finetune.run.evaluations import read_scored
 from finetune.run.folder import RunFolder
 
+# Any other metric gets a plot under its own name.
+_DRAWN_BELOW = frozenset((
+    *("step", "loss", "grad_norm", "lr", "tokens", "seconds", "samples"),
+    *("reward", "reward_std", "equal_groups", "length", "kl", "margin", "accuracy", "chosen_logp", "rejected_logp"),
+))  # fmt: skip
+
 
 def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     metrics = folder.metrics()
@@ -24,6 +30,8 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     speed = [(line["step"], line["tokens"] / line["seconds"]) for line in metrics if "tokens" in line]
     rewards = series("reward")
     shown_steps = {int(rewards[(len(rewards) - 1) * fifth // 4][0]) for fifth in range(5) if rewards}
+    logged = dict.fromkeys(name for line in metrics for name in line)
+    own_metrics = [name for name in logged if name not in _DRAWN_BELOW and not name.startswith("eval_")]
     plots = [
         charts.chart("Reward", {"training": series("reward"), "held out": series("eval_reward")}),
         charts.chart(
@@ -36,6 +44,12 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
         charts.chart("Margin", {"training": series("margin"), "held out": series("eval_margin")}),
         charts.chart("Accuracy", {"training": series("accuracy"), "held out": series("eval_accuracy")}),
         charts.chart("Log-probability a token", {"chosen": series("chosen_logp"), "rejected": series("rejected_logp")}),
+        *(
+            charts.chart(
+                name.replace("_", " ").capitalize(), {"training": series(name), "held out": series(f"eval_{name}")}
+            )
+            for name in own_metrics
+        ),
         charts.chart("Gradient norm", {"before clipping": series("grad_norm")}),
         charts.chart("Learning rate", {"rate": series("lr")}, from_zero=True),
         charts.chart("Throughput", {"tokens a second": speed}, from_zero=True),

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.files import atomic
-from finetune.stored import sealed, set_aside, unseal
 
 FILE = "rollouts.jsonl"
+_FIELDS_READ = frozenset(("step", "reward", "prompt", "completion"))
 Line = dict[str, Any]
 
 
@@ -22,29 +22,20 @@ def append(folder: Path, lines: Sequence[Line]) -> None:
 
 
 def read(folder: Path) -> Iterator[Line]:
-    """The lines that are as they were written."""
+    """The lines that can be read. A kill may leave half of one."""
     with suppress(FileNotFoundError), (folder / FILE).open("rb") as file:
         for text in file:
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                if unseal(line := json.loads(text)):
+            with suppress(ValueError, TypeError):
+                line = dict(json.loads(text))
+                if line.keys() >= _FIELDS_READ:
                     yield line
 
 
-def losses(folder: Path, step: int, metrics: Sequence[Line]) -> list[str]:
-    """A note, if there are fewer samples up to `step` than the metrics count."""
-    lost = sum(line.get("samples", 0) for line in metrics) - sum(line["step"] <= step for line in read(folder))
-    return [f"{FILE} has lost {lost:,} samples; the training is not affected."] * (lost > 0)
-
-
-def rewind(folder: Path, step: int, metrics: Sequence[Line]) -> list[str]:
-    """Forget the samples after `step`. Returns notes on those that are lost before it."""
-    notes = losses(folder, step, metrics)
+def rewind(folder: Path, step: int) -> None:
+    """Forget the samples after `step`."""
     if (folder / FILE).exists():
         with atomic(folder / FILE) as partial, partial.open("w", encoding="utf-8") as file:
             file.writelines(_as_text(line) for line in read(folder) if line["step"] <= step)
-            if notes:
-                notes.append(f"It is set aside as {set_aside(folder / FILE, 'changed').name}.")
-    return notes
 
 
 def extremes(folder: Path, steps: set[int]) -> Iterator[tuple[int, Line, Line]]:
@@ -57,4 +48,4 @@ def extremes(folder: Path, steps: set[int]) -> Iterator[tuple[int, Line, Line]]:
 
 
 def _as_text(line: Line) -> str:
-    return json.dumps(sealed(line)) + "\n"
+    return json.dumps(line) + "\n"

@@ -16,18 +16,17 @@ import torch
 
 from finetune.errors import GuardError
 from finetune.findings import Finding, enforce
-from finetune.objectives.base import Objective
-from finetune.objectives.choose import objective_for
+from finetune.objectives.base import DataFacts, Objective, objective_for
 from finetune.plan.hardware import GIB
 from finetune.run import events
 from finetune.run.folder import RunFolder
 from finetune.run.job import Job
 from finetune.run.mailbox import Mailbox
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 
 
 class Context:
-    def __init__(self, job: Job, group: Group, mailbox: Mailbox) -> None:
+    def __init__(self, job: Job, group: ProcessGroup, mailbox: Mailbox) -> None:
         self.job = job
         self.config = job.config
         self.plan = job.plan
@@ -35,7 +34,7 @@ class Context:
         self.mailbox = mailbox
         self.folder = RunFolder(job.output)
         workload = job.plan.workload
-        self.objective: Objective[Any] = objective_for(job.config, workload.max_length, workload.good_share)
+        self.objective: Objective[Any] = objective_for(job.config, DataFacts(workload.max_length, workload.good_share))
         self.examples, self.held_out = job.corpus.split()
         self._last_beat = 0.0
         self._beat_seconds = min(10, 6 * job.config.guards.stall_minutes)  # at least ten beats before a stall
@@ -51,7 +50,7 @@ class Context:
 
     def tell(self, event: events.Event) -> None:
         """For what all ranks agree on, so that the user reads it once."""
-        if self.group.leads:
+        if self.group.is_main:
             self.mailbox.post(event)
 
     def enter(self, phase: events.Phase) -> None:

@@ -50,7 +50,7 @@ def finish(context: Context, engine: Engine, first_answers: samples.Answers | No
     state = engine.collect()
     context.report_peak_memory()
     context.end_collectives()
-    if not context.group.leads:
+    if not context.group.is_main:
         return
     with _saving(context):
         _save(context, engine, state)
@@ -64,7 +64,7 @@ def _finish_on_shards(context: Context, engine: Engine, first_answers: samples.A
     """No rank can load the saved model, so its files are held against the shards, and those give the samples."""
     state = engine.collect()
     context.report_peak_memory()
-    if context.group.leads:
+    if context.group.is_main:
         with _saving(context):
             _save(context, engine, state)
     del state

@@ -15,74 +15,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.data.examples import Example, Order
+from finetune.data.examples import Example
 from finetune.errors import Damaged, GuardError, ScoringError, UsageError
-from finetune.guards.watchdog import check_first_margin, scale_collapsed, weights_stuck
+from finetune.guards.watchdog import scale_collapsed, weights_stuck
 from finetune.run import checkpoints, events, recovery
 from finetune.train.context import Context
-from finetune.train.engines.base import Engine, StepResult
+from finetune.train.engines.base import StepResult
 from finetune.train.engines.optimizer import schedule
-from finetune.train.rollouts import Rollouts
+from finetune.train.rows import RowSource
 from finetune.train.save_state import load_checkpoint, save_checkpoint
-from finetune.train.steps import evaluate_on, train_on
 
-# Of each tensor, to see whether the first update changes it.
+# This many values of each tensor show whether the first update changes it.
 _VALUES_WATCHED = 4096
-# These stop a run some steps after it went wrong, so they need a checkpoint from before.
-_GUARDS_OF_A_DECLINE = ("collapse", "no_gradient", "cut_off", "repetition")
 _SMALL_CHECKPOINT_GIB = 4
 
 
 class Loop:
-    def __init__(
-        self,
-        context: Context,
-        engine: Engine,
-        track: Callable[[dict[str, Any]], None],
-        rollouts: Rollouts | None = None,
-    ) -> None:
-        """`track` gets each line of metrics. The engine may already hold a checkpoint's progress."""
-        config, plan = context.config, context.plan
+    def __init__(self, context: Context, source: RowSource, track: Callable[[dict[str, Any]], None]) -> None:
+        """`track` gets each line of metrics. The source's engine may already hold a checkpoint's progress."""
+        plan = context.plan
         assert plan.steps and plan.steps_per_epoch
         self.context = context
-        self.engine = engine
-        self.rollouts = rollouts
-        self.config = config
+        self.config = context.config
         self.group = context.group
+        self.source = source
+        self.engine = source.engine
         self.steps = plan.steps
         self.steps_per_epoch = plan.steps_per_epoch
-        self.order = Order(context.examples, config.train.batch_size, config.train.seed)
-        self.lr_at = schedule(config.train, config.learning_rate, plan.steps)
+        self.lr_at = schedule(self.config.train, self.config.learning_rate, plan.steps)
         self._track = track
-        self._saved_at, self._saved_step = time.monotonic(), engine.progress.step
-        self._must_see_weights_move = context.guard_is_on("weights_move") and engine.progress.updates == 0
+        self._saved_at = time.monotonic()
+        self._saved_step = self.engine.progress.step
+        self._must_see_weights_move = context.guard_is_on("weights_move") and self.engine.progress.updates == 0
 
     def run(self) -> int:
         """Returns the number of the signal that stopped it, or 0 once training is complete."""
         try:
             return self._run()
         except ScoringError as error:
-            if not (step := self.engine.progress.step):
-                raise
-            if step != self._saved_step:
-                self.save()
-            fix = (
-                "If the cause has passed, the same command resumes. A changed function makes another job; "
-                f"to go on from these weights with it, add {self._going_on_from(step)}."
-            )
-            raise ScoringError(error.what, fix, error.evidence) from None
-        except GuardError as error:
-            if error.guard not in _GUARDS_OF_A_DECLINE:
-                raise
-            if good := self.engine.progress.watchdog.good_step:
-                fix = f"The last good checkpoint is step {good}. To go on from it, add {self._going_on_from(good)}."
-            else:
-                fix = "No checkpoint was seen to be good, so start again with a new output."
-            raise GuardError(error.what, f"{error.fix}\n{fix}", error.evidence, error.guard) from None
-
-    def _going_on_from(self, step: int) -> str:
-        checkpoint = self.context.folder.checkpoints / f"step-{step}"
-        return f"model.name={shlex.quote(str(checkpoint))} and a new output"
+            raise self._saved_after(error) from None
 
     def _run(self) -> int:
         progress = self.engine.progress
@@ -90,7 +61,8 @@ class Loop:
             self.evaluate()
         while not self._is_complete():
             self.step(progress.step + 1)
-            is_best = self.evaluate() if self._evaluation_is_due() else False
+            is_best = self._evaluation_is_due() and self.evaluate()
+
             # A signal or a clock may reach one rank before another, so they agree on both.
             signal, is_overdue = self.group.all_reduce_max(self.context.mailbox.stop_requested(), self._save_is_old())
             must_save = signal or self._is_complete() or (is_best and self.config.eval.keep_best)
@@ -99,35 +71,30 @@ class Loop:
             if signal and not self._is_complete():
                 return int(signal)
         if self.config.eval.keep_best and progress.best_step not in (None, progress.step):
-            best = self.context.folder.checkpoints / f"step-{progress.best_step}"
-            if self.group.leads:
-                self._verify_best(best)
-            load_checkpoint(self.engine, best, weights_only=True)
+            self._load_best()
         return 0
 
     def step(self, step: int) -> int:
         """Take optimizer step number `step`, counted from 1, log it, and have it judged. Returns its tokens."""
         started = time.perf_counter()
-        examples = self.order.step(step)
+        examples = self.source.order.step(step)
         lr = self.lr_at(step)
         if self.config.lora.dropout:  # the only randomness in a step, so that no generator needs saving
             torch.manual_seed(hash((self.config.train.seed, step, self.group.rank)))
-        weights_before = self._sample_weights() if self._must_see_weights_move and lr > 0 else None
+        weights_before = None
+        if self._must_see_weights_move and lr > 0:
+            weights_before = self._sample_weights()
 
-        if self.rollouts:
-            result, tokens = self.rollouts.train(examples, step, lr)
-        else:
-            result = train_on(self.engine, self.context.objective, examples, lr)
-            tokens = sum(example.tokens for example in examples)
+        result, tokens = self.source.train(step, examples, lr)
         self.engine.progress.step = step
 
         seconds = time.perf_counter() - started
-        self._log(
-            step=step, loss=result.loss, grad_norm=result.grad_norm, lr=lr, tokens=tokens, seconds=seconds,
-            **result.metrics,
-        )  # fmt: skip
+        line = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": lr, "tokens": tokens, "seconds": seconds}
+        self._log(step, {**line, **result.metrics})
         self._check_numbers(step, result, examples)
-        if weights_before is not None and result.applied and (result.grad_norm or not self.rollouts):
+        self._check_learning(step, result)
+        had_gradient = result.applied and (result.grad_norm > 0 or self.source.always_has_gradient)
+        if weights_before is not None and had_gradient:
             self._check_weights_moved(step, lr, weights_before)
         return tokens
 
@@ -136,46 +103,79 @@ class Loop:
         if not len(self.context.held_out):
             return False
         progress = self.engine.progress
-        batches = self.context.held_out.batches(self.config.train.batch_size)
         progress.owes_evaluation = True
-        found = self.rollouts.evaluate() if self.rollouts else evaluate_on(self.engine, self.context.objective, batches)
+        measured = self.source.evaluate()
         progress.owes_evaluation = False
-        loss = found["loss"]
-        self._log(step=progress.step, **{f"eval_{name}": value for name, value in found.items()})
+        self._log(progress.step, {f"eval_{name}": value for name, value in measured.items()})
         if progress.step == 0:
             return False
-        is_best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
-        if is_best:
-            progress.best_step = progress.step
-            progress.best_loss = loss
-        progress.evaluations_since_best = 0 if is_best else progress.evaluations_since_best + 1
-        return is_best
+
+        best_so_far = math.inf if progress.best_loss is None else progress.best_loss
+        if not measured["loss"] < best_so_far:
+            progress.evaluations_since_best += 1
+            return False
+        progress.best_step = progress.step
+        progress.best_loss = measured["loss"]
+        progress.evaluations_since_best = 0
+        return True
 
     def save(self) -> None:
         """Write a checkpoint, and delete those that are no longer to be kept."""
-        progress, folder = self.engine.progress, self.context.folder
-        if self.group.leads:
+        progress = self.engine.progress
+        folder = self.context.folder
+        if self.group.is_main:
             folder.sync_metrics()  # so that no checkpoint is ahead of the log
-        layout = checkpoints.optimizer_layout(self.config.train.optimizer, self.context.plan)
-        marks = {"layout": layout, "job": self.context.job.id, "keeps_best": self.config.eval.keep_best}
-        save_checkpoint(self.engine, folder.checkpoints / f"step-{progress.step}", marks, folder.metrics_file)
-        if self.group.leads:
-            spared = [progress.best_step] if self.config.eval.keep_best else []
+        state = {
+            "layout": checkpoints.optimizer_layout(self.config.train.optimizer, self.context.plan),
+            "job": self.context.job.id,
+            "keeps_best": self.config.eval.keep_best,
+        }
+        save_checkpoint(self.engine, self._checkpoint(progress.step), state, folder.metrics_file)
+        if self.group.is_main:
+            spared = []
+            if self.config.eval.keep_best:
+                spared.append(progress.best_step)
             if not self._is_complete():
                 spared.append(progress.watchdog.good_step)
             checkpoints.prune(folder.checkpoints, self.config.train.keep_checkpoints, spared, self.context.job.id)
-        self._saved_at, self._saved_step = time.monotonic(), progress.step
+        self._saved_at = time.monotonic()
+        self._saved_step = progress.step
         self.context.report_peak_memory()
+
+    def _load_best(self) -> None:
+        best = self._checkpoint(self.engine.progress.best_step)
+        if self.group.is_main:
+            try:
+                recovery.verify(self.context.folder, best, self.context.job)
+            except Damaged as damage:
+                raise UsageError(damage.what, checkpoints.WITHOUT_BEST, damage.evidence) from None
+        load_checkpoint(self.engine, best, weights_only=True)
+
+    def _checkpoint(self, step: int | None) -> Path:
+        return self.context.folder.checkpoints / f"step-{step}"
+
+    def _log(self, step: int, values: dict[str, float]) -> None:
+        """A number that is not finite is written as null, since JSON has no other way to say it."""
+        if not self.group.is_main:
+            return
+        line: dict[str, Any] = {"step": step}
+        for name, value in values.items():
+            line[name] = value if math.isfinite(value) else None
+        self.context.folder.append_metrics(line)
+        self.context.tell(events.Metrics(line))
+        self._track(line)
 
     # What is due.
 
     def _is_complete(self) -> bool:
-        progress, patience = self.engine.progress, self.config.eval.patience
+        progress = self.engine.progress
+        patience = self.config.eval.patience
         out_of_patience = patience is not None and progress.evaluations_since_best >= patience
         return progress.step >= self.steps or out_of_patience
 
     def _evaluation_is_due(self) -> bool:
-        step, settings = self.engine.progress.step, self.config.eval
+        step = self.engine.progress.step
+        settings = self.config.eval
         if step == self.steps:
             return True
         if settings.per_epoch:
@@ -189,50 +189,68 @@ class Loop:
         return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
     def _scheduled_save_is_due(self, is_overdue: bool) -> bool:
-        progress, every = self.engine.progress, self.config.train.save_every
+        progress = self.engine.progress
         if self.context.guard_is_on("divergence") and not progress.watchdog.trusts(progress.step):
             return False  # it would push out the last good checkpoint
-        if every is not None:
-            return is_overdue or progress.step % every == 0
-        return is_overdue or self._early_save_is_due()
-
-    def _early_save_is_due(self) -> bool:
-        """At steps 1, 2, 4, 8 and so on, a run that may decline gets a checkpoint to go back to."""
-        may_decline = self.config.traits.rows in ("prompts", "pairs")
+        if is_overdue:
+            return True
+        if self.config.train.save_every is not None:
+            return progress.step % self.config.train.save_every == 0
+        # At steps 1, 2, 4, 8 and so on, a run that may decline gets a checkpoint to go back to.
         is_cheap = self.context.plan.memory.checkpoint_gib < _SMALL_CHECKPOINT_GIB
-        return may_decline and is_cheap and self.engine.progress.step.bit_count() == 1
+        return self.config.traits.may_decline and is_cheap and progress.step.bit_count() == 1
 
     # Guards.
-
-    def _verify_best(self, checkpoint: Path) -> None:
-        try:
-            recovery.verify(self.context.folder, checkpoint, self.context.job)
-        except Damaged as damage:
-            raise UsageError(damage.what, checkpoints.WITHOUT_BEST, damage.evidence) from None
 
     def _check_numbers(self, step: int, result: StepResult, examples: Sequence[Example]) -> None:
         origins = [example.origin for example in examples]
         if self.engine.precision.loss_scaling and not result.applied and math.isfinite(result.loss):
             self.context.enforce([scale_collapsed(step, origins)])
-        watchdog = self.engine.progress.watchdog
-        is_last, judges_loss = step == self.steps, not self.rollouts
-        self.context.enforce(watchdog.observe(step, result.loss, result.grad_norm, origins, is_last, judges_loss))
-        if self.rollouts:
-            self._note_if_good(step, watchdog.rewards.is_sound())
-            self.context.enforce(self.rollouts.findings(step, self.order))
-        if step == 1 and self.config.traits.reference_passes and not self.config.lora.dropout:
-            self.context.enforce(
-                check_first_margin(result.loss, result.metrics["margin"], self.engine.precision.compute)
-            )
-        if "chosen_logp" in result.metrics:
-            findings = list(watchdog.observe_pair(step, result.metrics["chosen_logp"], result.metrics["rejected_logp"]))
-            self._note_if_good(step, watchdog.pairs_are_sound())
-            self.context.enforce(findings)
+        findings = self.engine.progress.watchdog.observe(
+            step,
+            result.loss,
+            result.grad_norm,
+            origins,
+            last=step == self.steps,
+            judges_loss=self.context.objective.loss_shows_divergence,
+        )
+        self.context.enforce(findings)
 
-    def _note_if_good(self, step: int, is_sound: bool) -> None:
-        """A step's numbers are those of the weights before it."""
-        if is_sound and self._saved_step == step - 1 > 0:
-            self.engine.progress.watchdog.good_step = self._saved_step
+    def _check_learning(self, step: int, result: StepResult) -> None:
+        """The objective's own guards. They stop a run some steps after it went wrong, so it needs an earlier state."""
+        watchdog = self.engine.progress.watchdog
+        findings = self.source.check(step, result)
+        if not self.config.traits.may_decline:
+            self.context.enforce(findings)
+            return
+        # A step's numbers are those of the weights before it.
+        if self._saved_step == step - 1 > 0 and self.context.objective.is_sound(watchdog):
+            watchdog.good_step = self._saved_step
+        try:
+            self.context.enforce(findings)
+        except GuardError as error:
+            if watchdog.good_step:
+                way_on = self._how_to_go_on(watchdog.good_step)
+                advice = f"The last good checkpoint is step {watchdog.good_step}. To go on from it, add {way_on}."
+            else:
+                advice = "No checkpoint was seen to be good, so start again with a new output."
+            raise GuardError(error.what, f"{error.fix}\n{advice}", error.evidence, error.guard) from None
+
+    def _saved_after(self, error: ScoringError) -> ScoringError:
+        """A reward has failed. The steps so far are saved, and the error then says how to go on from them."""
+        step = self.engine.progress.step
+        if step == 0:
+            return error
+        if step != self._saved_step:
+            self.save()
+        fix = (
+            "If the cause has passed, the same command resumes. A changed function makes another job; "
+            f"to go on from these weights with it, add {self._how_to_go_on(step)}."
+        )
+        return ScoringError(error.what, fix, error.evidence)
+
+    def _how_to_go_on(self, step: int) -> str:
+        return f"model.name={shlex.quote(str(self._checkpoint(step)))} and a new output"
 
     def _check_weights_moved(self, step: int, lr: float, before: list[Tensor]) -> None:
         self._must_see_weights_move = False
@@ -242,15 +260,8 @@ class Loop:
 
     def _sample_weights(self) -> list[Tensor]:
         """Evenly spread values of each master. The stride is odd, so that it does not stay in one column."""
-        masters = [master.detach().flatten() for master in self.engine.own_masters()]
-        return [master[:: len(master) // _VALUES_WATCHED | 1].clone() for master in masters]
-
-    # Metrics out.
-
-    def _log(self, **values: float) -> None:
-        """A number that is not finite is written as null, since JSON has no other way to say it."""
-        if self.group.leads:
-            line = {name: value if math.isfinite(value) else None for name, value in values.items()}
-            self.context.folder.append_metrics(line)
-            self.context.tell(events.Metrics(line))
-            self._track(line)
+        samples = []
+        for master in self.engine.local_masters():
+            stride = master.numel() // _VALUES_WATCHED | 1
+            samples.append(master.detach().flatten()[::stride].clone())
+        return samples

@@ -37,12 +37,12 @@ def main(folder: Path) -> int:
     try:
         gc.disable()  # the libraries' objects live as long as we do, and walking them again and again takes a second
         from finetune.train.context import Context
-        from finetune.train.engines.group import Group
+        from finetune.train.engines.group import ProcessGroup
         from finetune.train.stages import run_rank
 
         gc.freeze()
         gc.enable()
-        run_rank(Context(job, Group.join(job.plan.hardware.kind), mailbox))
+        run_rank(Context(job, ProcessGroup.join(job.plan.hardware.kind), mailbox))
     except Exception as error:
         trace = redact(traceback.format_exc())
         try:

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from finetune.data.examples import Example, Examples
+from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack, pack_all
 from finetune.findings import Finding
 from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
@@ -27,7 +27,7 @@ from finetune.run import events
 from finetune.run.model_card import describe_model
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
-from finetune.train.steps import loss_on, refer
+from finetune.train.rows import cache_ref_logprobs, longest_of
 
 _TENSORS_SAVED = 8
 # About how much of each layer's output the adapter makes during the proof.
@@ -71,38 +71,27 @@ def _nonzero_adapter(context: Context, engine: Engine) -> Iterator[None]:
     load(original.__getitem__)
 
 
-def rehearse(context: Context, engine: Engine) -> None:
+def take_heaviest_passes(context: Context, engine: Engine) -> None:
     """The optimizer's state is allocated by now, so the heaviest passes meet the run's real peak."""
     for pack, loss_fn, denominator in _heaviest_passes(context, engine):
         with watching_gradients(engine.network) as seen:
             result = engine.step([pack], loss_fn, denominator * context.group.size, lr=0.0)
         context.enforce(check_gradients(engine.network, seen, result.loss, result.grad_norm))
-    if context.config.traits.rows != "prompts":  # whose evaluation is sampling, which has been rehearsed
-        _evaluate(context, engine)
+
+
+def try_saving(context: Context, engine: Engine) -> None:
     context.enforce(_check_saving(context, engine))
-
-
-def _evaluate(context: Context, engine: Engine) -> None:
-    evaluated = context.held_out if len(context.held_out) else context.examples
-    refer(engine, context.objective, context.objective.referred_to(longest := _longest(evaluated, 1)))
-    loss = loss_on(engine, context.objective, [longest])
-    context.objective.reference.clear()
-    if not math.isfinite(loss):
-        context.enforce([Finding("rehearsal", "Evaluation fails.", f"its loss is {loss}", "Check the held-out data.")])
-
-
-def _longest(examples: Examples, count: int) -> list[Example]:
-    return [examples[int(index)] for index in np.argsort(-examples.pass_lengths(), kind="stable")[:count]]
 
 
 def _heaviest_passes(context: Context, engine: Engine) -> Iterator[tuple[Pack, LossFunction, float]]:
     """Packs that every rank runs, each with its loss function and denominator."""
     execution, objective = engine.network.execution, context.objective
     share = math.ceil(context.config.train.batch_size / context.group.size)
-    rows = [objective.row(example) for example in _longest(context.examples, share)]
+    rows = [objective.row(example) for example in longest_of(context.examples, share)]
     heaviest = max(pack_all(rows, execution.packing), key=lambda pack: len(pack.ids))
-    if objective.referred_to(examples := [row.sequences[0] for row in heaviest.rows]):
-        refer(engine, objective, examples)
+    examples = [row.sequences[0] for row in heaviest.rows]
+    if objective.needs_ref_logprobs(examples):
+        cache_ref_logprobs(engine, objective, examples)
     yield heaviest, objective.loss, objective.denominator(heaviest.rows)
 
     # The longest pass of those that recompute least holds its memory in another way. This one is made up.
@@ -119,7 +108,7 @@ def _check_saving(context: Context, engine: Engine) -> Iterator[Finding]:
     whole = context.config.method != "full"
     masters = itertools.islice(engine.masters(), None if whole else _TENSORS_SAVED)
     tensors = {name: tensor.detach().cpu() for name, tensor in masters}
-    if context.group.leads:
+    if context.group.is_main:
         with tempfile.TemporaryDirectory(".partial", ".", context.folder.path) as folder:
             files = write_shards(iter(tensors.items()), Path(folder), "weights")
             loaded = {name: tensor for file in files for name, tensor in load_file(file).items()}

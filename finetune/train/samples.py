@@ -14,7 +14,7 @@ from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
 from finetune.model.save import stop_ids_of
 from finetune.plan.hardware import GIB
-from finetune.plan.precision import BYTES, shards_weights
+from finetune.plan.precision import BYTES
 from finetune.plan.sampling import row_bytes
 from finetune.plan.schema import Plan
 from finetune.plan.sizes import whole_weights_bytes
@@ -34,7 +34,7 @@ def fits_whole(plan: Plan) -> bool:
 
 def stays_sharded(plan: Plan) -> bool:
     """Whether no rank loads the whole model at the end."""
-    return shards_weights(plan.strategy) and (plan.method == "qlora" or not fits_whole(plan))
+    return plan.sharding.weights and (plan.method == "qlora" or not fits_whole(plan))
 
 
 def rehearse(context: Context, network: Network) -> None:

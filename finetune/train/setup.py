@@ -17,7 +17,6 @@ from finetune.model.build import build_network
 from finetune.model.network import Network
 from finetune.model.weights.format1 import as_trained
 from finetune.model.weights.shards import Checkpoint, tensor_names
-from finetune.plan.precision import is_zero
 from finetune.plan.targets import adapter_shape
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
@@ -55,7 +54,7 @@ def start_engine(context: Context) -> Engine:
     expert_tensors = [tensor.name for tensor in plan.facts.expert_tensors]
     shape = as_trained(planned, expert_tensors, _earlier_keys(context), config.lora.r)
     engine: Engine
-    if is_zero(plan.strategy):
+    if plan.sharding.deepspeed:
         from finetune.train.engines import zero
 
         with zero.loading(plan, config.train) as placing:
@@ -91,7 +90,7 @@ def start_engine(context: Context) -> Engine:
 def _earlier_keys(context: Context) -> list[str]:
     """Of the checkpoint or adapter that this run goes on from. Only rank 0 may see a checkpoint."""
     job, group = context.job, context.group
-    if job.resume and group.leads:
+    if job.resume and group.is_main:
         keys = [name for path in job.resume.glob("weights-*") for name in tensor_names(path)]
     else:
         keys = list(Checkpoint(job.files.adapter)) if job.files.adapter else []

@@ -33,7 +33,7 @@ class Trackers:
         with suppress(OSError, ValueError, LookupError, TypeError):
             self._ids = dict(read_json(self._ids_file)[context.job.id])
         for name, setting in context.config.track.model_dump().items():
-            if setting and context.group.leads:
+            if setting and context.group.is_main:
                 self._active[name] = None
                 self._attempt(name, lambda _, name=name, setting=setting: self._start(name, setting))  # type: ignore[misc]
 

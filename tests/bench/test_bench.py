@@ -18,7 +18,7 @@ from tests.support import SYSTEM, engine_for, settings
 def test_counted_flops_are_those_that_the_step_does(method):
     """Attention aside, whose kernels do more than the causal half that is needed."""
     context, engine = engine_for(settings(method=method, data__system=SYSTEM))
-    (pack,) = engine.own_packs(list(context.examples))
+    (pack,) = engine.local_packs(list(context.examples))
     with FlopCounterMode(
         display=False, custom_mapping={torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     ) as counter:

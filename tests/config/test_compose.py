@@ -18,7 +18,7 @@ from finetune.prepare.topology import find_topology
 from tests import support
 
 READ_ANOTHER_WAY = {
-    *("format", "description"),  # from the recipe's file
+    "description",  # from the recipe's file
     *("track.tensorboard", "track.wandb", "track.mlflow"),  # as a whole section
     *("data.split", "data.subset"),  # only for a Hub data set or a workbook
 }

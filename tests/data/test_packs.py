@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.data.examples import Example
-from finetune.data.packs import Packing, deal, pack_all
+from finetune.data.examples import Example, Media
+from finetune.data.packs import Packing, pack_all, shard
 
 
 class Row(NamedTuple):
@@ -44,7 +44,7 @@ def predictions(pack):
     st.booleans(),
 )
 def test_each_row_is_in_one_pack_whose_targets_follow_its_rows_in_their_own_context(rows, ranks, size, together, share):
-    packs = [pack for rank in deal(rows, ranks, Packing(size, together, share)) for pack in rank]
+    packs = [pack for rank in shard(rows, ranks, Packing(size, together, share)) for pack in rank]
     assert sorted(id(each) for pack in packs for each in pack.rows) == sorted(map(id, rows))
     for pack in packs:
         sequences = [sequence for each in pack.rows for sequence in each.sequences]
@@ -65,5 +65,20 @@ def test_a_system_prompt_has_prompts_under_it_and_each_of_those_its_answers():
 
 
 def test_ranks_get_equal_work_not_equal_counts():
-    shares = deal([example([], [2] * length, [9]) for length in (10, 90, 20, 30, 30)], 2, Packing(2048))
+    shares = shard([example([], [2] * length, [9]) for length in (10, 90, 20, 30, 30)], 2, Packing(2048))
     assert [len(pack.rows) for (pack,) in shares] == [1, 4]
+
+
+def test_equal_tokens_with_other_images_are_not_shared():
+    ids, supervised = np.arange(40), np.arange(40) >= 35
+
+    def with_image(digest):
+        return Example(ids, supervised, media=(Media(start=10, length=16, digest=digest),))
+
+    def tokens(*rows):
+        (pack,) = pack_all(rows, Packing(1000))
+        return len(pack.ids)
+
+    cat, same_cat, dog = map(with_image, ("cat", "cat", "dog"))
+    assert cat.key == same_cat.key != dog.key
+    assert (tokens(cat, same_cat), tokens(cat, dog)) == (2 * 39 - 34, 2 * 39 - 10)

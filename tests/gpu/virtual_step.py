@@ -29,7 +29,7 @@ from finetune.model.weights.dtypes import TORCH
 from finetune.model.weights.load import cast_parameters
 from finetune.plan.schema import Plan
 from finetune.train.engines.ddp import ReplicatedEngine
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 from tests.gpu.live_bytes import LiveBytes
 from tests.gpu.virtual_card import CARD, Trace, VirtualCard
 
@@ -65,7 +65,7 @@ def trace_step(config: Config, plan: Plan, packs: Sequence[Pack]) -> Step:
     with card.plugged_in(), live:
         live.add([*network.parameters(), *_scales(network)])
         # bitsandbytes has no meta form of its optimizers.
-        engine = ReplicatedEngine(network, Group(CARD), plan.precision, config.train.replace(optimizer="adamw"))
+        engine = ReplicatedEngine(network, ProcessGroup(CARD), plan.precision, config.train.replace(optimizer="adamw"))
         engine.idle_step()
         network.register_forward_pre_hook(begin_pass)
         engine.heartbeat, live.peak = end_pass, live.current

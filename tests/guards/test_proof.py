@@ -37,7 +37,7 @@ from tests.support import assert_same_curve, context_for, curve, engine_for, job
 def rehearsed(overrides, **execution):
     job = job_for(overrides | {"train.kernels": "fused", "train.max_steps": 2})
     context = context_for(job.replace(plan=job.plan.replace(execution=job.plan.execution.replace(**execution))))
-    engine = get_ready(context)[0]
+    engine = get_ready(context).engine
     return context, engine, warnings_of(context)
 
 

@@ -35,11 +35,12 @@ def moved(**more):
     """Two steps away from the start: the rank's parts, a plain twin of the start, and a step's prompts and samples."""
     keys = grpo(train__max_grad_norm=0, train__lr=5e-3, guards__skip="rehearsal", data__system=SYSTEM, **more)
     context = context_for(job_for(settings(**keys)).replace(mode="check"))
-    engine, rollouts = get_ready(context)
+    rollouts = get_ready(context)
+    engine = rollouts.engine
     start, prompts = plain_twin(context, engine)[0], Order(context.examples, 5, 0).step(1)
     for step in (1, 2):
-        rollouts.train(prompts, step, 5e-3)
-    samples = rollouts.roll(prompts, 3, 3)
+        rollouts.train(step, prompts, 5e-3)
+    samples = rollouts.sample(prompts, 3, 3)
     samples = [[each._replace(ids=each.ids[: 2 + 2 * place]) for place, each in enumerate(group)] for group in samples]
     return context, rollouts, start, prompts, samples
 

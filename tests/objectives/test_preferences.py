@@ -12,8 +12,7 @@ from finetune.data.examples import Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.watchdog import Watchdog
 from finetune.run.reference import read_reference
-from finetune.train import reference
-from finetune.train.reference import take_reference
+from finetune.train import rows as row_sources
 from tests.reference import assert_same_gradients, gradients, own_loss, plain_twin
 from tests.run.running import stop_after, train
 from tests.support import (
@@ -27,6 +26,7 @@ from tests.support import (
     settings,
     small_csv,
     steps_of,
+    take_reference,
     write_jsonl,
 )
 
@@ -95,7 +95,7 @@ def test_neither_sharing_the_prompt_nor_the_size_of_a_pack_changes_a_step(object
     expected, expected_gradients = gradients(context, engine, examples)
     for change in ({}, {"share_prefix": False}, {"pack_tokens": 1}, {"attention": "model"}):
         engine.network.configure(execution.replace(**change))
-        tokens.append(sum(len(pack.ids) for pack in engine.own_packs(examples)))
+        tokens.append(sum(len(pack.ids) for pack in engine.local_packs(examples)))
         result, found = gradients(context, engine, examples)
         assert {"loss": result.loss, **result.metrics} == pytest.approx(
             {"loss": expected.loss, **expected.metrics}, 1e-4
@@ -138,7 +138,7 @@ def test_a_reference_that_is_not_the_models_stops_the_run_and_a_damaged_one_is_m
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(finetune.GuardError, match="does not match its reference"),
     ):
-        patch.setattr(reference, "read_reference", lambda *_: {key: value + key % 7 for key, value in values.items()})
+        patch.setattr(row_sources, "read_reference", lambda *_: {key: value + key % 7 for key, value in values.items()})
         train(output="again", **keys("kto", data__eval_fraction=0.3, train__max_steps=2))
 
 

@@ -1,8 +1,10 @@
+import json
 from pathlib import Path
 
 from finetune.findings import Finding
 from finetune.run import events
 from finetune.run.mailbox import Mailbox
+from tests.run.running import train
 
 
 def test_events_arrive_typed_whole_and_once():
@@ -20,3 +22,10 @@ def test_events_arrive_typed_whole_and_once():
     with Path("rank-1.events").open("a") as file:
         file.write('"text": "late"}]\n')
     assert parent.collect() == [events.Noted("late", sender="rank-1")]
+
+
+def test_a_run_keeps_its_events(inline):
+    run = train(train__max_steps=2)
+    lines = [json.loads(line) for line in (run.path / "logs/events.jsonl").read_text().splitlines()]
+    assert [line["phase"] for line in lines if line["event"] == "Entered"][-2:] == ["training", "saving"]
+    assert [line["line"] for line in lines if line["event"] == "Metrics"] == run.metrics

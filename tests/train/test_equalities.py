@@ -46,7 +46,7 @@ def test_every_architecture_equals_plain_transformers(kind):
     assert (context.plan.execution.attention == "model") == (kind in UNPACKABLE)
     assert set(context.plan.facts.fusable) == FUSABLE.get(kind, set())
     assert UNPACKABLE.get(kind, "") in context.plan.reasons["attention"]
-    assert kind in UNPACKABLE or engine.own_packs(examples)[0].segments[-1].context > 20
+    assert kind in UNPACKABLE or engine.local_packs(examples)[0].segments[-1].context > 20
     assert_both_kernels_equal_plain_transformers(context, engine, examples)
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
+from finetune.config.traits import RowKind
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.rows.blocks import are_blocks
 from finetune.data.rows.columns import (

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from finetune.config.objectives import RowKind
 from finetune.config.schema import Source
+from finetune.config.traits import RowKind
 from finetune.data.read.records import Document, Doubt, Malformed, Note, Record, Row, Unread, canonical
 from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names, named_paths
 from finetune.data.rows.conversations import Conversation

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 from rich.progress import Progress
 
-from finetune.config.objectives import RowKind
 from finetune.config.schema import Config, Source
+from finetune.config.traits import RowKind
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, Leniency, Scanner, bad_row, scanner_for
 from finetune.data.rows.tally import Tally

@@ -25,7 +25,7 @@ from finetune.run.mailbox import STOP_SIGNALS, Mailbox
 
 _POLL_SECONDS = 0.05
 # After a rank fails, how long the launcher gets to say whether another one died first.
-_INQUEST_SECONDS = 3
+_GRACE_SECONDS = 3
 # Other nodes may still be tokenizing, and large weights load slowly, both without a sign of life.
 _LEAST_PATIENCE_MINUTES = {"starting": 360, "loading": 30, "saving": 30}
 
@@ -89,13 +89,13 @@ def _watch(
             elif isinstance(event, events.Done):
                 ranks.pop(event.sender, None)
             elif isinstance(event, events.Failure):
-                deadline = min(deadline, time.monotonic() + _INQUEST_SECONDS)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             listen(event)
             heard = time.monotonic()
         if gone & ranks.keys():  # the others would wait for it in a collective
             _signal(ranks.values(), signal.SIGKILL)
             ranks.clear()
-            deadline = min(deadline, time.monotonic() + _INQUEST_SECONDS)
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if (requested := mailbox.stop_requested()) and not ending.signal:
             ending.signal = requested
             listen(events.Stopping())

@@ -10,7 +10,6 @@ import yaml
 
 from finetune.files import cache_folder, write_json, write_text
 from finetune.plan.hardware import KEEP_FREED_MEMORY, cores
-from finetune.plan.precision import is_zero
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
 from finetune.prepare.topology import Topology
@@ -25,11 +24,11 @@ _FOREIGN = ("ACCELERATE_", "PET_", "FSDP_")
 def command(job: Job, topology: Topology, mailbox: Path) -> list[str]:
     """The module to run and its arguments."""
     folder = job.output / "launch"
-    if is_zero(job.plan.strategy) and topology.leads:
+    if job.plan.sharding.deepspeed and topology.is_main:
         write_json(folder / "deepspeed.json", deepspeed_config(job.plan, job.config.train))
     if topology.rank is not None or job.plan.world_size == 1:
         return ["finetune.train.rank", str(mailbox)]
-    path = folder / ("accelerate.yaml" if topology.leads else f"accelerate-node{topology.node_rank}.yaml")
+    path = folder / ("accelerate.yaml" if topology.is_main else f"accelerate-node{topology.node_rank}.yaml")
     write_text(path, yaml.safe_dump(accelerate_config(job.plan, topology)))
     return ["finetune.launch.processes.agent", str(mailbox), str(path)]
 
@@ -77,7 +76,7 @@ def environment(job: Job, topology: Topology) -> dict[str, str]:
     if not job.config.model.trust_remote_code:  # remote code may import from another repository
         env = {name: value for name, value in env.items() if name not in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")}
         env["HF_HUB_OFFLINE"] = "1"
-    if topology.rank is not None or (plan.world_size == 1 and is_zero(plan.strategy)):
+    if topology.rank is not None or (plan.world_size == 1 and plan.sharding.deepspeed):
         # Libraries take LOCAL_RANK for the device's index, and `srun --gpus-per-task=1` shows each task only its own.
         device = topology.local_rank % plan.hardware.count if plan.hardware.kind == "cuda" else topology.local_rank
         place = (topology.rank or 0, device, plan.world_size, local_ranks, topology.address, topology.port)

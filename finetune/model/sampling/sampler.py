@@ -1,7 +1,7 @@
 """Many prompts to their completions, for training on rewards and for every verb that answers.
 
-Requests are decoded in waves, each of as many rows as the cache has room for. A row leaves its wave when it ends. If
-memory runs out all the same, the answers under way go on in smaller waves.
+Requests are decoded in batches, each of as many rows as the cache has room for. A row leaves its batch when it ends. If
+memory runs out all the same, the answers under way go on in smaller batches.
 
 transformers' continuous batching is not used: it draws all rows from one generator, so a sample would depend on
 its batch.
@@ -47,7 +47,9 @@ Listener = Callable[[int, Completion, bool], bool | None]
 
 
 @dataclass(eq=False)
-class _Answer:
+class _Sequence:
+    """A request that is being answered."""
+
     index: int
     request: Request
     limit: int
@@ -56,7 +58,8 @@ class _Answer:
 
     def rest(self) -> Request:
         """What is still to do. Its random numbers go on from where they were."""
-        request, ids = self.request, self.completion.ids
+        request = self.request
+        ids = self.completion.ids
         return replace(request, prompt=[*request.prompt, *ids], drawn=request.drawn + len(ids))
 
     def add(self, token: int, log_prob: float, is_stop: bool, listen: Listener | None) -> None:
@@ -71,11 +74,12 @@ class _Answer:
 
 class Sampler:
     def __init__(self, network: Network, stop_ids: Collection[int]) -> None:
-        self.network, self.stop_ids = network, frozenset(stop_ids)
+        self.network = network
+        self.stop_ids = frozenset(stop_ids)
         self.packs = network.execution.attention != "model" and not network.facts.mixers
         """Whether our own cache is used. A guard switches it off if it disagrees with the training pass."""
         self.pads = True
-        """Whether unequal prompts share a wave. The same guard switches it off, for a model that ignores its mask."""
+        """Whether unequal prompts share a batch. The same guard switches it off, for a model that ignores its mask."""
         self.uses_scan_packages = any(name in SCAN_PACKAGES for name in network.execution.kernels)
         """Whether a hybrid's own code calls fla and its like. That guard can switch it off too."""
         self.retries = True
@@ -89,7 +93,9 @@ class Sampler:
         if self._is_ready:
             yield
             return
-        network, execution, was_training = self.network, self.network.execution, self.network.training
+        network = self.network
+        execution = network.execution
+        was_training = network.training
         attention = execution.attention if self.packs else "model"
         sampling = execution.uncompiled().replace(recompute=0, attention=attention)
         if not self.uses_scan_packages:
@@ -105,88 +111,94 @@ class Sampler:
             network.train(was_training)
 
     def sample(self, requests: Sequence[Request], listen: Listener | None = None) -> list[Completion]:
-        answers = [_Answer(index, request, self._limit(request)) for index, request in enumerate(requests)]
+        sequences = [_Sequence(index, request, self._limit(request)) for index, request in enumerate(requests)]
         # From the longest prompts down, with equal ones together.
-        ordered = sorted(answers, key=lambda answer: (-len(answer.request.prompt), list(answer.request.prompt)))
-        waiting = deque(answer for answer in ordered if answer.limit > 0)
+        ordered = sorted(sequences, key=lambda sequence: (-len(sequence.request.prompt), list(sequence.request.prompt)))
+        waiting = deque(sequence for sequence in ordered if sequence.limit > 0)
         with self.ready(), torch.no_grad():  # which holds only for one thread, and a server has several
             while waiting:
-                wave = self._next_wave(waiting)
-                if not self._decode_within_memory(wave, listen):
-                    waiting.extendleft(answer for answer in reversed(wave) if not answer.has_ended)
-        return [answer.completion for answer in answers]
+                batch = self._next_batch(waiting)
+                if not self._decode_within_memory(batch, listen):
+                    waiting.extendleft(sequence for sequence in reversed(batch) if not sequence.has_ended)
+        return [sequence.completion for sequence in sequences]
 
     def _limit(self, request: Request) -> int:
         room = (self.network.facts.context or math.inf) - len(request.prompt)
         return int(min(request.max_tokens, room))
 
-    def _rotates_alone(self, answer: _Answer) -> bool:
+    def _rotates_alone(self, sequence: _Sequence) -> bool:
         """Past a certain length, some models rotate a whole batch by its longest row."""
-        return len(answer.request.prompt) + answer.limit > (self.network.facts.rope_threshold or math.inf)
+        return len(sequence.request.prompt) + sequence.limit > (self.network.facts.rope_threshold or math.inf)
 
-    def _next_wave(self, waiting: deque[_Answer]) -> list[_Answer]:
+    def _next_batch(self, waiting: deque[_Sequence]) -> list[_Sequence]:
         room = self._share_of_room * self.network.execution.cache_bytes
         first = waiting.popleft()
-        wave, new_tokens = [first], first.limit
+        batch = [first]
+        new_tokens = first.limit
         while waiting:
-            answer = waiting[0]
-            new_tokens = max(new_tokens, answer.limit)
+            sequence = waiting[0]
+            new_tokens = max(new_tokens, sequence.limit)
             columns = len(first.request.prompt) + new_tokens
-            if len(wave) >= rows_that_fit(self.network.facts, self._value_bytes, columns, room):
+            if len(batch) >= rows_that_fit(self.network.facts, self._value_bytes, columns, room):
                 break
-            is_apart = not self.pads or self._rotates_alone(first) or self._rotates_alone(answer)
-            if is_apart and first.rest().prompt != answer.rest().prompt:
+            is_apart = not self.pads or self._rotates_alone(first) or self._rotates_alone(sequence)
+            if is_apart and first.rest().prompt != sequence.rest().prompt:
                 break
-            wave.append(waiting.popleft())
-        return wave
+            batch.append(waiting.popleft())
+        return batch
 
     @cached_property
     def _value_bytes(self) -> int:
         return int(next(self.network.base.get_input_embeddings().parameters()).element_size())
 
-    def _decode_within_memory(self, wave: list[_Answer], listen: Listener | None) -> bool:
-        """False if memory ran out. All later waves then get half of what this one was taken to need."""
+    def _decode_within_memory(self, batch: list[_Sequence], listen: Listener | None) -> bool:
+        """False if memory ran out. All later batches then get half of what this one was taken to need."""
         try:
-            self._decode(wave, listen)
+            self._decode(batch, listen)
             return True
         except (RuntimeError, MemoryError) as error:
             if not (self.retries and is_out_of_memory(f"{type(error).__name__}: {error}")):
                 raise
-            if len(wave) == 1:
-                length = len(wave[0].rest().prompt)
+            if len(batch) == 1:
+                length = len(batch[0].rest().prompt)
                 what = f"There is not enough memory to go on from {length:,} tokens, even for one answer at a time."
                 raise FinetuneError(what, "Free some memory, or use a shorter prompt or answer.") from None
-        # Out here the error is gone, and with it the frames that held the wave's tensors.
+        # Out here the error is gone, and with it the frames that held the batch's tensors.
         torch.cuda.empty_cache()
-        columns = len(wave[0].request.prompt) + max(answer.limit for answer in wave)
-        needed = len(wave) * row_bytes(self.network.facts, self._value_bytes, columns)
+        columns = len(batch[0].request.prompt) + max(sequence.limit for sequence in batch)
+        needed = len(batch) * row_bytes(self.network.facts, self._value_bytes, columns)
         self._share_of_room = needed / 2 / self.network.execution.cache_bytes
         return False
 
-    def _decode(self, wave: list[_Answer], listen: Listener | None) -> None:
-        is_packed = self.packs and not self._rotates_alone(wave[0])
+    def _decode(self, batch: list[_Sequence], listen: Listener | None) -> None:
+        is_packed = self.packs and not self._rotates_alone(batch[0])
         with self.network.attending_by_itself(self.packs and not is_packed):
-            requests = {answer: answer.rest() for answer in wave}
+            requests = {sequence: sequence.rest() for sequence in batch}
             prompts = [request.prompt for request in requests.values()]
-            new_tokens = max(answer.limit - len(answer.completion.ids) for answer in wave)
-            cache = (PackedCache if is_packed else OwnCache)(self.network, prompts, new_tokens)
-            logits = cache.start()
-            streams = {answer: stream_of(request, logits.shape[1]) for answer, request in requests.items()}
+            new_tokens = max(sequence.limit - len(sequence.completion.ids) for sequence in batch)
+            cache_class = PackedCache if is_packed else OwnCache
+            cache = cache_class(self.network, prompts, new_tokens)
+            logits = cache.start()  # [rows, vocabulary]
+            streams = {sequence: stream_of(request, logits.shape[1]) for sequence, request in requests.items()}
             while True:
-                tokens, log_probs = choose(logits, [requests[each] for each in wave], [streams[each] for each in wave])
-                for answer, token, log_prob in zip(wave, tokens.tolist(), log_probs.tolist(), strict=True):
-                    answer.add(token, log_prob, token in self.stop_ids, listen)
-                going_on = [row for row, answer in enumerate(wave) if not answer.has_ended]
+                tokens, log_probs = choose(
+                    logits, [requests[each] for each in batch], [streams[each] for each in batch]
+                )
+                for sequence, token, log_prob in zip(batch, tokens.tolist(), log_probs.tolist(), strict=True):
+                    sequence.add(token, log_prob, token in self.stop_ids, listen)
+                going_on = [row for row, sequence in enumerate(batch) if not sequence.has_ended]
                 if not going_on:
                     return
-                if len(going_on) < len(wave):
+                if len(going_on) < len(batch):
                     rows = _filling_gaps(going_on)
                     cache.keep(rows)
-                    wave, tokens = [wave[row] for row in rows], tokens[rows]
+                    batch = [batch[row] for row in rows]
+                    tokens = tokens[rows]
                 logits = cache.advance(tokens)
 
 
 def _filling_gaps(rows: list[int]) -> list[int]:
     """These rows in the order that moves fewest: the last ones take the places of those that have left."""
-    staying, moving = set(rows), [row for row in rows if row >= len(rows)]
+    staying = set(rows)
+    moving = [row for row in rows if row >= len(rows)]
     return [row if row in staying else moving.pop() for row in range(len(rows))]

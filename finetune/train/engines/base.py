@@ -18,7 +18,7 @@ from torch import Tensor
 
 from finetune.config.schema import Train
 from finetune.data.examples import Row
-from finetune.data.packs import Pack, deal, idle_pack
+from finetune.data.packs import Pack, idle_pack, shard
 from finetune.model.build import release
 from finetune.model.log_probs import LossFunction, negative_log_likelihood
 from finetune.model.network import Network, PassResult
@@ -26,7 +26,7 @@ from finetune.model.probe import Outputs, observe
 from finetune.model.save import collect, keep_small_updates
 from finetune.plan.precision import Precision
 from finetune.run.checkpoints import Progress
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 Fetch = Callable[[str], Tensor]
@@ -54,7 +54,7 @@ class Engine(ABC):
     """Whether every pass is a collective, so that all ranks must make the same number."""
     optimizer: Any
 
-    def __init__(self, network: Network, group: Group, precision: Precision, train: Train) -> None:
+    def __init__(self, network: Network, group: ProcessGroup, precision: Precision, train: Train) -> None:
         self.network = network
         self.group = group
         self.precision = precision
@@ -65,12 +65,14 @@ class Engine(ABC):
 
     # Training.
 
-    def own_packs(self, rows: Sequence[Row]) -> list[Pack]:
+    def local_packs(self, rows: Sequence[Row]) -> list[Pack]:
         """This rank's share of the rows."""
-        shares = deal(rows, self.group.size, self.network.execution.packing)
-        own = shares[self.group.rank]
-        missing = max(map(len, shares)) - len(own) if self.lockstep else 0
-        return own + [idle_pack()] * missing
+        shares = shard(rows, self.group.size, self.network.execution.packing)
+        local = shares[self.group.rank]
+        if self.lockstep:
+            missing = max(map(len, shares)) - len(local)
+            local += [idle_pack()] * missing
+        return local
 
     def step(
         self, packs: Sequence[Pack], loss_fn: LossFunction, denominator: float, lr: float, metrics: Sequence[str] = ()
@@ -79,7 +81,8 @@ class Engine(ABC):
 
         `metrics` names what `loss_fn` reports beside the loss.
         """
-        progress, uses_scaling = self.progress, self.precision.loss_scaling
+        progress = self.progress
+        uses_scaling = self.precision.loss_scaling
         self._set_lr(lr)
         while True:
             loss_scale = progress.loss_scale if uses_scaling else 1.0
@@ -112,8 +115,9 @@ class Engine(ABC):
             is_last = index == len(packs) - 1
             self._backward(result.to_minimize * (one_if_finite / denominator), loss_scale, is_last)
             sums[0].add_(result.loss)
-            for place, name in enumerate(names if pack.rows else (), 1):
-                sums[place].add_(result.metrics[name])
+            if pack.rows:  # an idle pack has no metrics
+                for place, name in enumerate(names, 1):
+                    sums[place].add_(result.metrics[name])
             self.heartbeat()
         return sums
 
@@ -173,7 +177,7 @@ class Engine(ABC):
             self._set_optimizer_step(progress.updates)
         self.progress = progress
 
-    def own_masters(self) -> list[Tensor]:
+    def local_masters(self) -> list[Tensor]:
         """The fp32 tensors that this rank's optimizer updates."""
         return list(self.optimizer.state)
 
@@ -183,11 +187,11 @@ class Engine(ABC):
 
     def collect(self) -> dict[str, Tensor]:
         """The state dict of the model to save, on rank 0. A collective."""
-        return collect(self.network, self.masters(), keep=self.group.leads)
+        return collect(self.network, self.masters(), keep=self.group.is_main)
 
     def release(self) -> None:
         """Free the device's memory. The engine is of no use afterwards."""
-        for master in self.own_masters():
+        for master in self.local_masters():
             master.grad = None
             master.data = master.data.new_empty(0)
         self.optimizer.state.clear()

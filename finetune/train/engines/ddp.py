@@ -21,12 +21,12 @@ from finetune.model.network import Network, PassResult
 from finetune.model.probe import sample_of
 from finetune.plan.precision import Precision
 from finetune.train.engines.base import Engine, Fetch, NamedTensors, state_tensors
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 from finetune.train.engines.optimizer import make_optimizer
 
 
 class ReplicatedEngine(Engine):
-    def __init__(self, network: Network, group: Group, precision: Precision, train: Train) -> None:
+    def __init__(self, network: Network, group: ProcessGroup, precision: Precision, train: Train) -> None:
         super().__init__(network, group, precision, train)
         self._masters = Masters(network.trainable())
         self.optimizer = make_optimizer(self._masters.weights.values(), train)

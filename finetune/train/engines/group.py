@@ -21,15 +21,15 @@ _BUCKET = 1 << 26
 _PULSE_SECONDS, _SILENCE_SECONDS = 5, 120
 
 
-class Group:
+class ProcessGroup:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.leads = self.rank == 0
+        self.is_main = self.rank == 0
         """Rank 0 alone writes the run folder and speaks to the user."""
 
     @classmethod
-    def join(cls, kind: str) -> Group:
+    def join(cls, kind: str) -> ProcessGroup:
         if "RANK" not in os.environ:
             return cls(torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu"))
         from accelerate import PartialState
@@ -70,14 +70,13 @@ class Group:
         """The source rank's tensor, on every rank."""
         if self.size == 1 and tensor is not None:
             return tensor
-        shape, dtype = self.all_gather_object(None if tensor is None else (tensor.shape, tensor.dtype))[source] or (
-            (),
-            None,
-        )
-        own = tensor if self.rank == source else None
-        shared = (
-            torch.empty(shape, dtype=dtype, device=self.device) if own is None else own.to(self.device).contiguous()
-        )
+        layout = None if tensor is None else (tensor.shape, tensor.dtype)
+        layout = self.all_gather_object(layout)[source]
+        assert layout, "the source rank has no tensor"
+        if self.rank == source and tensor is not None:
+            shared = tensor.to(self.device).contiguous()
+        else:
+            shared = torch.empty(layout[0], dtype=layout[1], device=self.device)
         dist.broadcast(shared, source)
         return shared
 

@@ -15,7 +15,6 @@ from finetune.model.weights.load import shape_of
 from finetune.model.weights.quantized import bnb
 from finetune.plan.limits import BITSANDBYTES_ELEMENTS
 
-_BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW", "paged_adamw_8bit": "PagedAdamW8bit"}
 # Room for DeepSpeed to align a partition, and for a kernel to round its count up to a block.
 _PADDING = 1 << 13
 
@@ -41,12 +40,12 @@ def parameter_groups(
 def make_optimizer(parameters: Iterable[nn.Parameter], train: Train, flattened_over: int | None = None) -> Any:
     """ZeRO-2 flattens each group, and hands each of `flattened_over` ranks its part as one tensor."""
     most = math.inf
-    if flattened_over and train.optimizer != "adamw":
+    if flattened_over and train.optimizer_traits.bitsandbytes:
         most = (BITSANDBYTES_ELEMENTS - _PADDING) * flattened_over
     groups = parameter_groups(parameters, train.weight_decay, most)
-    if train.optimizer == "adamw":
+    if not train.optimizer_traits.bitsandbytes:
         return torch.optim.AdamW(groups, lr=0.0, fused=True)
-    return getattr(bnb.optim, _BITSANDBYTES[train.optimizer])(groups, lr=0.0)
+    return getattr(bnb.optim, train.optimizer_traits.bitsandbytes)(groups, lr=0.0)
 
 
 def schedule(train: Train, peak: float, steps: int) -> Callable[[int], float]:

@@ -20,11 +20,10 @@ from finetune.model.log_probs import LossFunction, negative_log_likelihood
 from finetune.model.network import Network, PassResult
 from finetune.model.probe import sample_of
 from finetune.model.weights.partition import partitioning
-from finetune.plan.precision import shards_weights
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
 from finetune.train.engines.base import Engine, Fetch, NamedTensors, StepResult, state_tensors
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 from finetune.train.engines.optimizer import make_optimizer, parameter_groups
 from finetune.upstream import link_zero2_state, skip_deepspeed_shm_build
 
@@ -37,7 +36,7 @@ def loading(plan: Plan, train: Train) -> Iterator[AbstractContextManager[None] |
     skip_deepspeed_shm_build()
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), auto_mpi_discovery=False)
     # With this, transformers shards what is not quantized, and peft gathers what it reads. Its reference is weak.
-    registered = HfDeepSpeedConfig(deepspeed_config(plan, train)) if shards_weights(plan.strategy) else None
+    registered = HfDeepSpeedConfig(deepspeed_config(plan, train)) if plan.sharding.weights else None
     try:
         yield _quantized_into_shards(plan, registered) if registered and plan.method == "qlora" else None
     finally:
@@ -68,13 +67,13 @@ def _partition(parameters: Iterable[nn.Parameter], config: dict[str, Any]) -> No
 class ZeroEngine(Engine):
     lockstep = True
 
-    def __init__(self, network: Network, group: Group, plan: Plan, train: Train) -> None:
+    def __init__(self, network: Network, group: ProcessGroup, plan: Plan, train: Train) -> None:
         super().__init__(network, group, plan.precision, train)
-        self._trainable, self._stage3 = network.trainable(), shards_weights(plan.strategy)
+        self._trainable, self._stage3 = network.trainable(), plan.sharding.weights
         if self._stage3:
             _partition(network.parameters(), deepspeed_config(plan, train))  # the adapter, and whatever else is whole
             _gather_by_block(network)
-        if plan.strategy == "zero3_offload" and train.optimizer == "adamw" and _cpu_adam_is_built():
+        if plan.sharding.offloads and not train.optimizer_traits.bitsandbytes and _cpu_adam_is_built():
             groups = parameter_groups(self._trainable.values(), train.weight_decay)
             self.optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=0.0)
         else:
@@ -96,7 +95,7 @@ class ZeroEngine(Engine):
         return ((name, fragments.safe_get_full_fp32_param(parameter)) for name, parameter in self._trainable.items())
 
     def moments(self) -> NamedTensors:
-        if self.train.optimizer != "adamw":
+        if self.train.optimizer_traits.bitsandbytes:
             yield from ((name, self.group.broadcast(own, rank)) for name, rank, own in self._shard_moments())
             return
         for name, parameter in self._trainable.items():
@@ -151,7 +150,7 @@ class ZeroEngine(Engine):
                 fragments.safe_set_full_fp32_param(parameter, fetch(name))
 
     def _load_moments(self, fetch: Fetch) -> None:
-        if self.train.optimizer != "adamw":
+        if self.train.optimizer_traits.bitsandbytes:
             for name, _, own in self._shard_moments():
                 value = fetch(name)
                 if own is not None:

@@ -24,7 +24,7 @@ def distance(found, expected):
 def assert_packed_equals_one_at_a_time(context, engine):
     assert engine.network.execution == context.plan.execution, "a fast path fell back"
     examples = [context.examples[index] for index in range(6)]
-    (pack,) = engine.own_packs(examples)
+    (pack,) = engine.local_packs(examples)
     assert len(pack.segments) >= 6
     model, parameters = plain_twin(context, engine)
     loss = plain_sft(model, examples)
@@ -97,7 +97,7 @@ def test_dynamic_rotary_scaling_follows_each_examples_own_length():
     context, engine = engine_for(settings(model__name=base) | keys)
     examples = [context.examples[index] for index in range(6)]
     assert min(len(each.ids) for each in examples) < 45 < max(len(each.ids) for each in examples)
-    assert len(engine.own_packs(examples)) == 1
+    assert len(engine.local_packs(examples)) == 1
     # transformers remembers the longest that it has seen, so each example gets a fresh model.
     losses = [own_loss(plain_twin(context, engine)[0], each).item() * each.supervised_tokens for each in examples]
     expected = sum(losses) / sum(each.supervised_tokens for each in examples)

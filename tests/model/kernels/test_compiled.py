@@ -10,8 +10,7 @@ from finetune.launch.processes.settings import environment
 from finetune.model.kernels import registry, rotary
 from finetune.model.kernels.compiled import Region
 from finetune.prepare.topology import Topology
-from finetune.train.steps import loss_on
-from tests.support import SYSTEM, assert_same_curve, curve, engine_for, job_for, settings, warnings_of
+from tests.support import SYSTEM, assert_same_curve, curve, engine_for, job_for, loss_on, settings, warnings_of
 
 
 @pytest.mark.slow

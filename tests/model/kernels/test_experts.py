@@ -23,7 +23,7 @@ def started(kind, **keys):
         for name, parameter in engine.network.trainable().items():
             if "lora_B" in name or "norm" in name:  # they start where a mistake would not show
                 parameter.add_(0.05 * torch.randn_like(parameter))
-    (pack,) = engine.own_packs(list(context.examples))
+    (pack,) = engine.local_packs(list(context.examples))
     return engine.network, pack
 
 

@@ -194,7 +194,7 @@ def test_a_recomputed_layer_keeps_only_its_input(kind, method):
     def kept(layers):
         model = support.tiny(kind, num_hidden_layers=layers)
         context, engine = support.engine_for(support.settings(model__name=model, method=method, train__recompute="all"))
-        (pack,) = engine.own_packs(list(context.examples))
+        (pack,) = engine.local_packs(list(context.examples))
         with LiveBytes() as live:
             _graph = engine.forward(pack)
         return live.current / (len(pack.ids) * 64 * 4)

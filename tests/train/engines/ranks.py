@@ -15,15 +15,14 @@ from finetune.model.weights.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
 from finetune.run.events import Sampled, Warned
 from finetune.run.job import Job
-from finetune.train.engines.group import Group
+from finetune.train.engines.group import ProcessGroup
 from finetune.train.finish import finish
-from finetune.train.reference import take_reference
+from finetune.train.rows import cache_ref_logprobs, train_on
 from finetune.train.save_state import load_checkpoint, save_checkpoint
 from finetune.train.stages import get_ready, run_rank
-from finetune.train.steps import loss_on, refer, train_on
 from scripts.sharded_load import measure_load
 from tests.objectives.weighted_pairs import WeightedPairs
-from tests.support import context_for, curve
+from tests.support import context_for, curve, loss_on, take_reference
 
 
 def stored_bytes(tensors):
@@ -48,7 +47,7 @@ def memory(context, engine):
         "after_forward": after_forward,
         "whole": sum(shape_of(p).numel() * p.element_size() for p in parameters),
         "held": sum(getattr(p, "ds_tensor", p).nbytes for p in parameters),
-        "optimizer": stored_bytes([*state, *engine.own_masters()]),
+        "optimizer": stored_bytes([*state, *engine.local_masters()]),
     }
 
 
@@ -66,7 +65,7 @@ def run_case(job, case, group):
     context, make_trainable, loaded = context_for(job, group), adapters.make_trainable, []
 
     if case.get("pairs"):
-        context.objective = WeightedPairs()
+        context.objective = WeightedPairs(context.config, None)
 
     def spy(model, *args):
         loaded.append(sum(parameter.numel() for parameter in model.parameters()))
@@ -74,7 +73,7 @@ def run_case(job, case, group):
 
     adapters.make_trainable = spy
     try:
-        engine = get_ready(context)[0]
+        engine = get_ready(context).engine
     finally:
         adapters.make_trainable = make_trainable
     result = {
@@ -90,13 +89,13 @@ def run_case(job, case, group):
         result["curve"] = curve(context, engine, 2)
         save_checkpoint(engine, Path(case["save"]), {"layout": optimizer_layout(job.config.train.optimizer, job.plan)})
     result["curve"] += curve(context, engine)
-    refer(engine, context.objective, context.objective.referred_to(list(context.examples)[:3]))
+    cache_ref_logprobs(engine, context.objective, context.objective.needs_ref_logprobs(list(context.examples)[:3]))
     result["eval_loss"] = loss_on(engine, context.objective, [list(context.examples)[:3]])
     if case.get("poison"):
-        before = [master.clone() for master in engine.own_masters()]
+        before = [master.clone() for master in engine.local_masters()]
         hook = engine.network.blocks[0].register_forward_hook(lambda *seen: seen[2] * torch.nan if group.rank else None)
         result["poisoned_step_applied"] = train_on(engine, context.objective, list(context.examples), 1e-2).applied
-        result["poison_moved_weights"] = not all(map(torch.equal, before, engine.own_masters()))
+        result["poison_moved_weights"] = not all(map(torch.equal, before, engine.local_masters()))
         hook.remove()
         result["recovered"] = train_on(engine, context.objective, list(context.examples), 0.0).applied
     if case.get("memory"):
@@ -109,7 +108,7 @@ def run_case(job, case, group):
 if __name__ == "__main__":
     die_with_parent(os.getppid())
     Region.run = lambda region, *args: region.function(*args)  # compiling is tested on one rank
-    folder, group = Path(sys.argv[1]), Group.join("cpu")
+    folder, group = Path(sys.argv[1]), ProcessGroup.join("cpu")
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         print(name, flush=True)
         faulthandler.dump_traceback_later(120, exit=True)

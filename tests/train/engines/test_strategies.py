@@ -18,9 +18,7 @@ from finetune.run.checkpoints import optimizer_layout
 from finetune.run.events import Sampled
 from finetune.run.folder import RunFolder
 from finetune.scoring.rewards import fetch_models
-from finetune.train.reference import take_reference
 from finetune.train.stages import run_rank
-from finetune.train.steps import loss_on
 from tests.reference import plain_pairs, plain_twin
 from tests.support import (
     FOUNDING_ON_SEVERAL,
@@ -35,8 +33,10 @@ from tests.support import (
     in_mxfp4,
     job_for,
     judged_csv,
+    loss_on,
     settings,
     steps_of,
+    take_reference,
     tiny,
 )
 
