@@ -28,10 +28,10 @@ from finetune.api import (
     sweep,
     train,
 )
-from finetune.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
+from finetune.common.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
 
 if TYPE_CHECKING:
-    from finetune.infer.run import Run
+    from finetune.inference.run import Run
     from finetune.plan.schema import Plan
 
 __all__ = [
@@ -40,7 +40,7 @@ __all__ = [
     "submit", "sweep", "train",
 ]  # fmt: skip
 
-_HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.infer.run"}
+_HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.inference.run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,20 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from finetune.bench.result import Benchmark
+    from finetune.bench.benchmark import Benchmark
+    from finetune.common.findings import Finding
     from finetune.config.importers.account import Imported
     from finetune.config.schema import Config
     from finetune.data.report import DataReport
+    from finetune.evaluation.result import Evaluation
     from finetune.exporters.result import Export
-    from finetune.findings import Finding
     from finetune.guards.doctor import Diagnosis
-    from finetune.infer.predict import Predictions
-    from finetune.infer.run import Run
-    from finetune.infer.scores import Evaluation
-    from finetune.infer.serve import Server
+    from finetune.inference.run import Run
     from finetune.launch.slurm import Submission
     from finetune.launch.sweep import Sweep
     from finetune.plan.schema import Plan
+    from finetune.prediction.predict import Predictions
+    from finetune.serving.serve import Server
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any]
@@ -140,14 +140,14 @@ def eval(
 ) -> Evaluation:
     """The loss and `eval.metrics`, tuned beside base, on the held-out split or on `data`."""
     from finetune.config.keys import flatten
-    from finetune.infer.options import Decoding
-    from finetune.infer.run import existing_folder
+    from finetune.inference.options import Decoding
+    from finetune.inference.run import existing_folder
 
     Decoding.of(1 if max_new_tokens is None else max_new_tokens)
     given = flatten(_with_data(data, overrides), "")
     folder = existing_folder(_run(run), given)
-    from finetune.infer.evaluate import evaluate
-    from finetune.infer.tuned import Tuned
+    from finetune.evaluation.evaluate import evaluate
+    from finetune.inference.tuned import Tuned
 
     return evaluate(Tuned(folder, given), given, max_new_tokens)
 
@@ -180,11 +180,11 @@ def predict(
     quiet: bool = False,
 ) -> Predictions:
     """Write every row of `data` with its `prediction`, as `.csv`, `.xlsx` or `.jsonl`. Called again, it resumes."""
+    from finetune.common.files import expanded
     from finetune.config.keys import flatten
-    from finetune.files import expanded
-    from finetune.infer import predict as predicting
-    from finetune.infer.options import Decoding
-    from finetune.infer.run import existing_folder
+    from finetune.inference.options import Decoding
+    from finetune.inference.run import existing_folder
+    from finetune.prediction import predict as predicting
 
     names = [name for name in getattr(getattr(data, "index", None), "names", ()) if name]
     if names and hasattr(data, "columns") and not set(names) & set(data.columns):  # a DataFrame's ids come back too
@@ -202,9 +202,9 @@ def serve(
     overrides: Overrides | None = None,
 ) -> Server:
     """Answer OpenAI's API until interrupted. With `background`, return at once; the result has `url` and `stop()`."""
-    from finetune.display import say
-    from finetune.infer.run import existing_folder, only_base
-    from finetune.infer.serve import Server
+    from finetune.common.display import say
+    from finetune.inference.run import existing_folder, only_base
+    from finetune.serving.serve import Server
 
     given = only_base(overrides)
     server = Server(existing_folder(_run(run), given), given, host, port)
@@ -239,7 +239,7 @@ def export(
     A quantized run is merged into the weights that it was `trained` on, or with `base` into the `original` ones.
     `push` names a new or empty Hub repository, which is private unless `public`.
     """
-    from finetune.infer.run import existing_folder, only_base
+    from finetune.inference.run import existing_folder, only_base
 
     given = only_base(overrides)
     folder = existing_folder(_run(run), given)
@@ -290,6 +290,6 @@ def _stored(key: str, value: Any) -> Any:
 
 
 def _run(run: Run | Location) -> Run:
-    from finetune.infer.run import Run
+    from finetune.inference.run import Run
 
     return run if isinstance(run, Run) else Run(run)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from finetune.files import cache_folder
+from finetune.common.files import cache_folder
 from finetune.plan.hardware import KEEP_FREED_MEMORY
 
 ROOT = Path(__file__).resolve().parent.parent

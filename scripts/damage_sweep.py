@@ -22,8 +22,8 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import finetune
-from finetune.files import file_digest
-from finetune.run.mailbox import Mailbox
+from finetune.common.files import file_digest
+from finetune.messages.events import Mailbox
 from tests.support import grpo, pairs, run_inline, settings, steps_of, tiny, write_csv
 
 DAMAGES = ("deleted", "cut", "changed")

@@ -15,7 +15,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import finetune
-from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.quantized import TORCH
 from scripts.triton_job import multiplying_in_fp32
 from tests.exporters.test_export import llama_server
 

@@ -5,10 +5,10 @@ import runpy
 from pathlib import Path
 
 import finetune
+from finetune.common.findings import GUARDS
 from finetune.config.compose import compose
 from finetune.config.keys import all_keys
 from finetune.config.schema import Model
-from finetune.findings import GUARDS
 from finetune.plan.alternatives import longest_context
 from finetune.plan.choose import Problem
 from finetune.prepare.model_source import facts_of

@@ -54,7 +54,7 @@ def experts(miniature):
 
 def decoding(miniature):
     """Tokens a second from a 7B shape in 4 bits, for one stream and for many."""
-    from finetune.infer.tuned import Tuned
+    from finetune.inference.tuned import Tuned
     from finetune.model.sampling.choice import Request
     from finetune.run.folder import RunFolder
 

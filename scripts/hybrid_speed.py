@@ -6,8 +6,8 @@ scripts/compare_speed.py can then time it.
 import sys
 from pathlib import Path
 
+from finetune.common.hub import locate
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.hub import locate
 from finetune.model.families.structure import load_config, silence_libraries
 from finetune.model.weights.random_init import write_random
 

@@ -20,9 +20,9 @@ def by_transformers(run, file, size):
     """With size 0, prints the best size; otherwise the answers."""
     import torch
 
-    from finetune.infer.questions import Questions
-    from finetune.infer.run import Run, existing_folder
-    from finetune.infer.tuned import Tuned
+    from finetune.inference.run import Run, existing_folder
+    from finetune.inference.tuned import Tuned
+    from finetune.prediction.questions import Questions
 
     tuned = Tuned(existing_folder(Run(run)))
     model, tokenizer = tuned.load(), tuned.tokenizer

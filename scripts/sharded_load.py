@@ -46,10 +46,10 @@ def measure_load(job, group, traced=True):
 
 
 def as_rank(folder, traced):
-    from finetune.upstream import import_bitsandbytes
+    from finetune.common.upstream import import_bitsandbytes
 
     import_bitsandbytes()
-    from finetune.run.job import Job
+    from finetune.messages.job import Job
     from finetune.train.engines.group import ProcessGroup
 
     job, group = Job.model_validate_json((folder / "job.json").read_bytes()), ProcessGroup.join("cpu")
@@ -61,7 +61,7 @@ def as_rank(folder, traced):
 
 def launch(model, ranks, folder, traced=False):
     from finetune.config.compose import compose
-    from finetune.launch.processes.settings import environment
+    from finetune.launch.settings import environment
     from finetune.prepare.pipeline import prepare
     from finetune.prepare.topology import Topology
 

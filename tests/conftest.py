@@ -6,7 +6,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from finetune.upstream import import_bitsandbytes
+from finetune.common.upstream import import_bitsandbytes
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -76,7 +76,7 @@ def assumed_rates(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def fired(request, monkeypatch):
     """The guards that made a finding. A test that is marked `fires` fails unless those that it names did."""
-    from finetune.findings import Finding
+    from finetune.common.findings import Finding
 
     guards, initialize = set(), Finding.__init__
 

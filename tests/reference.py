@@ -5,8 +5,8 @@ import transformers
 from safetensors.torch import load_file
 from torch.nn.utils import parametrize
 
-from finetune.files import read_json
-from finetune.model.adapters import make_trainable
+from finetune.common.files import read_json
+from finetune.model.build import make_trainable
 from finetune.model.weights.load import add_tokens, load_base
 from finetune.train.rows import train_on
 from tests.objectives.weighted_pairs import WeightedPairs

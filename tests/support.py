@@ -16,14 +16,13 @@ import psutil
 import pytest
 from filelock import FileLock
 
+from finetune.common.errors import FinetuneError
+from finetune.common.files import atomic, cache_folder, digest, read_json, write_json
 from finetune.config.compose import compose
-from finetune.errors import FinetuneError
-from finetune.files import atomic, cache_folder, digest, read_json, write_json
-from finetune.launch.processes.ranks import Ending
+from finetune.launch.ranks import Ending
+from finetune.messages.events import Mailbox, Warned
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
-from finetune.run.events import Warned
-from finetune.run.mailbox import Mailbox
 from scripts.families import FAMILIES
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import finetune
-from finetune.files import read_json, write_json
+from finetune.common.files import read_json, write_json
 from finetune.run.folder import RunFolder
 from tests.support import tiny
 from tests.trained import train

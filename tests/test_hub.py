@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub.errors import XetDownloadError
 
 import finetune
+from finetune.common.hub import locate
 from finetune.data import sources
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.hub import locate
 from tests.support import command, settings, tiny
 
 

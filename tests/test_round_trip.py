@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import finetune
 from finetune.cli.main import main
+from finetune.common.files import read_json, write_json
 from finetune.config.keys import parse_overrides
 from finetune.data.tokens.chat import CHATML, PLAIN
-from finetune.files import read_json, write_json
-from finetune.infer.options import as_conversation
+from finetune.inference.options import as_conversation
 from finetune.run.folder import RunFolder
 from tests.data.tokens.test_labels import TEMPLATES
 from tests.exporters.test_export import llama_server

@@ -1,4 +1,4 @@
-"""Each defect that `upstream.py` works around. When one of these fails, delete its workaround."""
+"""Each defect that `common/upstream.py` works around. When one of these fails, delete its workaround."""
 
 import socket
 import subprocess
@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from finetune import upstream
+from finetune.common import upstream
 from tests import avx512
 from tests.support import engine_for, settings, tiny
 

@@ -2,22 +2,148 @@
 
 from __future__ import annotations
 
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from finetune.bench import baseline as trl
-from finetune.bench.result import Benchmark, Measurement, Trial
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from finetune.common.display import Displayable, table
+from finetune.common.errors import ConfigError, FinetuneError, missing_extra
+from finetune.common.hub import fetch_weights
 from finetune.config.schema import Config
-from finetune.errors import ConfigError, missing_extra
+from finetune.config.values import Frozen
 from finetune.launch.progress import Reporter
 from finetune.launch.session import Session
+from finetune.launch.settings import environment
 from finetune.launch.training import launch_aside
+from finetune.messages.events import Timed
+from finetune.messages.job import Job
 from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of
-from finetune.run.events import Timed
+from finetune.prepare.topology import Topology
+from finetune.scoring.rewards import fetch_models
+
+# The result of `finetune bench`.
+
+
+class Trial(NamedTuple):
+    """The timed steps of one run."""
+
+    seconds: list[float]
+    tokens: int
+    peak_memory_gib: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / sum(self.seconds)
+
+
+class Measurement(Frozen):
+    tokens_per_second: float
+    """The examples' own tokens; the median over runs."""
+    mfu: float
+    peak_memory_gib: float
+    predicted_memory_gib: float | None = None
+    predicted_tokens_per_second: float | None = None
+    """The plan's modelled figure."""
+    step_seconds: float
+    step_seconds_spread: float
+    """The standard deviation over steps, whose examples differ in length."""
+    runs: tuple[float, ...]
+    """Tokens a second in each run."""
+    world_size: int = 1
+    scaling_efficiency: float | None = None
+    """Speed per device, relative to the same settings on the fewest ranks compared."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, trials: list[Trial], token_flops: float, peak_flops: float, **more: Any) -> Measurement:
+        middle = sorted(trials, key=lambda trial: trial.tokens_per_second)[(len(trials) - 1) // 2]
+        return cls(
+            tokens_per_second=middle.tokens_per_second,
+            mfu=token_flops * middle.tokens_per_second / peak_flops,
+            peak_memory_gib=max(trial.peak_memory_gib for trial in trials),
+            step_seconds=statistics.mean(middle.seconds),
+            step_seconds_spread=statistics.pstdev(middle.seconds),
+            runs=tuple(trial.tokens_per_second for trial in trials),
+            **more,
+        )
+
+
+class Benchmark(Displayable, Measurement):
+    """The figures at the top are those of the first, or only, variant."""
+
+    hardware: str
+    steps: int
+    peak_tflops: float
+    peak_source: str
+    variants: dict[str, Measurement]
+    baselines: dict[str, Measurement]
+    notes: tuple[str, ...] = ()
+
+    def __rich__(self) -> RenderableType:
+        rows = [
+            (
+                name,
+                f"{each.tokens_per_second:,.0f}",
+                f"{each.step_seconds:.3f} ± {each.step_seconds_spread:.3f}",
+                f"{each.mfu:.1%}",
+                f"{each.peak_memory_gib:.2f}",
+                f"{self.tokens_per_second / each.tokens_per_second:.2f}×",
+                "" if each.scaling_efficiency is None else f"{each.scaling_efficiency:.0%}",
+            )
+            for name, each in (self.variants | self.baselines).items()
+        ]
+        scaling = "scaling" if any(row[-1] for row in rows) else ""
+        header = ("", "tokens/s", "step, s", "MFU", "peak GiB", "first ÷ this", scaling)
+        peak = f"{self.peak_tflops:.3g} TFLOP/s, {self.peak_source}"
+        method = f"{self.hardware}; {self.steps} timed steps; MFU is against {peak}."
+        chosen = [f"{name}: {each.settings}" for name, each in self.baselines.items() if each.settings]
+        return Group(table(header, rows), *map(Text, [method, *chosen, *self.notes]))
+
+
+# trl's trainer as a baseline: at its defaults, and at the best setting that a short search finds.
+
+
+def settings_to_time(job: Job, reporter: Reporter) -> dict[str, dict[str, Any]]:
+    fetch_weights(job.files)
+    fetch_models(job.reward_models)
+    reporter.say("Searching for trl's best setting…", "dim")
+    tried = _worker(job, {"search": True})
+    for settings, speed in tried:
+        reporter.say(f"  {speed:,.0f} tokens/s: {settings}" if speed else f"  out of memory: {settings}", "dim")
+    return {"trl_default": {}, "trl": max(tried, key=lambda pair: pair[1])[0]}
+
+
+def time_trl(job: Job, settings: dict[str, Any], warm_up: int) -> Trial | None:
+    """None if it runs out of memory."""
+    found = _worker(job, {"settings": settings, "warm_up": warm_up})
+    return found and Trial(*found)
+
+
+def _worker(job: Job, request: dict[str, Any]) -> Any:
+    """In the very environment that our own ranks get."""
+    with tempfile.TemporaryDirectory(prefix="finetune-trl-") as name:
+        folder = Path(name)
+        (folder / "job.json").write_text(job.replace(output=folder).model_dump_json(), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", "finetune.bench.trl_trainer", name, json.dumps(request)]
+        done = subprocess.run(command, env=environment(job, Topology()), capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise FinetuneError("The trl baseline failed.", "Run without --baseline.", done.stderr.strip()[-1500:])
+        return json.loads((folder / "result.json").read_text())
+
+
+# Time a job's own steps beside its variants and a baseline, in turns, each in a fresh process.
 
 WARM_UP = 2
 
@@ -39,7 +165,7 @@ def benchmark(
     first = next(iter(jobs.values()))
     if baseline and first.plan.world_size > 1:
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
-    settings = trl.settings_to_time(first.job(), reporter) if baseline else {}
+    settings = settings_to_time(first.job(), reporter) if baseline else {}
     trials: dict[str, list[Trial]] = {name: [] for name in (*jobs, *settings)}
     token_flops: dict[str, float] = {}
     notes: list[str] = []
@@ -49,7 +175,7 @@ def benchmark(
             if name in jobs:
                 trial, token_flops[name] = _time_ours(jobs[name], notes)
                 trials[name].append(trial)
-            elif found := trl.time_trl(first.job(), settings[name], WARM_UP):
+            elif found := time_trl(first.job(), settings[name], WARM_UP):
                 trials[name].append(found)
             else:
                 notes.append(f"{name} ran out of memory.")
@@ -138,7 +264,7 @@ def _peak_flops(plan: Plan) -> tuple[float, str]:
         return plan.hardware.tflops * 1e12, "the card's published rate"
     import torch
 
-    from finetune.model.weights.dtypes import TORCH
+    from finetune.model.weights.quantized import TORCH
 
     size = 2048 if plan.hardware.kind == "cpu" else 8192
     matrix, fastest = (

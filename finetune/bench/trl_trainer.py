@@ -18,17 +18,15 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from finetune.bench.result import Trial
-from finetune.bench.trl_grpo import grpo_trainer
-from finetune.bench.trl_preferences import preference_trainer
+from finetune.bench.benchmark import Trial
+from finetune.bench.trl_objectives import grpo_trainer, preference_trainer
+from finetune.common.lifeline import die_with_parent
 from finetune.data.examples import Example, Order
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.lifeline import die_with_parent
-from finetune.model.adapters import make_trainable
-from finetune.model.build import release
+from finetune.messages.job import Job
+from finetune.model.build import make_trainable, release
 from finetune.model.classifier import Classifier
 from finetune.model.weights.load import add_tokens, load_base
-from finetune.run.job import Job
 from finetune.scoring.rewards import Rewards
 from finetune.train.context import peak_memory_gib
 

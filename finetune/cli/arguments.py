@@ -6,7 +6,7 @@ import argparse
 import re
 from typing import NoReturn
 
-from finetune.errors import ConfigError, suggest
+from finetune.common.errors import ConfigError, suggest
 
 HELP = """\
 usage: finetune [COMMAND] [recipe=NAME|FILE] [key=value ...]

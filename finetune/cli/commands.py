@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from finetune import api
+from finetune.common.display import Terminal, fields, say
+from finetune.common.errors import ConfigError
 from finetune.config.keys import SEARCH_PATH, parse_overrides
-from finetune.display import Terminal, fields, say
-from finetune.errors import ConfigError
 
 
 def run(arguments: Namespace) -> int:
@@ -105,13 +105,13 @@ def _decoding(arguments: Namespace) -> dict[str, Any]:
 
 
 def _generate(arguments: Namespace) -> None:
-    from finetune.infer.options import Decoding
-    from finetune.infer.run import Run, existing_folder
+    from finetune.inference.options import Decoding
+    from finetune.inference.run import Run, existing_folder
 
     decoding, given = Decoding.of(**_decoding(arguments)), _overrides(arguments)
     folder = existing_folder(Run(arguments.run), given)
-    from finetune.infer.chat import chat
-    from finetune.infer.tuned import Tuned
+    from finetune.inference.chat import chat
+    from finetune.inference.tuned import Tuned
 
     chat(Tuned(folder, given), _typed_prompts() if arguments.prompt is None else [arguments.prompt], decoding)
 

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from finetune.cli.arguments import HELP, parse
-from finetune.errors import FinetuneError, Stopped, UsageError
+from finetune.common.errors import FinetuneError, Stopped, UsageError
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -60,8 +60,8 @@ def _stop(number: int, _frame: object) -> None:
 
 
 def _fail(error: FinetuneError) -> int:
-    from finetune.display import say
-    from finetune.files import redact
+    from finetune.common.display import say
+    from finetune.common.files import redact
 
     say(("" if isinstance(error, Stopped) else "Error: ") + redact(str(error)), stderr=True)
     return error.exit_code

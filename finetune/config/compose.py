@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 from pydantic import ValidationError
 
-from finetune.config import interpolation, recipes
+from finetune.common.errors import ConfigError, nearest, suggest
+from finetune.config import recipes
 from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
-from finetune.config.keys import SEARCH_PATH, all_keys, keys_under, nest, sections
+from finetune.config.keys import SEARCH_PATH, all_keys, flatten, keys_under, nest, sections
 from finetune.config.layers import Layer, layers_of
+from finetune.config.recipes import refuse_runaway_interpolation
 from finetune.config.schema import Config, WeightedSource
-from finetune.errors import ConfigError, nearest, suggest
 
 # A later layer that sets the first key means to drop the others from earlier layers.
 _SUPERSEDES = {
@@ -42,12 +46,12 @@ def compose(recipe: str | Path | None = None, overrides: Mapping[str, Any] | Non
     _delete(layers[:-1], deletions, search)
     _drop_superseded(layers)
     try:
-        config = Config.model_validate(nest(interpolation.resolve(layers)))
+        config = Config.model_validate(nest(resolve(layers)))
     except ValidationError as error:
         raise explained(error) from None
     _refuse_unused_lora(config, layers)
     config = _with_own_card(config, search)
-    config.notes.extend(interpolation.kept_as_text(layers))
+    config.notes.extend(kept_as_text(layers))
     config.given.update({**({"recipe": str(recipe)} if recipe else {}), **(overrides or {})})
     return config
 
@@ -155,3 +159,68 @@ def explained(error: ValidationError) -> ConfigError:
     if "${" in str(value):
         hint = "An interpolation needs `format: 2` in the very file that holds it. "
     return ConfigError(f"{key}={value} is not valid.", f"{hint}It should be {wanted}.")
+
+
+# Merge layers, and resolve `${…}` where a file asks for that with `format: 2`. Everywhere else it is text.
+
+# OmegaConf reads `${` as an interpolation and `???` as a missing value. These noncharacters hide text from it.
+_HIDDEN = str.maketrans("$?", "\ufdd0\ufdd1")
+_SHOWN = str.maketrans("\ufdd0\ufdd1", "$?")
+_LOOKS_INTERPOLATED = re.compile(r"\$\{[\w.]+(:[^}]*)?\}|^\?\?\?$")
+
+
+def resolve(layers: Sequence[Layer]) -> dict[str, Any]:
+    """The keys that the layers set, by dotted key. An interpolation sees the final value of any key."""
+    try:
+        merged = OmegaConf.merge(*(nest(_for_omegaconf(layer)) for layer in layers))
+        values = _flat(merged, resolve=False)
+        if any(layer.format > 1 for layer in layers):
+            _refuse_missing(values)
+            refuse_runaway_interpolation(values)
+            everything = _flat(OmegaConf.merge(Config().model_dump(mode="json"), merged), resolve=True)
+            values = {key: everything[key] for key in values}
+    except (InterpolationResolutionError, GrammarParseError) as error:
+        fix = "Name a key or a variable that is set, as in ${train.lr} or ${oc.env:NAME,default}. For text, write \\${."
+        evidence = str(error).splitlines()[0]
+        raise ConfigError(f"The ${{…}} in {error.full_key} cannot be resolved.", fix, evidence) from None
+    except OmegaConfBaseException as error:
+        fix = "Use text, numbers, booleans and lists."
+        raise ConfigError("A setting has a value that a recipe cannot hold.", fix, str(error)) from None
+    return {key: _on_text(value, partial(_as_typed, key)) for key, value in values.items()}
+
+
+def _as_typed(key: str, text: str) -> str:
+    if re.search(r"[\0\ud800-\udfff]", text):
+        raise ConfigError(f"{key} holds a NUL, or bytes that are not valid UTF-8.", "Retype it.")
+    return text.translate(_SHOWN)
+
+
+def kept_as_text(layers: Sequence[Layer]) -> Iterator[str]:
+    """A note for each value in use that looks like an interpolation, in a file of format 1."""
+    deciding = {key: layer for layer in layers for key in layer.values}
+    for key, layer in deciding.items():
+        if layer.path and layer.format == 1 and (found := _LOOKS_INTERPOLATED.search(str(layer.values[key]))):
+            yield f"{found[0]} in {key} is kept as text. To have it resolved, put `format: 2` in {layer.path}."
+
+
+def _for_omegaconf(layer: Layer) -> Any:
+    return _on_text(layer.values, (lambda text: text.translate(_HIDDEN)) if layer.format == 1 else str)
+
+
+def _flat(config: Any, resolve: bool) -> dict[str, Any]:
+    tree: Any = OmegaConf.to_container(config, resolve=resolve)
+    return flatten(tree, "")
+
+
+def _refuse_missing(values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if value == MISSING:
+            raise ConfigError(f"The recipe leaves {key} for you to set.", f"Add {key}=VALUE.")
+
+
+def _on_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _on_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_on_text(item, change) for item in value]
+    return change(str(value)) if isinstance(value, str | Path) else value

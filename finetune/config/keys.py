@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 from pydantic.fields import FieldInfo
 
+from finetune.common.errors import ConfigError, nearest
 from finetune.config.command import STRUCTURED
-from finetune.config.limits import refuse_oversized_yaml
+from finetune.config.recipes import refuse_oversized_yaml
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
-from finetune.errors import ConfigError, nearest
 
 # They choose a file to compose, and are not settings themselves.
 SELECTORS = ("recipe", "model")

@@ -15,13 +15,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from finetune.common.errors import ConfigError, suggest
+from finetune.common.files import bundled
 from finetune.config import recipes
 from finetune.config.cards import parse_hardware
 from finetune.config.keys import OTHER_TOOLS, all_keys, flatten, sections
 from finetune.config.relocation import relocate
 from finetune.config.schema import NEWEST_RECIPE_FORMAT
-from finetune.errors import ConfigError, suggest
-from finetune.files import bundled
 
 _SELF = "_self_"
 _HYDRA = threading.Lock()  # its state is global

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from finetune.common.errors import ConfigError
 from finetune.config.scorers import parse_scorer
-from finetune.errors import ConfigError
 
 
 def map_paths(tree: dict[str, Any], change: Callable[[str], str]) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from finetune.errors import ConfigError, suggest
+from finetune.common.errors import ConfigError, suggest
 
 REWARDS = ("exact_match", "number", "math", "json")
 METRICS = (*REWARDS, "f1", "rouge", "chrf")

@@ -10,8 +10,8 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from finetune.common.errors import ConfigError
 from finetune.config.keys import parse_overrides
-from finetune.errors import ConfigError
 
 # Commas in these are prose or a list, unless each choice is quoted or bracketed.
 _NOT_SPLIT_AT_COMMAS = (

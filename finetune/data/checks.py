@@ -5,13 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
+from finetune.common.findings import Finding
 from finetune.config.schema import Config
 from finetune.data.examples import Corpus, Examples
 from finetune.data.report import DataReport, Reading
 from finetune.data.rows.tally import MOST_LOST, total
 from finetune.data.tokens.cache import Lengths
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.findings import Finding
 
 _ODD_ROWS = 0.01
 _ENOUGH_PAIRS, _NEARLY_ALWAYS = 20, 0.85

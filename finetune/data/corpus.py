@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from finetune.common.errors import ConfigError, DataError, nearest
+from finetune.common.hub import ModelFiles
 from finetune.config.schema import Config, Source
 from finetune.data.checks import check_data, room_for
 from finetune.data.examples import Corpus, Part
@@ -19,8 +21,6 @@ from finetune.data.sources import Found, find_files
 from finetune.data.tokens.cache import CacheEntry, Lengths
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
-from finetune.errors import ConfigError, DataError, nearest
-from finetune.hub import ModelFiles
 
 T = TypeVar("T")
 

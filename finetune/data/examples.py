@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from finetune.common.errors import ConfigError
 from finetune.config.values import Frozen
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.cache import TokenStore
-from finetune.errors import ConfigError
 
 Integers = NDArray[np.integer[Any]]
 IGNORED = -100

@@ -13,16 +13,15 @@ import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from finetune.common.display import Displayable, count, fields
+from finetune.common.errors import listing, printable
+from finetune.common.findings import Finding
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
 from finetune.data.examples import Corpus, Example
 from finetune.data.rows.tally import Reasons, Tally, total
 from finetune.data.tokens.cache import Lengths
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.display import Displayable, count, fields
-from finetune.errors import listing
-from finetune.escapes import printable
-from finetune.findings import Finding
 
 _FILE_NOTES_SHOWN = 8
 _REASONS_SHOWN = 24

@@ -15,15 +15,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.common.errors import DataError, listing, nearest, refuse_if_replaced, suggest
+from finetune.common.files import cache_folder, digest, expanded, file_digest, redact, write_json
+from finetune.common.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
+from finetune.common.stored import cached_record
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
 from finetune.data.read.records import Note
 from finetune.data.rows.formats import format_named
 from finetune.data.rows.splits import HELD_OUT, UNNAMED, split_in, split_named, splits_to_read, without_slice
-from finetune.errors import DataError, listing, nearest, refuse_if_replaced, suggest
-from finetune.files import cache_folder, digest, expanded, file_digest, redact, write_json
-from finetune.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
-from finetune.stored import cached_record
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 

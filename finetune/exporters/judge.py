@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune.common.errors import GuardError, UsageError
 from finetune.data.examples import Example
 from finetune.data.sources import SAMPLE
-from finetune.errors import GuardError, UsageError
 from finetune.exporters.result import Export
-from finetune.infer.tuned import Tuned
+from finetune.inference.tuned import Tuned
 from finetune.model.build import load_saved, release
-from finetune.model.predictions import Predictions, Probe, divergence, moved, predictions_of
+from finetune.model.probe import Predictions, Probe, divergence, moved, predictions_of
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import Precision, comparison_precision
 from finetune.plan.sizes import whole_weights_bytes

@@ -18,9 +18,9 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, Self
 
-from finetune.errors import FinetuneError, UsageError
-from finetune.files import expanded, redact
-from finetune.lifeline import die_with_parent
+from finetune.common.errors import FinetuneError, UsageError
+from finetune.common.files import expanded, redact
+from finetune.common.lifeline import die_with_parent
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _SHOWN_CHARACTERS = 800

@@ -10,7 +10,7 @@ import re
 
 from finetune.data.tokens.chat import MARK
 from finetune.data.tokens.prompting import with_preamble
-from finetune.infer.tuned import Tuned
+from finetune.inference.tuned import Tuned
 
 _AS_IT_IS = "{% for turn in messages %}{{ turn['content'] + ('' if loop.last else '\\n\\n') }}{% endfor %}"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from finetune.display import say
-from finetune.errors import FinetuneError, UsageError
+from finetune.common.display import say
+from finetune.common.errors import FinetuneError, UsageError
+from finetune.common.files import redact
 from finetune.exporters.result import Export
-from finetune.files import redact
 
 _IN_EVERY_REPOSITORY = {".gitattributes"}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
+from finetune.common.display import Displayable, fields
 from finetune.config.values import Frozen
-from finetune.display import Displayable, fields
 
 
 class Export(Displayable, Frozen):

@@ -14,10 +14,10 @@ from typing import Literal
 from rich.console import RenderableType
 from rich.text import Text
 
+from finetune.common.display import Displayable, fields
+from finetune.common.errors import UsageError
+from finetune.common.files import cache_folder, redact
 from finetune.config.values import Frozen
-from finetune.display import Displayable, fields
-from finetune.errors import UsageError
-from finetune.files import cache_folder, redact
 from finetune.guards.preflight import check_versions, versions
 from finetune.plan.hardware import GIB, Hardware, detect, this_cpu
 

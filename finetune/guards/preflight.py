@@ -9,10 +9,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from finetune.common.errors import missing_extra
+from finetune.common.findings import Finding
+from finetune.common.hub import ModelFiles, missing_weights
 from finetune.config.schema import Config
-from finetune.errors import missing_extra
-from finetune.findings import Finding
-from finetune.hub import ModelFiles, missing_weights
 from finetune.plan.hardware import GIB
 from finetune.plan.schema import Plan
 

@@ -9,16 +9,15 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from finetune.common.findings import Finding
 from finetune.config.schema import Dtype
-from finetune.findings import Finding
+from finetune.guards.audit import listed
 from finetune.guards.proof import TOLERANCE
-from finetune.guards.weights import listed
 from finetune.model.families import structure
 from finetune.model.probe import Outputs
 from finetune.model.weights.dense import DenseCheckpoint
 from finetune.model.weights.load import Keys
-from finetune.model.weights.names import destinations, lora_layers, saved_name
-from finetune.model.weights.shards import Checkpoint
+from finetune.model.weights.shards import Checkpoint, destinations, lora_layers, saved_name
 
 _FIX = "The last checkpoint is kept. Check the disk, and run the same command to save again."
 # Adam moves a value by about the learning rate in each step, and no useful rate is near these.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from finetune.findings import Finding
-from finetune.guards.rollouts import RewardWatch
+from finetune.common.findings import Finding
+from finetune.guards.rewards import RewardWatch
 
 _BASELINE_STEPS = 3
 _NON_FINITE_LIMIT, _NON_FINITE_WINDOW = 3, 20

@@ -9,10 +9,10 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from finetune.display import Terminal, duration, fields
-from finetune.findings import Finding
+from finetune.common.display import Terminal, duration, fields
+from finetune.common.findings import Finding
+from finetune.messages import events
 from finetune.prepare.pipeline import Prepared
-from finetune.run import events
 
 _PHASES = {
     "loading": "Loading the model",

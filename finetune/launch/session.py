@@ -6,17 +6,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from finetune.hub import fetch_weights
-from finetune.launch.processes.diagnosis import diagnose, ran_out_of_memory
-from finetune.launch.processes.ranks import run_ranks
+from finetune.common.hub import fetch_weights
 from finetune.launch.progress import Reporter
+from finetune.launch.ranks import diagnose, ran_out_of_memory, run_ranks
+from finetune.messages import events
+from finetune.messages.job import Job
 from finetune.plan.choose import tightened
 from finetune.plan.schema import Plan
 from finetune.prepare.pipeline import Prepared
 from finetune.prepare.topology import Topology
-from finetune.run import events
 from finetune.run.folder import RunFolder
-from finetune.run.job import Job
 from finetune.scoring.rewards import fetch_models
 
 Callback = Callable[[dict[str, Any]], object]

@@ -9,12 +9,12 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from finetune.common.display import Displayable, table
+from finetune.common.errors import FinetuneError, Stopped
+from finetune.common.files import digest, expanded, redact
 from finetune.config.keys import flatten
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
-from finetune.display import Displayable, table
-from finetune.errors import FinetuneError, Stopped
-from finetune.files import digest, expanded, redact
 from finetune.launch.progress import Reporter
 from finetune.launch.training import train
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from finetune.common.errors import ConfigError
 from finetune.config.schema import Dtype
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.errors import ConfigError
 from finetune.model.families.structure import count_parameters, silence_libraries
-from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.quantized import TORCH
 
 _TOKENS_PER_BATCH = 4096
 

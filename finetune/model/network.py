@@ -21,7 +21,7 @@ from finetune.model.recompute import Recomputation
 from finetune.model.weights.load import shape_of
 from finetune.plan.attention import scan_packages
 from finetune.plan.facts import Facts
-from finetune.plan.installation import SCAN_PACKAGES
+from finetune.plan.hardware import SCAN_PACKAGES
 from finetune.plan.schema import Execution
 
 

@@ -11,12 +11,11 @@ import torch
 import transformers
 from torch import nn
 
-from finetune.errors import FinetuneError, UsageError
+from finetune.common.errors import FinetuneError, UsageError
 from finetune.model.families import layers, structure
-from finetune.model.families.layers import first
-from finetune.model.families.packable import why_unpackable
+from finetune.model.families.layers import first, why_unpackable
 from finetune.model.families.stand_ins import functions_called
-from finetune.model.families.towers import without_towers
+from finetune.model.families.structure import without_towers
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.model.weights.dense import stored_format

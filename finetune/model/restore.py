@@ -12,9 +12,9 @@ from transformers import GenerationConfig
 
 from finetune.config.schema import Config
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.model.adapters import make_trainable
+from finetune.model.build import make_trainable
 from finetune.model.families import structure
-from finetune.model.families.towers import without_towers
+from finetune.model.families.structure import without_towers
 from finetune.model.read_facts import read_facts
 from finetune.model.weights.format1 import as_trained, stored_name
 from finetune.model.weights.load import add_tokens, load_base

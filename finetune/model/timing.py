@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import torch
 
+from finetune.common.upstream import import_bitsandbytes
 from finetune.data.packs import Segment
 from finetune.model.kernels.layout import Layout, Scoring
 from finetune.model.kernels.tiled import tiled_attention
-from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.quantized import TORCH
 from finetune.plan.hardware import Rates
-from finetune.upstream import import_bitsandbytes
 
 _SECONDS_EACH = 0.3
 _CPU_LAUNCH_MICROSECONDS = 12

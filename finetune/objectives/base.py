@@ -11,10 +11,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple
 
+from finetune.common.findings import Finding
 from finetune.config.schema import Config
 from finetune.config.traits import OBJECTIVES, Traits
 from finetune.data.examples import Example
-from finetune.findings import Finding
 from finetune.guards.watchdog import Watchdog
 from finetune.model.log_probs import LogProbs, Loss, R
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from finetune.common.findings import Finding
 from finetune.config.traits import Traits
 from finetune.data.examples import Example
-from finetune.findings import Finding
 from finetune.guards.watchdog import Watchdog
 from finetune.model.log_probs import LogProbs, Loss
 from finetune.objectives.base import Objective

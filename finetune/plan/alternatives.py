@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from finetune.errors import ConfigError
+from finetune.common.errors import ConfigError
 from finetune.plan.choose import make_plan
 from finetune.plan.hardware import cards, described
 from finetune.plan.problem import Problem

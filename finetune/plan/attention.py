@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from finetune.plan.facts import Facts
-from finetune.plan.hardware import Hardware
-from finetune.plan.installation import SCAN_PACKAGES
+from finetune.plan.hardware import SCAN_PACKAGES, Hardware
 from finetune.plan.precision import Precision
 from finetune.plan.schema import Attention
 

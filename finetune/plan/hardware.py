@@ -8,18 +8,90 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
+from finetune.common.errors import ConfigError, UsageError, suggest
 from finetune.config import recipes
 from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
 from finetune.config.values import Frozen
-from finetune.errors import ConfigError, UsageError, suggest
-from finetune.plan import installation
+
+# What the installed torch, driver, compiler and flash-attn can do, found without importing any of them.
+
+# The oldest driver for each major version of CUDA.
+_DRIVERS = {12: 525, 13: 580}
+
+# CUDA kernels for recurrent layers: each module, and the package that installs it.
+SCAN_PACKAGES = {"causal_conv1d": "causal-conv1d", "fla": "fla-core", "mamba_ssm": "mamba-ssm"}
+
+
+def lacks_to_compile(kind: str) -> str:
+    """What `torch.compile` would miss: it builds C++ for a CPU, and Triton builds a launcher in C for a GPU."""
+    variable, names = ("CXX", ("g++",)) if kind == "cpu" else ("CC", ("gcc", "clang"))
+    names = (os.environ[variable],) if os.environ.get(variable) else names
+    if not any(map(shutil.which, names)):
+        return f"a compiler ({names[0]})"
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        return "Python's headers (python3-dev)"
+    return "Triton" if kind == "cuda" and not find_spec("triton") else ""
+
+
+def has_flash_attn() -> bool:
+    """flash-attn-4 installs into the same package, with other functions."""
+    try:
+        return metadata.version("flash-attn").startswith("2.")
+    except metadata.PackageNotFoundError:
+        return False
+
+
+def scan_kernels() -> tuple[str, ...]:
+    return tuple(filter(find_spec, SCAN_PACKAGES))
+
+
+def refuse_without_code(card: str, capability: float, architectures: list[str]) -> None:
+    """`architectures` is `torch.cuda.get_arch_list()`. A ROCm build lists none of NVIDIA's, and is not judged."""
+    own = round(10 * capability)
+    built = [(found[1], int(found[2])) for name in architectures if (found := re.match(r"(sm|compute)_(\d+)", name))]
+    # Machine code runs on later cards of its major version, and PTX on any later card.
+    if built and not any(target <= own and (kind == "compute" or target // 10 == own // 10) for kind, target in built):
+        what = f"torch {metadata.version('torch')} has no code for the {card} (sm_{own})."
+        fix = _install("12.6" if own <= 90 else "13.0")
+        raise UsageError(what, fix, f"it was built for {' '.join(architectures)}")
+
+
+def why_no_gpu(cuda: str | None) -> str:
+    """For a machine with an NVIDIA driver. `cuda` is `torch.version.cuda`."""
+    start, driver = f"There is an NVIDIA driver, but torch {metadata.version('torch')} sees no GPU", _driver()
+    if cuda is None:
+        return f"{start}: it was built without CUDA. {_install('13.0' if driver >= _DRIVERS[13] else '12.6')}"
+    if 0 < driver < (needed := _DRIVERS.get(int(cuda.partition(".")[0]), 0)):
+        fix = _install("12.6") if driver >= _DRIVERS[12] else "Update the driver."
+        return f"{start}: its CUDA {cuda} needs driver {needed}, and this is {driver}. {fix}"
+    return f"{start}; finetune doctor says why."
+
+
+def _driver() -> int:
+    """Its major version, or 0."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    said = subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
+    found = re.match(r"(\d+)\.", said)
+    return int(found[1]) if found else 0
+
+
+def _install(cuda: str) -> str:
+    release, backend = metadata.version("torch").partition("+")[0], f"cu{cuda.replace('.', '')}"
+    command = f"uv pip install --reinstall-package torch torch=={release} --torch-backend={backend}"
+    return f"Install torch {release}+{backend}, the CUDA {cuda} build: {command}"
+
+
+# The devices a plan is made for: a card from `conf/hardware/`, or what this machine reports.
 
 GIB = 2**30
 # For a process that trains on a CPU. glibc would hand each pass's activations back to the kernel, and the next pass
@@ -127,9 +199,9 @@ def detect(shared_plan: bool = False, own_cards: Mapping[str, Card] | None = Non
         raise UsageError("The GPUs could not be queried.", fix, probe.stderr.strip()[-400:])
     report = json.loads(probe.stdout.splitlines()[-1])
     if not report["cards"]:
-        return this_cpu().replace(notes=(installation.why_no_gpu(report["cuda"]),))
+        return this_cpu().replace(notes=(why_no_gpu(report["cuda"]),))
     for card in report["cards"]:
-        installation.refuse_without_code(card["name"], card["capability"], report["architectures"])
+        refuse_without_code(card["name"], card["capability"], report["architectures"])
     return from_reports(report["cards"], shared_plan, own_cards)
 
 
@@ -158,10 +230,10 @@ def from_reports(
         native_bf16=capability >= 8,
         tflops=tflops,
         rates=rates,
-        flash_attn=installation.has_flash_attn(),
-        scan_kernels=installation.scan_kernels(),
+        flash_attn=has_flash_attn(),
+        scan_kernels=scan_kernels(),
         mig=any(map(_MIG.search, names)),
-        lacks_to_compile=installation.lacks_to_compile("cuda"),
+        lacks_to_compile=lacks_to_compile("cuda"),
         host_gib=host_memory_gib(),
         notes=tuple(notes),
     )
@@ -175,7 +247,7 @@ def this_cpu() -> Hardware:
         name=f"CPU, {cores()} cores",
         usable_gib=memory,
         native_bf16=re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", flags) is not None,
-        lacks_to_compile=installation.lacks_to_compile("cpu"),
+        lacks_to_compile=lacks_to_compile("cpu"),
         host_gib=memory,
     )
 

@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from finetune.common.errors import ConfigError
 from finetune.config.schema import Dtype, Method
 from finetune.config.traits import SHARDING, Sharding, Strategy
 from finetune.config.values import Stored
-from finetune.errors import ConfigError
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import Hardware
 

@@ -9,14 +9,13 @@ from pydantic import ConfigDict
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from finetune.common.display import Displayable, count, duration, fields
 from finetune.config.schema import Method
 from finetune.config.traits import OBJECTIVES, ObjectiveName, Sharding, Strategy
 from finetune.config.values import Stored
 from finetune.data.packs import Packing
-from finetune.display import Displayable, count, duration, fields
 from finetune.plan.facts import Facts, Workload
-from finetune.plan.hardware import Hardware
-from finetune.plan.installation import SCAN_PACKAGES
+from finetune.plan.hardware import SCAN_PACKAGES, Hardware
 from finetune.plan.precision import Precision
 
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]

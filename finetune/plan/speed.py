@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from finetune.config.traits import SHARDING
 from finetune.data.packs import Packing, shard
-from finetune.plan.flops import attended_values
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
@@ -22,7 +21,7 @@ from finetune.plan.sampling import rows_that_fit
 from finetune.plan.schema import Execution, Speed
 from finetune.plan.sizes import whole_weights_bytes
 from finetune.plan.targets import trainable_parameters
-from finetune.plan.work import Pass, Work, WorkModel
+from finetune.plan.work import Pass, Work, WorkModel, attended_values
 
 
 class Sustained(NamedTuple):

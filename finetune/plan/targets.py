@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from finetune.common.errors import ConfigError, suggest
 from finetune.config.schema import Config
-from finetune.errors import ConfigError, suggest
 from finetune.plan.facts import Facts, Linear
 
 _ALL = ("all-linear", "all")

@@ -4,34 +4,47 @@ from __future__ import annotations
 
 import math
 import os
+import platform
 import re
+import subprocess
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from finetune.config.schema import Config
+from filelock import FileLock
+
+from finetune.common.errors import DataError, UsageError
+from finetune.common.files import cache_folder, digest, expanded
+from finetune.common.findings import Finding, enforce
+from finetune.common.hub import ModelFiles
+from finetune.common.stored import cached_record, write_record
+from finetune.config.schema import Config, Dtype
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Order, Samples
 from finetune.data.rows.columns import PlainText
 from finetune.data.tokens.tokenizer import TokenizerSetup
-from finetune.errors import DataError, UsageError
-from finetune.files import digest, expanded
-from finetune.findings import Finding, enforce
 from finetune.guards import preflight
 from finetune.guards.rewards import check_references
-from finetune.hub import ModelFiles
-from finetune.infer.checkpoint_model import locate_model
+from finetune.inference.checkpoint_model import locate_model
+from finetune.messages.job import Job
 from finetune.plan.alternatives import plan_with_alternatives
 from finetune.plan.facts import Workload
-from finetune.plan.hardware import Hardware, described, detect, this_cpu
+from finetune.plan.hardware import KEEP_FREED_MEMORY, Hardware, Rates, described, detect, this_cpu
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
-from finetune.prepare.earlier_adapter import check_adapter, continuing
-from finetune.prepare.earlier_run import differences_from_earlier_run, inherited_settings, with_earlier_habits
-from finetune.prepare.miniature import shrink
+from finetune.prepare.going_on import (
+    check_adapter,
+    continuing,
+    differences_from_earlier_run,
+    inherited_settings,
+    with_earlier_habits,
+)
 from finetune.prepare.model_source import (
     assumed_workload,
     context_of,
@@ -39,9 +52,9 @@ from finetune.prepare.model_source import (
     max_length_of,
     reward_parameters,
     shape_of,
+    shrink,
     with_samples,
 )
-from finetune.prepare.rates import measured_rates
 from finetune.prepare.topology import Topology, find_topology
 from finetune.run import migration
 from finetune.run.folder import RunFolder
@@ -53,7 +66,6 @@ from finetune.run.identity import (
     job_id,
     learning_settings,
 )
-from finetune.run.job import Job
 from finetune.scoring.rewards import RewardModel, find_models, identify
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
@@ -286,3 +298,25 @@ def _first_steps(config: Config, data: PreparedData) -> Sequence[Sequence[Exampl
     if config.traits.rows == "prompts":
         return [[Samples.longest(each, config.rollout.samples, config.rollout.max_tokens) for each in order.step(1)]]
     return [order.step(step + 1) for step in range(min(math.ceil(_MODELLED_EXAMPLES / batch_size), _MODELLED_STEPS))]
+
+
+# The measured rates of the machine at hand, from which its speed is modelled.
+
+# The machine may have been busy when it was measured.
+_TRUSTED_SECONDS = 24 * 3600
+
+
+def measured_rates(hardware: Hardware, compute: Dtype) -> Rates | None:
+    """In a process of its own, so that a warm plan imports no torch. None if the device cannot be timed."""
+    key = digest(platform.node(), hardware.name, compute, version("torch"), os.environ.get("OMP_NUM_THREADS"))
+    path = cache_folder("rates") / f"{digest(key, sorted(Rates.model_fields))}.json"
+    with FileLock(f"{path}.lock"):
+        rates = cached_record(path, Rates.model_validate)
+        if rates is None or time.time() - path.stat().st_mtime > _TRUSTED_SECONDS:
+            command = [sys.executable, "-P", "-m", "finetune.model.timing", hardware.kind, compute]
+            done = subprocess.run(command, env=KEEP_FREED_MEMORY | os.environ, capture_output=True, text=True)
+            if done.returncode:  # a broken device is for the rehearsal to explain
+                return None
+            rates = Rates.model_validate_json(done.stdout.splitlines()[-1])
+            write_record(path, rates.model_dump(mode="json"))
+    return rates

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from finetune.common.errors import DataError, UsageError
+from finetune.common.files import atomic, expanded
+from finetune.common.findings import enforce
+from finetune.common.hub import ModelFiles, fetch_weights
 from finetune.config.schema import Config
 from finetune.data.corpus import PreparedData
 from finetune.data.examples import Example, Examples
 from finetune.data.report import DataReport, show
-from finetune.errors import DataError, UsageError
-from finetune.files import atomic, expanded
-from finetune.findings import enforce
-from finetune.hub import ModelFiles, fetch_weights
 from finetune.plan.hardware import detect
-from finetune.prepare.miniature import shrink
-from finetune.prepare.model_source import facts_of
+from finetune.prepare.model_source import facts_of, shrink
 from finetune.prepare.pipeline import read_data
 from finetune.scoring.rewards import fetch_models, find_models
 

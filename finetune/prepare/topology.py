@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import psutil
 
+from finetune.common.errors import ConfigError
+from finetune.common.files import expanded
 from finetune.config.schema import Launch
-from finetune.errors import ConfigError
-from finetune.files import expanded
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The run folder, its checkpoints and its report, and what the parent and its ranks tell each other."""
+"""The run folder: one file here for each thing that is stored in it."""

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from finetune.common.errors import Damaged
+from finetune.common.files import remove
+from finetune.common.stored import read_record, set_aside
 from finetune.config.traits import OPTIMIZERS, OptimizerName
-from finetune.errors import Damaged
-from finetune.files import remove
 from finetune.guards.watchdog import Watchdog
 from finetune.plan.schema import Plan
-from finetune.stored import read_record, set_aside
 
 FORMAT = 1
 METRICS = "metrics.jsonl"

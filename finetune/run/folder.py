@@ -19,26 +19,24 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from finetune.common.errors import Damaged, UsageError
+from finetune.common.files import atomic, cache_folder, digest, exclusively, expanded, file_digest, leftovers, remove
+from finetune.common.hub import ModelFiles, check_digests
+from finetune.common.stored import REBUILD, Digests, check_files, read_record, set_aside, write_record
 from finetune.config.compose import compose
 from finetune.config.relocation import map_paths, relocate
 from finetune.config.schema import Config
 from finetune.config.scorers import parse_scorer
 from finetune.data.examples import Example
 from finetune.data.tokens.prompting import Prompting
-from finetune.errors import Damaged, UsageError
-from finetune.files import atomic, cache_folder, digest, exclusively, expanded, file_digest, leftovers, remove
-from finetune.hub import ModelFiles, check_digests
+from finetune.messages.events import Event, as_line
+from finetune.messages.job import Job
 from finetune.plan.schema import Plan
-from finetune.run import checkpoints, held_out, metrics, rollouts
-from finetune.run.events import Event
+from finetune.run import checkpoints, held_out, metrics, sample_log
 from finetune.run.held_out import Trained
 from finetune.run.identity import REWARDS, differences, job_id
-from finetune.run.job import Job
-from finetune.run.mailbox import as_line
 from finetune.run.model_card import SavedModel
-from finetune.saved_files import REBUILD
 from finetune.scoring.callables import files_needed, source_digest
-from finetune.stored import Digests, check_files, read_record, set_aside, write_record
 
 FORMAT = 1
 _SUMMARY_FIELDS = ("status", "steps", "saved_step", "eval_loss", "tokens_per_second", "error", "samples")
@@ -306,7 +304,7 @@ class RunFolder:
         with atomic(self.metrics_file) as partial:  # it grows, so it has a digest only once the run has ended
             partial.write_bytes(metrics.as_bytes(lines))
         step = checkpoints.read_progress(checkpoint).step if checkpoint else 0
-        rollouts.rewind(self.path, step)
+        sample_log.rewind(self.path, step)
         return notes
 
     def append_metrics(self, line: dict[str, Any]) -> None:

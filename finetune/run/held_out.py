@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from finetune.common.errors import Damaged
+from finetune.common.stored import REBUILD
 from finetune.data.examples import Example, Examples, Integers, shuffled
 from finetune.data.rows.prompts import Question
-from finetune.errors import Damaged
-from finetune.saved_files import REBUILD
 
 _TRAINED_KEPT = 16
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from finetune.common.files import digest
 from finetune.config.keys import flatten
 from finetune.config.schema import Config
-from finetune.files import digest
 
 WHOLE_WEIGHTS = "model.name (all of its weights)"
 """Format 1 knew a local model only by samples of its files. Those still name the folder, and this guards it."""

@@ -23,6 +23,10 @@ from typing import Any
 
 import numpy as np
 
+from finetune.common.errors import Damaged, UsageError
+from finetune.common.files import cache_folder, digest, expanded, file_digest
+from finetune.common.hub import BASE_FIX, ModelFiles
+from finetune.common.stored import cached_folder, cached_record, write_record
 from finetune.config.schema import Config, Source
 from finetune.config.scorers import parse_scorer
 from finetune.data.corpus import PreparedData, lengths_of, prepare_data, prompting_of, sources_of
@@ -44,16 +48,12 @@ from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.encode import Encoded, hashed
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import TokenizerSetup, load_tokenizer
-from finetune.errors import Damaged, UsageError
-from finetune.files import cache_folder, digest, expanded, file_digest
-from finetune.hub import BASE_FIX, ModelFiles
 from finetune.run import checkpoints, metrics
 from finetune.run.folder import RunFolder
 from finetune.run.identity import REWARDS, differences
 from finetune.run.model_card import SavedModel, context_of
 from finetune.scoring.callables import store_callable
 from finetune.scoring.functions import load_function
-from finetune.stored import cached_folder, cached_record, write_record
 
 _SOURCE_KEYS: tuple[str, ...] = ("text", "prompt", "prompt_template", "response", "messages", "system")
 _SOURCE_KEYS += ("encoding", "delimiter", "subset", "split")

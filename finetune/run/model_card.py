@@ -8,18 +8,26 @@ from typing import Any
 import yaml
 from pydantic import Field
 
+from finetune.common.files import expanded, write_text
+from finetune.common.hub import weight_files
+from finetune.common.stored import (
+    DESCRIPTION,
+    REBUILD,
+    Digests,
+    describe_files,
+    digests_of,
+    read_record,
+    recorded,
+    write_record,
+)
 from finetune.config.schema import Config, Dtype
 from finetune.config.scorers import parse_scorer
 from finetune.config.values import Frozen
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.files import expanded, write_text
 from finetune.guards.preflight import versions
-from finetune.hub import weight_files
+from finetune.messages.job import Training
 from finetune.plan.schema import Plan
-from finetune.run.job import Training
-from finetune.saved_files import DESCRIPTION, REBUILD, describe_files, recorded
-from finetune.stored import Digests, digests_of, read_record, write_record
 
 _LEAST_CONTEXT = 4096
 _QUANTIZATION = {

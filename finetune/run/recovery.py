@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from finetune.errors import Damaged, UsageError
+from finetune.common.errors import Damaged, UsageError
+from finetune.common.stored import check_files, set_aside
+from finetune.messages.job import Job
 from finetune.run import checkpoints, metrics
 from finetune.run.folder import RunFolder
-from finetune.run.job import Job
 from finetune.run.model_card import SavedModel
-from finetune.stored import check_files, set_aside
 
 _OWN_FILES = ("plan.json", "held_out.npz", "trained.npz", "metrics.jsonl")
 _START_AGAIN = "No checkpoint is left to rebuild it from. Restore it, or set output to a new folder to train again."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.files import atomic
+from finetune.common.files import atomic
 
 FILE, FORMAT = "reference.npz", 1
 

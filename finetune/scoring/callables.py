@@ -23,8 +23,8 @@ from typing import Any
 
 import cloudpickle
 
-from finetune.errors import ConfigError
-from finetune.files import atomic, cache_folder, digest, file_digest, write_text
+from finetune.common.errors import ConfigError
+from finetune.common.files import atomic, cache_folder, digest, file_digest, write_text
 from finetune.scoring.modules import is_library, local_modules
 
 _STORED = re.compile(r"function-[0-9a-f]{24}\.py")

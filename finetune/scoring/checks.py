@@ -12,8 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 from finetune.data.rows.prompts import Question
-from finetune.data.tokens.calls import plain_call
-from finetune.data.tokens.replies import Reply
+from finetune.data.tokens.replies import Reply, plain_call
 
 # A minus is a sign unless it follows a word or a number, as in 10-12. A comma or a space groups digits only in threes.
 _GROUPED = r"\d{1,3}(?:,\d{3})+(?!\d)|\d{1,3}(?:[ \u00a0\u202f]\d{3})+(?!\d)"

@@ -16,11 +16,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.common.errors import ConfigError, ScoringError, suggest
+from finetune.common.files import expanded, redact
 from finetune.config.scorers import Scorer
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
-from finetune.errors import ConfigError, ScoringError, suggest
-from finetune.files import expanded, redact
 from finetune.scoring import modules
 
 _SHOWN = 600

@@ -10,8 +10,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from finetune.errors import ConfigError
-from finetune.files import digest
+from finetune.common.errors import ConfigError
+from finetune.common.files import digest
 
 _folders: list[str] = []
 # By name, the file and the text that each of the user's modules was last loaded from.

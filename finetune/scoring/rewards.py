@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.common.errors import ConfigError, listing, suggest
+from finetune.common.files import digest
+from finetune.common.hub import ModelFiles, fetch_weights, locate
+from finetune.common.stored import read_record
 from finetune.config.schema import Config
 from finetune.config.scorers import Scorer, parse_scorer
-from finetune.errors import ConfigError, listing, suggest
-from finetune.files import digest
-from finetune.hub import ModelFiles, fetch_weights, locate
 from finetune.scoring.callables import source_digest
 from finetune.scoring.checks import check
 from finetune.scoring.functions import Answer, Position, Scores, blame, call, checked, file_of, load_function, trace
 from finetune.scoring.modules import refuse_namesakes
-from finetune.stored import read_record
 
 # A function that hangs is stopped before the parent would end the ranks, so that the run can still be saved.
 _SHARE_OF_STALL = 0.8

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from finetune.errors import GuardError
-from finetune.findings import Finding, enforce
+from finetune.common.errors import GuardError
+from finetune.common.findings import Finding, enforce
+from finetune.messages import events
+from finetune.messages.events import Mailbox
+from finetune.messages.job import Job
 from finetune.objectives.base import DataFacts, Objective, objective_for
 from finetune.plan.hardware import GIB
-from finetune.run import events
 from finetune.run.folder import RunFolder
-from finetune.run.job import Job
-from finetune.run.mailbox import Mailbox
 from finetune.train.engines.group import ProcessGroup
 
 

@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from finetune.common.display import say
+from finetune.common.errors import Damaged, GuardError
+from finetune.common.files import atomic, redact, remove
+from finetune.common.findings import Finding
+from finetune.common.hub import weight_files
+from finetune.common.stored import DESCRIPTION, digests_of, read_record, set_aside
 from finetune.data.packs import Pack, make_pack
-from finetune.display import say
-from finetune.errors import GuardError
-from finetune.files import atomic, redact, remove
-from finetune.findings import Finding
 from finetune.guards.proof import own_code, probe_examples
 from finetune.guards.saved import check_files, check_keys, check_outputs
+from finetune.messages import events
 from finetune.model.build import load_saved
 from finetune.model.network import Network
 from finetune.model.probe import Outputs, observe
 from finetune.model.save import write_model
 from finetune.model.weights.load import Keys
 from finetune.plan.schema import INFERENCE_KERNELS, Execution
-from finetune.run import events
 from finetune.run.model_card import describe_model
 from finetune.train import samples
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
-from finetune.train.model_folder import replacing
 from finetune.train.samples import fits_whole, stays_sharded
 
 
@@ -143,3 +144,42 @@ def _reload(context: Context, saved: Path | None) -> tuple[Any, Keys]:
     vocabulary = job.vocabulary.replace(new_ids=()) if base == saved else job.vocabulary
     trusted = job.config.model.trust_remote_code
     return load_saved(base, adapter, vocabulary, plan.facts, plan.precision, context.group.device, trusted, towers=True)
+
+
+# Put a new model where an earlier attempt's is, and lose nothing that the user has put there.
+
+
+@contextmanager
+def replacing(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
+    """Inside, `folder` is free. Afterwards the user's files are back in it, or else in a folder beside it."""
+    if not (folder.exists() or folder.is_symlink()):
+        yield
+        return
+    earlier = set_aside(folder, "earlier")
+    try:
+        yield
+    finally:
+        if not folder.exists():
+            earlier.rename(folder)
+        elif earlier.is_symlink() or not earlier.is_dir() or not _merge(earlier, folder):
+            note(f"What was in {folder.name}/ and is not ours as we wrote it is now in {earlier.name}.")
+
+
+def _merge(earlier: Path, folder: Path) -> bool:
+    """True if nothing had to stay behind."""
+    ours: dict[str, str] = {}
+    with suppress(Damaged):
+        ours = read_record(earlier / DESCRIPTION, "", lambda record: dict(record.get("files", {})))
+        remove(earlier / DESCRIPTION)
+    weights = weight_files(earlier)  # beside the new ones, they would be loaded too
+    for path in list(earlier.iterdir()):
+        new = folder / path.name
+        same = [ours.get(path.name), *digests_of([new] if new.is_file() else []).values()]
+        if path.is_file() and any(same) and digests_of([path])[path.name] in same:
+            remove(path)
+        elif not new.exists() and path not in weights:
+            path.rename(new)
+    if any(earlier.iterdir()):
+        return False
+    earlier.rmdir()
+    return True

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.common.errors import Damaged, GuardError, ScoringError, UsageError
 from finetune.data.examples import Example
-from finetune.errors import Damaged, GuardError, ScoringError, UsageError
 from finetune.guards.watchdog import scale_collapsed, weights_stuck
-from finetune.run import checkpoints, events, recovery
+from finetune.messages import events
+from finetune.run import checkpoints, recovery
 from finetune.train.context import Context
-from finetune.train.engines.base import StepResult
-from finetune.train.engines.optimizer import schedule
+from finetune.train.engines.base import StepResult, schedule
 from finetune.train.rows import RowSource
 from finetune.train.save_state import load_checkpoint, save_checkpoint
 

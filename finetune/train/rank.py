@@ -10,13 +10,13 @@ import sys
 import traceback
 from pathlib import Path
 
-from finetune.display import say
-from finetune.errors import Damaged, FinetuneError, GuardError, ScoringError, UsageError
-from finetune.files import redact
-from finetune.lifeline import die_with_parent
-from finetune.run import events
-from finetune.run.job import Job
-from finetune.run.mailbox import STOP_SIGNALS, Mailbox
+from finetune.common.display import say
+from finetune.common.errors import Damaged, FinetuneError, GuardError, ScoringError, UsageError
+from finetune.common.files import redact
+from finetune.common.lifeline import die_with_parent
+from finetune.messages import events
+from finetune.messages.events import STOP_SIGNALS, Mailbox
+from finetune.messages.job import Job
 
 
 def main(folder: Path) -> int:

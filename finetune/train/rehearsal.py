@@ -15,15 +15,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from finetune.common.findings import Finding
 from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack, pack_all
-from finetune.findings import Finding
+from finetune.guards.audit import check_gradients, watching_gradients
 from finetune.guards.proof import own_code, probe_examples, prove_fast_paths
-from finetune.guards.weights import check_gradients, watching_gradients
+from finetune.messages import events
 from finetune.model.log_probs import LossFunction, negative_log_likelihood, weighted_likelihood
 from finetune.model.save import write_side_files
 from finetune.model.weights.shards import write_shards
-from finetune.run import events
 from finetune.run.model_card import describe_model
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune.common.findings import Finding
 from finetune.data.examples import Example, Examples, Order
-from finetune.findings import Finding
 from finetune.guards.watchdog import check_first_margin
+from finetune.messages import events
 from finetune.model.log_probs import LogProbs, Loss
 from finetune.objectives.base import Objective
-from finetune.run import events
 from finetune.run.reference import read_reference, write_reference
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult

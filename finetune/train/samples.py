@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from finetune.data.tokens.tokenizer import load_tokenizer
-from finetune.infer.text import Replies, frame_of, without_frame
+from finetune.inference.replies import Replies, frame_of, without_frame
+from finetune.messages import events
 from finetune.model.build import release
 from finetune.model.network import Network
 from finetune.model.sampling.choice import Request
@@ -18,7 +19,6 @@ from finetune.plan.precision import BYTES
 from finetune.plan.sampling import row_bytes
 from finetune.plan.schema import Plan
 from finetune.plan.sizes import whole_weights_bytes
-from finetune.run import events
 from finetune.train.context import Context
 
 Answers = list[list[int]]

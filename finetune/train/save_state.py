@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from safetensors import safe_open
 from torch import Tensor
 
-from finetune.files import atomic
+from finetune.common.files import atomic
+from finetune.common.stored import write_record
 from finetune.model.weights.format1 import stored_name
 from finetune.model.weights.shards import write_shards
 from finetune.run.checkpoints import METRICS, Progress, checksum, read_progress
-from finetune.stored import write_record
 from finetune.train.engines.base import Engine
 
 T = TypeVar("T")

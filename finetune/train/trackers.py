@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.common.files import digest, read_json, redact, write_json
 from finetune.config.keys import flatten
-from finetune.files import digest, read_json, redact, write_json
-from finetune.run import events
+from finetune.messages import events
 from finetune.train.context import Context
 
 Status = Literal["finished", "stopped", "failed"]

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import finetune
-from finetune.plan.flops import pack_flops
+from finetune.plan.work import pack_flops
 from scripts import gpu_check
 from tests.support import SYSTEM, engine_for, settings
 

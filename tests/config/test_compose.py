@@ -203,7 +203,7 @@ ODD = [
 @pytest.mark.slow
 def test_any_value_of_any_key_plans_or_is_refused(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("finetune.hub._download", lambda name, *_: finetune.hub.locate(f"./{name}"))
+    monkeypatch.setattr("finetune.common.hub._download", lambda name, *_: finetune.common.hub.locate(f"./{name}"))
     monkeypatch.setattr("finetune.prepare.pipeline.measured_rates", lambda *_: None)
     rng, common = random.Random(0), support.settings(train__max_steps=None)
     mixes = [f"[{{path: {common['data.path']}, weight: {w}}}, {{path: {common['data.path']}}}]" for w in ODD[:5]]

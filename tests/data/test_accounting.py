@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 import finetune
-from finetune.data.read.number_formats import as_shown
+from finetune.data.read.workbooks import as_shown
 from tests.data.tokens.test_labels import TEMPLATES
 from tests.support import settings, tiny, write_csv, write_jsonl
 

@@ -13,15 +13,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import finetune
+from finetune.common.files import read_json, write_json
 from finetune.data.rows.conversations import Conversation
 from finetune.data.sources import SAMPLE
 from finetune.data.tokens.chat import CHATML, PLAIN
 from finetune.exporters.llama_cpp import LlamaCpp
-from finetune.files import read_json, write_json
-from finetune.infer.options import Decoding
-from finetune.infer.tuned import Tuned
+from finetune.inference.options import Decoding
+from finetune.inference.tuned import Tuned
 from finetune.model.weights import shards
-from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.quantized import TORCH
 from finetune.model.weights.rounding import Kept
 from finetune.run.folder import RunFolder
 from tests.support import needs, tiny, wait_for, write_csv

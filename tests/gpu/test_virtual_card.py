@@ -14,12 +14,11 @@ from finetune.model.kernels.layout import Layout
 from finetune.model.network import Network
 from finetune.plan.choose import make_plan
 from finetune.plan.facts import Workload
-from finetune.plan.flops import attended_in
 from finetune.plan.hardware import GIB, cards, described
 from finetune.plan.problem import Problem
 from finetune.plan.schema import FUSED_KERNELS
 from finetune.plan.speed import SpeedModel, sustained_rates
-from finetune.plan.work import Pass
+from finetune.plan.work import Pass, attended_in
 from finetune.prepare.model_source import facts_of
 from tests.gpu.virtual_card import CARD, CardError
 from tests.gpu.virtual_step import full_pack, trace_step

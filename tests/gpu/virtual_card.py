@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_leaves
 
 from finetune.model.kernels import attention
 from finetune.model.kernels.compiled import Region
-from finetune.model.weights.dtypes import TORCH
-from finetune.plan.flops import attended_pairs
+from finetune.model.weights.quantized import TORCH
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import Precision
 from finetune.plan.speed import FP32_PENALTY, HOST_LINK, LOOP_MICROSECONDS, OUR_GROUPED_SHARE
+from finetune.plan.work import attended_pairs
 
 CARD = torch.device("meta")
 Kind = Literal[

@@ -18,15 +18,15 @@ from torch.nn.utils import parametrize
 from finetune.config.schema import Config
 from finetune.data.examples import Example
 from finetune.data.packs import Pack, make_pack
-from finetune.model.adapters import make_trainable
+from finetune.model.build import make_trainable
 from finetune.model.families import structure
-from finetune.model.families.towers import without_towers
+from finetune.model.families.structure import without_towers
 from finetune.model.kernels.head import LogitTransform
 from finetune.model.log_probs import negative_log_likelihood
 from finetune.model.network import Network
 from finetune.model.weights import quantized
-from finetune.model.weights.dtypes import TORCH
 from finetune.model.weights.load import cast_parameters
+from finetune.model.weights.quantized import TORCH
 from finetune.plan.schema import Plan
 from finetune.train.engines.ddp import ReplicatedEngine
 from finetune.train.engines.group import ProcessGroup

@@ -8,7 +8,7 @@ import pytest
 
 import finetune
 from finetune.config.compose import compose
-from finetune.guards.rollouts import RewardWatch, StepRewards
+from finetune.guards.rewards import RewardWatch, StepRewards
 from tests.run.running import train
 from tests.support import grpo, write_csv
 

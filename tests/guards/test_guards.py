@@ -14,15 +14,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import finetune
+from finetune.common.findings import GUARDS
 from finetune.data.packs import Segment
-from finetune.findings import GUARDS
 from finetune.guards import preflight
 from finetune.model.kernels import attention, head
 from finetune.model.kernels.layout import Layout
 from finetune.model.network import Network
 from finetune.plan import hardware
 from finetune.plan.schema import Execution
-from finetune.train import loop, setup, stages
+from finetune.train import loop, stages
 from finetune.train.engines.base import Engine
 from tests.guards.firing import fires, train
 from tests.support import (
@@ -50,8 +50,8 @@ def damaged(change):
 
 
 def after_build(monkeypatch, change):
-    build = setup.build_network
-    monkeypatch.setattr(setup, "build_network", lambda *args: (built := build(*args), change(built[0]))[0])
+    build = stages.build_network
+    monkeypatch.setattr(stages, "build_network", lambda *args: (built := build(*args), change(built[0]))[0])
 
 
 def in_steps(monkeypatch, steps, fault):
@@ -221,7 +221,7 @@ def test_an_all_reduce_that_adds_wrongly():
     context = context_for(job_for(settings(launch__processes=2)))
     context.group.size, context.group.all_reduce = 2, lambda tensor: tensor
     with pytest.raises(finetune.GuardError, match="not 3") as raised:
-        setup.check_group(context)
+        stages.check_group(context)
     assert raised.value.guard == "all_reduce"
 
 
@@ -311,11 +311,11 @@ def test_a_full_disk_is_explained(monkeypatch):
 @pytest.mark.fires("trainable")
 def test_an_adapter_on_other_layers_than_were_planned(monkeypatch):
     """By these short names, peft adapts the routed experts too."""
-    from finetune.model import adapters
+    from finetune.model import build
 
     short = lambda _model, shape, _facts: [name.rpartition(".")[2] for name in shape.linears]  # noqa: E731
     with monkeypatch.context() as patch:
-        patch.setattr(adapters, "_target_modules", short)
+        patch.setattr(build, "_target_modules", short)
         fires("trainable", match="mlp.experts.gate_up_proj in 1 blocks, not 0", model__name=tiny("glm4_moe"))
     after_build(monkeypatch, lambda network: network.head.requires_grad_(True))
     fires("trainable", match="number of trainable values", output="other")
@@ -334,7 +334,7 @@ def test_the_all_reduce_thread_works_on_its_ranks_own_card(monkeypatch):
     context.group.device, full = torch.device("cuda", 3), torch.full
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: chosen.append((device, threading.current_thread())))
     monkeypatch.setattr(torch, "full", lambda *args, device: full(*args))
-    assert not list(setup._check_all_reduce(context))
+    assert not list(stages._check_all_reduce(context))
     ((device, thread),) = chosen
     assert device.index == 3 and thread is not threading.current_thread()
 

@@ -9,7 +9,7 @@ import torch
 
 from finetune.data.packs import Segment
 from finetune.guards import proof
-from finetune.guards.sampling import prove_sampler
+from finetune.guards.proof import prove_sampler
 from finetune.model.kernels import (
     accumulate,
     attention,

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import finetune
 from finetune.guards.saved import check_keys
-from finetune.run.events import Heartbeat
+from finetune.messages.events import Heartbeat
 from finetune.train import finish, samples
 from tests.guards.firing import fires, train
 from tests.support import (

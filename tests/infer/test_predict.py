@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import finetune
 from finetune.cli.main import main
 from finetune.data.sources import store_rows
-from finetune.infer import predict, tables
-from finetune.infer.questions import Questions
+from finetune.prediction import predict, tables
+from finetune.prediction.questions import Questions
 from tests.support import write_csv, write_jsonl
 from tests.trained import FACTS, memorised, train
 

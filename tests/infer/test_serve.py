@@ -10,8 +10,8 @@ import openai
 import pytest
 
 import finetune
-from finetune.infer import batcher
 from finetune.model.sampling import sampler
+from finetune.serving import batcher
 from tests.support import start, wait_for
 from tests.trained import FACTS, memorised, train
 

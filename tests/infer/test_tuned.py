@@ -39,7 +39,7 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
     import io
 
     from finetune.cli.main import main
-    from finetune.infer.tuned import Tuned
+    from finetune.inference.tuned import Tuned
 
     memorised()
     prompts, request = [], Tuned.request
@@ -51,7 +51,7 @@ def test_a_chat_streams_and_remembers(monkeypatch, capsys):
 
 
 def test_a_long_evaluation_shows_life_in_a_log(monkeypatch, capsys):
-    monkeypatch.setattr("finetune.infer.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("finetune.common.display._QUIET_SECONDS", 0)
     finetune.eval(train(), data=FACTS)
     assert "Base: answers, 2 of 2" in capsys.readouterr().err
 
@@ -73,7 +73,7 @@ def test_metrics_see_whole_answers_and_each_rows_columns_and_reach_the_report():
         for place, (row, answer) in enumerate(zip(FACTS * 3, ["<b>", "Paris"] * 3, strict=True))
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("finetune.infer.evaluate._SLACK_TOKENS", -2)
+        patch.setattr("finetune.evaluation.evaluate._SLACK_TOKENS", -2)
         result = finetune.eval(run, data=rows, overrides={"eval.metrics": "f1,chrf,own.py:heavy"})
     found = json.loads(result.model_dump_json())
     assert (found["f1"], found["base_f1"], found["heavy"]) == pytest.approx((0.5, 0, 0.1)) and found["chrf"] > found[

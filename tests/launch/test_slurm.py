@@ -15,7 +15,7 @@ import pytest
 
 import finetune
 from finetune.data.tokens.chat import PLAIN
-from finetune.launch import sbatch
+from finetune.launch import slurm
 from tests.launch.processes.test_processes import assert_finished, free_port, job
 from tests.support import command, needs, settings, tiny, wait_for
 
@@ -50,17 +50,17 @@ SELECT = "cons_res" if any(Path("/usr/lib").glob("*/slurm*/select_cons_res.so"))
 DAEMONS = ["slurmctld"], ["slurmd", "-N", "n1"], ["slurmd", "-N", "n2"]
 
 
-def slurm(*words):
+def scheduler(*words):
     return subprocess.run(words, capture_output=True, text=True).stdout
 
 
 def state(number):
-    return dict(field.partition("=")[::2] for field in slurm("scontrol", "show", "job", number).split())
+    return dict(field.partition("=")[::2] for field in scheduler("scontrol", "show", "job", number).split())
 
 
 def release(number):
     time.sleep(2)  # slurmd refuses a credential issued within the second in which it revoked the job's last one
-    slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+    scheduler("scontrol", "update", f"JobId={number}", "StartTime=now")
 
 
 @pytest.fixture
@@ -87,9 +87,9 @@ def cluster(monkeypatch):
         try:
             wait_for(Path(root, "munge.socket").exists, 20)
             daemons += [subprocess.Popen([*words, "-D"], stdout=log, stderr=log) for words in DAEMONS]
-            wait_for(lambda: slurm("sinfo", "--Node").count("idle ") == 2, 30)
+            wait_for(lambda: scheduler("sinfo", "--Node").count("idle ") == 2, 30)
             yield
-            slurm("scancel", "--partition=main")
+            scheduler("scancel", "--partition=main")
         finally:
             for daemon in reversed(daemons):
                 daemon.terminate()
@@ -148,7 +148,6 @@ def test_a_users_directive_takes_the_place_of_ours_unless_the_script_needs_it():
 
 
 def test_the_warning_leaves_time_to_write_the_checkpoint(monkeypatch, capsys):
-    from finetune.launch import slurm
     from finetune.prepare import pipeline as prepare
 
     mixtral = finetune.plan("mixtral8x7b_full_zero3")
@@ -172,7 +171,7 @@ def test_a_warned_job_saves_requeues_and_finishes(cluster):
         command("submit", *job(train__save_every=1), f"description={NASTY}").stdout.split("Submitted")[1].split()[1]
     )
     wait_for(lambda: finetune.Run("run").metrics)
-    slurm("scancel", "--batch", "--signal=USR1", number)
+    scheduler("scancel", "--batch", "--signal=USR1", number)
     wait_for(lambda: (state(number)["Restarts"], state(number)["JobState"]) == ("1", "PENDING"), 60)
     assert finetune.Run("run").status == "stopped"
     release(number)
@@ -189,7 +188,7 @@ def stand_in(name, program, **overrides):
     Path(name, "job.sh").write_text(
         script.replace(f"{sys.executable} -P -m finetune", shlex.join(["bash", "-c", program]))
     )
-    return slurm("sbatch", "--parsable", f"{name}/job.sh").strip()
+    return scheduler("sbatch", "--parsable", f"{name}/job.sh").strip()
 
 
 @pytest.mark.slow
@@ -198,7 +197,7 @@ def test_the_script_under_a_real_scheduler(cluster, monkeypatch):
         wait_for(lambda: state(number)["JobState"] in ("COMPLETED", "FAILED"), 40)
         return state(number)["ExitCode"], state(number)["Restarts"]
 
-    monkeypatch.setattr(sbatch, "_LINGER_SECONDS", 1)
+    monkeypatch.setattr(slurm, "_LINGER_SECONDS", 1)
     for name, value in {"SLURM_MEM_PER_CPU": "100", "SLURM_MEM_PER_GPU": "100", "SLURM_EXPORT_ENV": "NONE"}.items():
         monkeypatch.setenv(name, value)
     two = {"launch__nodes": 2, "slurm__options": "--constraint=fast --comment=a,b"}
@@ -209,7 +208,7 @@ def test_the_script_under_a_real_scheduler(cluster, monkeypatch):
 
     ending = stand_in("ending", "trap 'sleep 1; touch saved; exit 143' TERM; touch waiting; sleep 300 & wait")
     wait_for(Path("waiting").exists, 40)
-    slurm("scancel", "--signal=TERM", ending)
+    scheduler("scancel", "--signal=TERM", ending)
     assert ended(ending)[1] == "0" and Path("saved").exists()
 
     card = {"hardware": "1xt4", "slurm__gpu_type": "t4", "slurm__signal_seconds": 2}
@@ -217,7 +216,7 @@ def test_the_script_under_a_real_scheduler(cluster, monkeypatch):
     for attempt in (1, 2):
         wait_for(Path("started").exists, 40)
         Path("started").unlink()
-        slurm("scancel", "--batch", "--signal=USR1", stuck)
+        scheduler("scancel", "--batch", "--signal=USR1", stuck)
         if attempt == 1:
             wait_for(lambda: (state(stuck)["Restarts"], state(stuck)["JobState"]) == ("1", "PENDING"), 40)
             release(stuck)

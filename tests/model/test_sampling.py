@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import finetune
-from finetune.guards.sampling import prove_sampler
-from finetune.infer.losses import token_scores
-from finetune.model.sampling import own_cache, packed_cache
+from finetune.evaluation.evaluate import token_scores
+from finetune.guards.proof import prove_sampler
+from finetune.model.sampling import caches
 from finetune.model.sampling.choice import Request, choose
 from finetune.model.sampling.sampler import Sampler
 from finetune.plan.sampling import row_bytes
@@ -45,7 +45,7 @@ def slow(*values):
     ],
 )
 def test_each_token_has_the_probability_that_the_stock_model_gives_it(kind, more, monkeypatch):
-    monkeypatch.setattr(packed_cache, "_RESERVED", 5)  # so that the cache grows
+    monkeypatch.setattr(caches, "_RESERVED", 5)  # so that the cache grows
     context, engine = trained(kind, **more)
     model = plain_twin(context, engine)[0].eval()
     for request, found in zip(REQUESTS, Sampler(engine.network, ()).sample(REQUESTS), strict=True):
@@ -101,12 +101,12 @@ def test_a_wrong_cache_is_switched_off_and_a_wrong_sampler_stops_the_run(monkeyp
         ], sampler.packs
 
     assert findings() == ([], True)
-    monkeypatch.setattr(packed_cache, "_attention", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))
+    monkeypatch.setattr(caches, "_attention", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))
     assert findings() == ([("fast_paths", False)], False)
-    run = own_cache.OwnCache._run
-    monkeypatch.setattr(own_cache.OwnCache, "_run", lambda cache, new: (cache._mask.fill_(1), run(cache, new))[1])
+    run = caches.OwnCache._run
+    monkeypatch.setattr(caches.OwnCache, "_run", lambda cache, new: (cache._mask.fill_(1), run(cache, new))[1])
     assert findings()[0] == [("fast_paths", False)] * 2
-    monkeypatch.setattr(own_cache.OwnCache, "_run", lambda *args: run(*args) * 2)
+    monkeypatch.setattr(caches.OwnCache, "_run", lambda *args: run(*args) * 2)
     assert findings()[0][-1] == ("sampler", True)
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import finetune
-from finetune.bench.trl_grpo import grpo_trainer
+from finetune.bench.trl_objectives import grpo_trainer
 from finetune.data.examples import Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.rewards import repetition
-from finetune.run import rollouts as stored
+from finetune.run import sample_log as stored
 from finetune.train.stages import get_ready
 from tests.reference import assert_same_gradients, plain_twin
 from tests.run.running import stop_after, train

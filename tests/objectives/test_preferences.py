@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import finetune
-from finetune.bench.trl_preferences import preference_trainer
+from finetune.bench.trl_objectives import preference_trainer
 from finetune.data.examples import Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.watchdog import Watchdog

@@ -9,7 +9,7 @@ import pytest
 import finetune
 from finetune.config.compose import compose
 from finetune.guards import doctor
-from finetune.plan import hardware, installation
+from finetune.plan import hardware
 from finetune.plan.hardware import GIB, described, detect
 from finetune.prepare.pipeline import plan_only
 from finetune.prepare.topology import Topology
@@ -109,4 +109,4 @@ def test_only_flash_attn_2_is_planned_for(monkeypatch, installed, usable):
         return installed[name]
 
     monkeypatch.setattr(metadata, "version", version)
-    assert installation.has_flash_attn() == usable
+    assert hardware.has_flash_attn() == usable

@@ -10,7 +10,7 @@ from finetune.model import devices
 from finetune.model.build import load_saved
 from finetune.model.kernels.layout import Layout
 from finetune.plan.hardware import GIB, described
-from finetune.plan.spread import spread_blocks
+from finetune.plan.sampling import spread_blocks
 from tests.gpu.virtual_step import full_pack, trace_shards
 from tests.support import job_for, settings
 

@@ -1,8 +1,8 @@
 import pytest
 
 import finetune
+from finetune.common.errors import ConfigError
 from finetune.config.compose import compose
-from finetune.errors import ConfigError
 from finetune.plan.targets import adapter_shape
 from finetune.prepare.model_source import facts_of
 from tests.support import tiny

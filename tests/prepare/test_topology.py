@@ -53,7 +53,7 @@ def test_variables_that_place_nothing_are_refused(env):
 
 @pytest.mark.parametrize(("visible", "device"), [(1, "0"), (4, "3")])
 def test_a_task_that_sees_only_its_own_card_uses_the_first(visible, device):
-    from finetune.launch.processes.settings import environment
+    from finetune.launch.settings import environment
     from tests import support
 
     job = support.job_for(support.settings())
@@ -76,7 +76,7 @@ def test_a_node_waits_for_the_others_for_as_long_as_a_download_may_take(monkeypa
     import yaml
     from torch.distributed import run as torchrun
 
-    from finetune.launch.processes import agent, settings
+    from finetune.launch import agent, settings
     from tests import support
 
     plan, started = support.job_for(support.settings(launch__processes=2)).plan, []

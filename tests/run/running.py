@@ -1,7 +1,7 @@
 import pytest
 
 import finetune
-from finetune.run.mailbox import Mailbox
+from finetune.messages.events import Mailbox
 from tests.support import settings, steps_of
 
 

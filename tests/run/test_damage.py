@@ -9,9 +9,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import finetune
-from finetune import hub, stored
 from finetune.cli.main import main
-from finetune.files import read_json, write_json
+from finetune.common import hub, stored
+from finetune.common.files import read_json, write_json
 from finetune.train import rows
 from scripts.damage_sweep import Project
 from tests.run.running import stop_after, train

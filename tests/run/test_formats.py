@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import finetune
+from finetune.common.files import read_json, write_json
 from finetune.config.compose import compose
-from finetune.files import read_json, write_json
 from finetune.prepare.pipeline import prepare
 from finetune.prepare.topology import Topology
 from finetune.run import identity, migration

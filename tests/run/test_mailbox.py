@@ -1,9 +1,9 @@
 import json
 from pathlib import Path
 
-from finetune.findings import Finding
-from finetune.run import events
-from finetune.run.mailbox import Mailbox
+from finetune.common.findings import Finding
+from finetune.messages import events
+from finetune.messages.events import Mailbox
 from tests.run.running import train
 
 

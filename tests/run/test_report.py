@@ -28,7 +28,7 @@ def test_the_report_renders_offline_and_users_text_stays_text():
 
 
 def test_the_loss_axis_fits_the_data():
-    from finetune.run.charts import chart
+    from finetune.report.charts import chart
 
     marks = [float(label) for _, label in chart("Loss", {"training": [(1, 11.35), (2, 11.18)]}).y_ticks]
     assert 11.1 <= marks[0] <= 11.18 and 11.35 <= marks[-1] <= 11.4

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from finetune.common.errors import ConfigError
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
-from finetune.errors import ConfigError
 from finetune.scoring.checks import last_number, math, number, valid_json
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import confusions, load_metrics

@@ -130,7 +130,7 @@ def test_ours_equals_sft_trainer(method, schedule, tmp_path):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    from finetune.model.adapters import make_trainable
+    from finetune.model.build import make_trainable
 
     overrides = settings(
         method=method, train__schedule=schedule, train__warmup=1, train__batch_size=4, train__max_steps=3
@@ -179,7 +179,7 @@ def test_a_prequantized_checkpoint_trains_like_its_source(storage):
     ids=str,
 )
 def test_resumed_equals_uninterrupted(change, inline, monkeypatch):
-    from finetune.run.mailbox import Mailbox
+    from finetune.messages.events import Mailbox
 
     overrides = settings(train__max_steps=5, data__eval_fraction=0.2, eval__every=2) | change
     whole = finetune.train(overrides=overrides | {"output": "whole"}, quiet=True)

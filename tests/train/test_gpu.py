@@ -102,5 +102,5 @@ def test_a_model_that_is_spread_over_two_cards_answers_as_on_one(inline, monkeyp
         pytest.skip("needs two GPUs")
     run = finetune.train(overrides=settings(method="qlora", output="run") | ON_GPU, quiet=True)
     expected = run.generate(["the sea", "a ship"], max_new_tokens=8)
-    monkeypatch.setattr("finetune.infer.tuned.spread_blocks", lambda *_: [0, 1])
+    monkeypatch.setattr("finetune.inference.tuned.spread_blocks", lambda *_: [0, 1])
     assert run.generate(["the sea", "a ship"], max_new_tokens=8) == expected

@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from finetune.common.display import Displayable, fields
+from finetune.common.errors import ConfigError
 from finetune.config.values import Frozen
-from finetune.display import Displayable, fields
-from finetune.errors import ConfigError
 
 UNKNOWN = "finetune has nothing like it, and trains without it"
 _USUALLY_ON = re.compile(r"enable_thinking|scale_rewards|shuffle_\w+")

@@ -7,10 +7,10 @@ import string
 from pathlib import Path
 from typing import Any
 
+from finetune.common.errors import ConfigError
 from finetune.config.importers import shared
 from finetune.config.importers.account import Account
 from finetune.config.importers.shared import HOUSEKEEPING, OWN_TEMPLATE, PLANNED, names, number
-from finetune.errors import ConfigError
 
 _DROPPED = shared.DROPPED | {
     r"lora_\w+_kernel|cut_cross_entropy|(xformers|sdp|s2|eager|flex)_attention|activation_offloading"

@@ -10,15 +10,14 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from finetune.common.errors import ConfigError, UsageError, printable
+from finetune.common.files import expanded, write_text
 from finetune.config.compose import explained
 from finetune.config.importers import axolotl, llama_factory
 from finetune.config.importers.account import Account, Imported
 from finetune.config.keys import OTHER_TOOLS, all_keys, nest
-from finetune.config.limits import bounded_yaml
+from finetune.config.recipes import bounded_yaml
 from finetune.config.schema import Config
-from finetune.errors import ConfigError, UsageError
-from finetune.escapes import printable
-from finetune.files import expanded, write_text
 
 # Said even at their defaults, since a reader looks for them.
 _ALWAYS = ("method", "model.name", "train.batch_size")

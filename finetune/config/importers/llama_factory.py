@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from finetune.common.errors import ConfigError, suggest
+from finetune.common.files import expanded
+from finetune.common.stored import read_record
 from finetune.config.importers import shared
 from finetune.config.importers.account import Account
 from finetune.config.importers.shared import HOUSEKEEPING, OWN_TEMPLATE, PLANNED, names, number
-from finetune.errors import ConfigError, suggest
-from finetune.files import expanded
-from finetune.stored import read_record
 
 _INDEX = "dataset_info.json"
 _DROPPED = shared.DROPPED | {

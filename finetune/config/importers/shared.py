@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from finetune.common.errors import ConfigError
 from finetune.config.importers.account import Account
-from finetune.errors import ConfigError
 
 PLANNED = "the plan decides dtypes, sharding, recomputation and kernels"
 HOUSEKEEPING = "only about logs, caches and files, which finetune handles itself"

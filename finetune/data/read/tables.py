@@ -1,12 +1,16 @@
-"""Delimited text and Markdown tables to cells, each kept as typed."""
+"""Delimited text, Markdown tables, Parquet and Arrow, with each cell kept as typed."""
 
 from __future__ import annotations
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
-from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, too_large
+from finetune.common.errors import refuse_if_replaced
+from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, Record, too_large
+
+# Delimited text and Markdown tables to cells, each kept as typed.
 
 Cells = tuple[int, list[str]]
 """A row, with its line."""
@@ -86,3 +90,22 @@ def markdown_cells(source: Iterable[str], note: Note) -> Iterator[Cells]:
         elif text.strip(" |\t\r\n") and not MARKDOWN_RULE.match(text):
             row = re.split(r"(?<!\\)\|", re.sub(r"^\||(?<!\\)\|$", "", text.strip()))
             yield line, [cell.strip().replace("\\|", "|") for cell in row]
+
+
+# Parquet and Arrow files.
+
+
+def read_arrow(file: BinaryIO, parquet: bool) -> Iterator[Record]:
+    refuse_if_replaced("pyarrow")
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file) if parquet else None
+        for group in map(table.metadata.row_group, range(table.num_row_groups)) if table else ():
+            if group.total_byte_size > MAX_RECORD * max(group.num_rows, 1):
+                raise too_large()
+        batches = table.iter_batches(1024) if table else pyarrow.ipc.open_stream(file)
+        yield from (Record(*row) for row in enumerate((row for batch in batches for row in batch.to_pylist()), 1))
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise Malformed(f"the file is damaged ({error})", "Copy or export it again.") from None

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from finetune.common.errors import DataError, listing, suggest
 from finetune.config.schema import Source
 from finetune.data.read.records import canonical
 from finetune.data.rows.conversations import is_pair, role_of
 from finetune.data.rows.fields import Fields, spelling
 from finetune.data.rows.headers import Known
-from finetune.errors import DataError, listing, suggest
 
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "q", "questions", "user_prompt")

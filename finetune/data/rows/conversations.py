@@ -6,9 +6,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from finetune.data.read.records import Malformed
-from finetune.data.rows.blocks import Content, is_learned, read_content, read_result, words
+from finetune.data.rows.blocks import (
+    Content,
+    Tool,
+    is_learned,
+    objects,
+    read_call,
+    read_content,
+    read_result,
+    read_tools,
+    words,
+)
 from finetune.data.rows.fields import find, spelling, spellings, take, take_json, take_text
-from finetune.data.rows.tools import Tool, objects, read_call, read_tools
 
 Message = dict[str, Any]
 """`role` and `content`; perhaps `reasoning_content`, `tool_calls`, `name`, `tool_call_id` and `weight`, which is 0."""

@@ -16,10 +16,10 @@ from typing import TextIO
 
 from finetune.config.schema import Source
 from finetune.data.read import tables
-from finetune.data.read.arrow import read_arrow
 from finetune.data.read.decoding import guess_encoding, lines, open_bytes, open_text, read_plain, undecodable
 from finetune.data.read.jsonfiles import read_json_rows
 from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, Row
+from finetune.data.read.tables import read_arrow
 from finetune.data.read.workbooks import sheets_of
 from finetune.data.rows import headers, layouts
 from finetune.data.rows.columns import known_names

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from finetune.common.errors import DataError, listing, suggest
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
 from finetune.data.read.records import Malformed, canonical
@@ -26,10 +27,8 @@ from finetune.data.rows.columns import (
     unanswered_turns,
 )
 from finetune.data.rows.conversations import Conversation, Message, role_of
-from finetune.data.rows.fields import Fields
+from finetune.data.rows.fields import Fields, spelt_out
 from finetune.data.rows.shapes import Empty, Excluded, as_turns, read_row
-from finetune.data.rows.values import spelt_out
-from finetune.errors import DataError, listing, suggest
 
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
 _VERDICTS = ("is_correct", "correct")

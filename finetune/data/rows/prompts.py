@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 from finetune.data.read.jsonfiles import Number
 from finetune.data.read.records import Document, Malformed, Note, Record, Row, canonical
+from finetune.data.rows.blocks import Tool
 from finetune.data.rows.columns import Columns
 from finetune.data.rows.conversations import Conversation, Message
-from finetune.data.rows.fields import Fields
+from finetune.data.rows.fields import Fields, spelt_out
 from finetune.data.rows.preferences import Continuation, read_pair
 from finetune.data.rows.shapes import Empty, has_turns, read_turns
-from finetune.data.rows.tools import Tool
-from finetune.data.rows.values import spelt_out
 
 
 class Question(NamedTuple):

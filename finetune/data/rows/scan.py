@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from finetune.common.errors import DataError, listing
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
 from finetune.data.read.records import Document, Doubt, Malformed, Note, Record, Row, Unread, canonical
@@ -46,7 +47,6 @@ from finetune.data.rows.splits import (
 )
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.data.rows.unused import UnusedColumns
-from finetune.errors import DataError, listing
 
 Content = str | Conversation | Preference | Prompt
 

@@ -10,12 +10,10 @@ from typing import Any
 
 from finetune.config.schema import is_no_template_option
 from finetune.data.read.records import Malformed, canonical
-from finetune.data.rows.blocks import are_blocks, read_content
+from finetune.data.rows.blocks import Tool, are_blocks, read_content, read_tools
 from finetune.data.rows.columns import CHOICES, PLACEHOLDER, REASONING, SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation, Message, read_conversation, role_of
-from finetune.data.rows.fields import Fields, take
-from finetune.data.rows.tools import Tool, read_tools
-from finetune.data.rows.values import as_text, is_blank, plain_json, spelt_out
+from finetune.data.rows.fields import Fields, as_text, is_blank, plain_json, spelt_out, take
 
 # Columns that add to a conversation of any shape.
 _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction", "system_message")

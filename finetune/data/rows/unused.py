@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from finetune.common.display import count
+from finetune.common.errors import DataError
 from finetune.config.schema import Source
 from finetune.data.read.records import canonical
 from finetune.data.rows.columns import SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
 from finetune.data.rows.tally import MOST_LOST
-from finetune.display import count
-from finetune.errors import DataError
 
 _BELONGS = re.compile("|".join(("inputs?", "context", *SUPPORTS)))
 _OPTION = re.compile(r"(option|choice|opt?)_?[a-h0-9]")

@@ -21,19 +21,18 @@ from typing import NamedTuple
 import numpy as np
 from rich.progress import Progress
 
+from finetune.common.display import Terminal
+from finetune.common.files import cache_folder, digest, file_digest
+from finetune.common.lifeline import die_with_parent
+from finetune.common.stored import cached_folder, is_cached
 from finetune.config.schema import Config, Source
 from finetune.config.traits import RowKind
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, Leniency, Scanner, bad_row, scanner_for
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder, Settings
-from finetune.data.tokens.preferences import PreferenceEncoder
-from finetune.data.tokens.prompts import PromptEncoder
+from finetune.data.tokens.encode_rows import PreferenceEncoder, PromptEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
-from finetune.display import Terminal
-from finetune.files import cache_folder, digest, file_digest
-from finetune.lifeline import die_with_parent
-from finetune.stored import cached_folder, is_cached
 
 _FORMAT = 9
 _BATCHES_WORTH_WORKERS = 8

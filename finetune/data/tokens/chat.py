@@ -12,10 +12,10 @@ from typing import Any
 
 import jinja2
 
+from finetune.common.errors import ConfigError
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.tokens.text import BREAK
-from finetune.errors import ConfigError
 
 CHATML = (
     "{% for message in messages %}"

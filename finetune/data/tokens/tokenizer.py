@@ -7,14 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from finetune.common.errors import ConfigError, UsageError
+from finetune.common.files import cache_folder, digest, expanded, write_text
+from finetune.common.hub import ModelFiles
+from finetune.common.stored import cached_folder
 from finetune.config.schema import Model
 from finetune.config.values import Frozen
 from finetune.data.tokens.chat import CHATML, PLAIN, ChatFormat, added_bos
 from finetune.data.tokens.prompting import without_preamble
-from finetune.errors import ConfigError, UsageError
-from finetune.files import cache_folder, digest, expanded, write_text
-from finetune.hub import ModelFiles
-from finetune.stored import cached_folder
 
 _FORMAT = 2
 

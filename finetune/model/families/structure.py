@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
-from finetune.errors import UsageError
+from finetune.common.errors import UsageError
 
 _CHOOSE_ANOTHER = "Choose a decoder-only language model, or a vision or audio model that is built on one."
 
@@ -138,3 +140,33 @@ def _unusable(error: Exception) -> UsageError:
         return UsageError("This model brings its own Python code, which is not run unless you ask.", fix)
     fix = "Choose a causal language model that the installed transformers knows."
     return UsageError("transformers cannot build this model.", fix, str(error).strip().split("\n")[0][:300])
+
+
+# The vision and audio encoders of a model that wraps a language model. Text never passes through them.
+
+
+class AbsentTower(nn.Module):
+    """Holds a tower's place. Some wrappers read its config, or ask where to send inputs that text does not have."""
+
+    device = dtype = None
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+
+
+@contextmanager
+def without_towers(config: Any) -> Iterator[None]:
+    """A model that is built inside this has its own class and layer names, but no tower, so none is ever loaded."""
+    parts = {type(getattr(config, name, None)) for name in config.sub_configs}
+    kinds = parts - {type(config.get_text_config())} if is_wrapper(config) else set()
+
+    def replace(_parent: nn.Module, _name: str, module: Any) -> nn.Module | None:
+        is_tower = isinstance(module, PreTrainedModel) and type(module.config) in kinds
+        return AbsentTower(module.config) if is_tower else None
+
+    handle = nn.modules.module.register_module_module_registration_hook(replace)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        handle.remove()

@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from finetune.common.upstream import keeping_the_weight
 from finetune.model.weights.quantized import dense_weight, is_quantized
-from finetune.upstream import keeping_the_weight
 
 
 def sites(model: nn.Module) -> list[nn.Module]:

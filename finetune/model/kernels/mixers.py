@@ -13,10 +13,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from finetune.common.upstream import without_scan_packages
 from finetune.model.families import layers
 from finetune.model.families.stand_ins import calling
 from finetune.model.kernels.layout import Layout
-from finetune.upstream import without_scan_packages
 
 Form = Callable[..., Tensor]
 

@@ -18,14 +18,13 @@ from functools import cached_property
 
 import torch
 
-from finetune.errors import FinetuneError, is_out_of_memory
+from finetune.common.errors import FinetuneError, is_out_of_memory
 from finetune.model.kernels.attention import without_cudnn
 from finetune.model.network import Network
+from finetune.model.sampling.caches import OwnCache, PackedCache
 from finetune.model.sampling.choice import Request, choose, stream_of
 from finetune.model.sampling.linears import prepared_linears
-from finetune.model.sampling.own_cache import OwnCache
-from finetune.model.sampling.packed_cache import PackedCache
-from finetune.plan.installation import SCAN_PACKAGES
+from finetune.plan.hardware import SCAN_PACKAGES
 from finetune.plan.sampling import row_bytes, rows_that_fit
 
 

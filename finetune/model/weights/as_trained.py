@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from finetune.model.weights.names import Destination
 from finetune.model.weights.quantized import through_quantization
+from finetune.model.weights.shards import Destination
 from finetune.plan.precision import Precision
 
 

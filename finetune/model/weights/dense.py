@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from finetune.errors import UsageError
+from finetune.common.errors import UsageError
 from finetune.model.weights.quantized import bnb
 from finetune.model.weights.shards import Checkpoint
 

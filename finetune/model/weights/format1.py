@@ -14,10 +14,9 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from finetune.files import read_json, write_json
+from finetune.common.files import read_json, write_json
 from finetune.model.families import structure
-from finetune.model.weights.names import ADAPTER_FILE, PEFT_PREFIX
-from finetune.model.weights.shards import Checkpoint
+from finetune.model.weights.shards import ADAPTER_FILE, PEFT_PREFIX, Checkpoint
 from finetune.plan.targets import AdapterShape
 
 _INNER = "language_model."

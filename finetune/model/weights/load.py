@@ -16,10 +16,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.model.families import structure
-from finetune.model.families.towers import without_towers
+from finetune.model.families.structure import without_towers
 from finetune.model.weights import quantized
 from finetune.model.weights.dense import DenseCheckpoint, stored_format
-from finetune.model.weights.dtypes import TORCH, parameter_dtype
+from finetune.model.weights.quantized import TORCH, parameter_dtype
 from finetune.plan.facts import Facts
 from finetune.plan.precision import Precision
 

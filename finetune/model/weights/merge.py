@@ -14,15 +14,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from finetune.common.errors import UsageError
 from finetune.data.tokens.tokenizer import Vocabulary
-from finetune.errors import UsageError
 from finetune.model.families import structure
 from finetune.model.weights.as_trained import AsTrained
 from finetune.model.weights.dense import DenseCheckpoint
 from finetune.model.weights.load import per_layer_embeddings, quantized_on_loading
-from finetune.model.weights.names import ADAPTER_FILE, PEFT_PREFIX, destinations, lora_layers
 from finetune.model.weights.rounding import Kept, rounded
-from finetune.model.weights.shards import Checkpoint
+from finetune.model.weights.shards import ADAPTER_FILE, PEFT_PREFIX, Checkpoint, destinations, lora_layers
 from finetune.plan.precision import Precision
 
 

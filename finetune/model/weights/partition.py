@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from finetune.model.weights import quantized
-from finetune.model.weights.dtypes import TORCH
+from finetune.model.weights.quantized import TORCH
 from finetune.plan.precision import Precision
 
 Partition = Callable[[nn.Parameter], None]

@@ -12,10 +12,22 @@ from torch.nn.utils import parametrize
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+from finetune.common.upstream import dequantize_4bit_by_block, import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
 from finetune.model.families import structure
-from finetune.model.weights.dtypes import TORCH
 from finetune.plan.precision import Precision
-from finetune.upstream import dequantize_4bit_by_block, import_bitsandbytes, keep_4bit_layout, keep_8bit_scales
+
+# The plan's names for dtypes, as torch's.
+
+TORCH = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "uint8": torch.uint8}
+
+
+def parameter_dtype(name: str, precision: Precision) -> torch.dtype:
+    """Of an unquantized parameter."""
+    kept = "lora_" not in name and any(module in name for module in precision.fp32_modules)
+    return torch.float32 if kept else TORCH[precision.compute]
+
+
+# 4- and 8-bit weights: how they are made, how they are stored, and how they become dense again.
 
 bnb: Any = import_bitsandbytes()
 dequantize_4bit_by_block(bnb.cextension.lib)

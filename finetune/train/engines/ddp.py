@@ -20,9 +20,8 @@ from finetune.model.masters import Masters
 from finetune.model.network import Network, PassResult
 from finetune.model.probe import sample_of
 from finetune.plan.precision import Precision
-from finetune.train.engines.base import Engine, Fetch, NamedTensors, state_tensors
+from finetune.train.engines.base import Engine, Fetch, NamedTensors, make_optimizer, state_tensors
 from finetune.train.engines.group import ProcessGroup
-from finetune.train.engines.optimizer import make_optimizer
 
 
 class ReplicatedEngine(Engine):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from finetune.rendezvous import LOOPBACK, TIMEOUT, loopback_store
+from finetune.common.rendezvous import LOOPBACK, TIMEOUT, loopback_store
 
 T = TypeVar("T")
 

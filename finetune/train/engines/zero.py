@@ -14,6 +14,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
+from finetune.common.upstream import link_zero2_state, skip_deepspeed_shm_build
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.log_probs import LossFunction, negative_log_likelihood
@@ -22,10 +23,16 @@ from finetune.model.probe import sample_of
 from finetune.model.weights.partition import partitioning
 from finetune.plan.schema import Plan
 from finetune.plan.zero_config import deepspeed_config
-from finetune.train.engines.base import Engine, Fetch, NamedTensors, StepResult, state_tensors
+from finetune.train.engines.base import (
+    Engine,
+    Fetch,
+    NamedTensors,
+    StepResult,
+    make_optimizer,
+    parameter_groups,
+    state_tensors,
+)
 from finetune.train.engines.group import ProcessGroup
-from finetune.train.engines.optimizer import make_optimizer, parameter_groups
-from finetune.upstream import link_zero2_state, skip_deepspeed_shm_build
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 

@@ -144,7 +144,7 @@ def test_no_key_is_suggested_that_would_lose_a_row_or_be_refused(read):
 
 
 def test_a_model_trained_on_text_in_its_template_is_asked_in_it(inline):
-    from finetune.infer.tuned import Tuned
+    from finetune.inference.tuned import Tuned
 
     prompt = "### User:\nWhy?\n\n### Assistant:\n"
     run = finetune.train(

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune.data.read.records import Malformed
+from finetune.data.rows.blocks import read_tools
 from finetune.data.rows.conversations import Conversation, read_conversation
 from finetune.data.rows.scan import Item
-from finetune.data.rows.tools import read_tools
 from finetune.data.sources import SAMPLE
 from finetune.data.tokens import spans as spans_module
 from finetune.data.tokens import text as text_module

@@ -10,16 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from finetune.common.errors import ConfigError
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
-from finetune.data.tokens.calls import plain_call
 from finetune.data.tokens.chat import ChatFormat
 from finetune.data.tokens.encode import Encoder, Settings
 from finetune.data.tokens.prompting import Prompting, with_preamble
-from finetune.data.tokens.replies import Reply
+from finetune.data.tokens.replies import Reply, plain_call
 from finetune.data.tokens.spans import Turns
-from finetune.errors import ConfigError
-from finetune.infer.text import Replies, ReplyStream
+from finetune.inference.replies import Replies, ReplyStream
 from finetune.model.sampling.sampler import Completion
 from finetune.model.weights.random_init import stand_in_tokenizer
 from tests.data.tokens.test_labels import TEMPLATES

@@ -106,7 +106,7 @@ def test_a_stalled_rank_ends_in_stack_dumps(fired):
 
 @pytest.mark.long
 def test_two_runs_at_once_one_of_them_joining_torchruns_group():
-    from finetune.rendezvous import loopback_store
+    from finetune.common.rendezvous import loopback_store
 
     store = loopback_store()  # stands in for the agent's own, which would listen on every interface
     env = {

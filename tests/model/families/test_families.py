@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import finetune
-from finetune.files import read_json
+from finetune.common.files import read_json
 from finetune.model.weights.shards import Checkpoint
 from finetune.run.folder import RunFolder
 from finetune.train import stages

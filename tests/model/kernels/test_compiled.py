@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._inductor.graph import GraphLowering
 
-from finetune.launch.processes.settings import environment
+from finetune.launch.settings import environment
 from finetune.model.kernels import registry, rotary
 from finetune.model.kernels.compiled import Region
 from finetune.prepare.topology import Topology

@@ -12,7 +12,7 @@ from finetune.model.kernels import attention, head, linear, logits, shared_lora,
 from finetune.model.kernels.layout import Layout, Scoring
 from finetune.model.sampling.linears import prepared_linears
 from finetune.model.weights.load import load_base
-from finetune.plan.installation import has_flash_attn
+from finetune.plan.hardware import has_flash_attn
 from tests import support
 from tests.gpu.live_bytes import LiveBytes
 

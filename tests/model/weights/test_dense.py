@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import finetune
-from finetune.files import read_json
+from finetune.common.files import read_json
 from finetune.model.weights import dense
 from finetune.model.weights.shards import Checkpoint
 from tests.reference import stock

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from finetune.lifeline import die_with_parent
+from finetune.common.lifeline import die_with_parent
+from finetune.messages.events import Sampled, Warned
+from finetune.messages.job import Job
 from finetune.model.kernels.compiled import Region
 from finetune.model.weights.load import shape_of
 from finetune.run.checkpoints import optimizer_layout
-from finetune.run.events import Sampled, Warned
-from finetune.run.job import Job
 from finetune.train.engines.group import ProcessGroup
 from finetune.train.finish import finish
 from finetune.train.rows import cache_ref_logprobs, train_on
@@ -60,9 +60,9 @@ def run_whole(job, group):
 
 
 def run_case(job, case, group):
-    from finetune.model import adapters
+    from finetune.model import build
 
-    context, make_trainable, loaded = context_for(job, group), adapters.make_trainable, []
+    context, make_trainable, loaded = context_for(job, group), build.make_trainable, []
 
     if case.get("pairs"):
         context.objective = WeightedPairs(context.config, None)
@@ -71,11 +71,11 @@ def run_case(job, case, group):
         loaded.append(sum(parameter.numel() for parameter in model.parameters()))
         return make_trainable(model, *args)
 
-    adapters.make_trainable = spy
+    build.make_trainable = spy
     try:
         engine = get_ready(context).engine
     finally:
-        adapters.make_trainable = make_trainable
+        build.make_trainable = make_trainable
     result = {
         "world_size": group.size,
         "loaded": loaded[0],

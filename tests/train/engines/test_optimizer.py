@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from finetune.config.schema import Train
-from finetune.train.engines.optimizer import make_optimizer
+from finetune.train.engines.base import make_optimizer
 from tests.support import ROOT
 
 

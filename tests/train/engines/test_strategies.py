@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from finetune.common.hub import weight_files
 from finetune.data.examples import Order
-from finetune.hub import weight_files
-from finetune.launch.processes.settings import environment
+from finetune.launch.settings import environment
+from finetune.messages.events import Sampled
 from finetune.prepare.topology import Topology
-from finetune.run import rollouts
+from finetune.run import sample_log
 from finetune.run.checkpoints import optimizer_layout
-from finetune.run.events import Sampled
 from finetune.run.folder import RunFolder
 from finetune.scoring.rewards import fetch_models
 from finetune.train.stages import run_rank
@@ -327,7 +327,7 @@ def test_two_ranks_sample_what_one_does(group, label):
     run_rank(context)
     two = RunFolder(group(label)["folder"] / label)
     assert_same_curve(steps_of(two.metrics()), steps_of(context.folder.metrics()))
-    assert list(rollouts.read(two.path)) == list(rollouts.read(context.folder.path))
+    assert list(sample_log.read(two.path)) == list(sample_log.read(context.folder.path))
     assert [line.get("eval_reward") for line in two.metrics()] == [
         line.get("eval_reward") for line in context.folder.metrics()
     ]

@@ -1,0 +1,130 @@
+"""trl's trainer for each objective but SFT, on examples that we have tokenized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from finetune.config.schema import Config
+from finetune.data.examples import Example
+from finetune.data.tokens.replies import Reply
+from finetune.objectives.kto import balancing_weight
+from finetune.scoring.functions import Answer
+
+# trl's trainer for each preference objective, on examples that we have tokenized.
+
+
+def preference_trainer(
+    config: Config, model: Any, tokenizer: Any, examples: Sequence[Example], options: dict[str, Any], **more: Any
+) -> Any:
+    """`options` are for its config. Its `tokens_seen` grows by the examples' own tokens in each training pass."""
+    import trl
+    from trl.experimental import cpo, orpo
+
+    settings = config.preference
+    weight = settings.undesirable_weight
+    if weight == "auto":
+        weight = balancing_weight(sum(bool(each.label) for each in examples) / len(examples))
+    simpo = {"loss_type": "simpo", "cpo_alpha": settings.sft_weight, "simpo_gamma": settings.margin}
+    trainers: dict[str, tuple[Any, Any, dict[str, Any]]] = {
+        "dpo": (trl.DPOTrainer, trl.DPOConfig, {}),
+        "kto": (trl.KTOTrainer, trl.KTOConfig, {"undesirable_weight": weight}),
+        "simpo": (cpo.CPOTrainer, cpo.CPOConfig, simpo),
+        "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig, {}),
+    }
+    trainer_class, config_class, own = trainers[config.objective]
+    arguments = config_class(beta=config.beta, **own, **options)
+
+    class Trainer(trainer_class):  # type: ignore[misc, valid-type]
+        tokens_seen = 0
+
+        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:  # of DPO and KTO
+            return dataset
+
+        def tokenize_row(self, feature: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:  # of CPO and ORPO
+            prompt, row = feature["prompt_ids"], dict[str, Any]()
+            for side in ("chosen", "rejected"):
+                ids = prompt + feature[f"{side}_ids"]
+                row |= {f"{side}_input_ids": ids, f"{side}_attention_mask": [1] * len(ids)}
+                row[f"{side}_labels"] = [-100] * len(prompt) + feature[f"{side}_ids"]
+            return row | {"prompt_input_ids": prompt, "prompt_attention_mask": [1] * len(prompt)}
+
+        def training_step(self, model: Any, inputs: dict[str, Any], *more: Any, **named: Any) -> Any:
+            masks = ("attention_mask", "chosen_attention_mask", "rejected_attention_mask")
+            self.tokens_seen += sum(int(inputs[name].sum()) for name in masks if name in inputs)
+            return super().training_step(model, inputs, *more, **named)
+
+    rows = _rows(examples, arguments.per_device_train_batch_size)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return Trainer(
+        model=model, args=arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **more
+    )
+
+
+def _rows(examples: Sequence[Example], micro_batch: int) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for place, example in enumerate(examples):
+        start = int(example.supervised.argmax())
+        row = {"prompt_ids": example.ids[:start].tolist(), "length": len(example.ids)}
+        if example.rejected:
+            answers = {
+                "chosen_ids": example.ids[start:].tolist(),
+                "rejected_ids": example.rejected.ids[start:].tolist(),
+            }
+            rows.append(row | answers | dict.fromkeys(("prompt", "chosen", "rejected"), ""))
+        else:  # as trl does, each takes the answer before it in its micro-batch
+            before = examples[place - 1 if place % micro_batch else min(place + micro_batch, len(examples)) - 1]
+            answers = {"completion_ids": example.last_answer()[1], "KL_completion_ids": before.last_answer()[1]}
+            rows.append(row | answers | {"label": example.label})
+    return rows
+
+
+# trl's GRPO trainer, on prompts that we have tokenized.
+
+
+def grpo_trainer(
+    config: Config,
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Example],
+    options: dict[str, Any],
+    reward: Callable[[list[Answer]], list[float | None]],
+) -> Any:
+    """`options` are for its config. Its `tokens_seen` grows by the tokens of each sample and its prompt."""
+    import trl
+
+    rollout = config.rollout
+    arguments = trl.GRPOConfig(
+        num_generations=rollout.samples,
+        max_completion_length=rollout.max_tokens,
+        temperature=rollout.temperature,
+        beta=rollout.kl,
+        shuffle_dataset=False,
+        disable_dropout=True,
+        **options,
+    )
+
+    class Trainer(trl.GRPOTrainer):  # type: ignore[misc]
+        tokens_seen = 0
+
+        def _tokenize_prompts(self, texts: list[str], *more: Any, **named: Any) -> Any:
+            _, *rest = super()._tokenize_prompts(texts, *more, **named)
+            return [prompts[int(text)].ids[:-1].tolist() for text in texts], *rest
+
+    def score(completions: list[str], completion_ids: list[list[int]], place: list[int], **_: Any) -> Any:
+        rows = list(zip((prompts[index] for index in place), completions, completion_ids, strict=True))
+        trainer.tokens_seen += sum(len(prompt.ids) - 1 + len(ids) for prompt, _, ids in rows)
+        return reward(
+            [
+                Answer(prompt.question, prompt.origin, Reply(text, text=text), ids)
+                for prompt, text, ids in rows
+                if prompt.question
+            ]
+        )
+
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    data = Dataset.from_list([{"prompt": str(place), "place": place} for place in range(len(prompts))])
+    trainer = Trainer(model=model, reward_funcs=score, args=arguments, train_dataset=data, processing_class=tokenizer)
+    return trainer

@@ -1,0 +1,1 @@
+"""What every package may use: errors, output, files, the Hub, and workarounds for our libraries."""

@@ -1,0 +1,1 @@
+"""`finetune eval`: a tuned model scored beside its base."""

@@ -1,1 +1,0 @@
-"""A tuned model at work: loaded, asked and scored."""

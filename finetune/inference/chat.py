@@ -1,0 +1,49 @@
+"""`finetune generate`: each answer on the terminal as it is written."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from finetune.common.display import count, say
+from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.tokens.replies import Reply
+from finetune.inference.options import Decoding
+from finetune.inference.replies import ReplyStream
+from finetune.inference.tuned import Tuned
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Completion, Sampler
+
+
+def chat(tuned: Tuned, prompts: Iterable[str], decoding: Decoding) -> None:
+    history: list[Message] = []
+    with tuned.sampling(rows=1) as sampler:
+        for turn, prompt in enumerate(prompts):
+            messages = [*history, {"role": "user", "content": prompt}]
+            reply = _answer(tuned, sampler, tuned.request(Conversation(messages), decoding, turn))
+            if tuned.saved.uses_template:  # a model of plain text continues each line by itself
+                history = [*messages, reply.as_message()]
+
+
+def _answer(tuned: Tuned, sampler: Sampler, request: Request) -> Reply:
+    """Reasoning and remarks go to stderr, so that a pipe gets only the answer."""
+    stream = ReplyStream(tuned.replies, request.prompt)
+
+    def listen(_: int, completion: Completion, has_ended: bool) -> None:
+        is_first_content = not stream.reply.content
+        delta = stream.read(completion, has_ended)
+        if delta.reasoning:
+            say(delta.reasoning, end="", stderr=True)
+        if delta.content and is_first_content and stream.reply.reasoning:
+            say("\n", stderr=True)
+        say(delta.content, end="")
+
+    (completion,) = sampler.sample([request], listen)
+    reply = stream.reply
+    if reply.content or not reply.tool_calls:
+        say()
+    for call in reply.tool_calls:
+        say(json.dumps(call["function"], ensure_ascii=False))
+    if not completion.has_stopped:
+        say(f"(Cut off after {count(len(completion.ids), 'token')}; --max-new-tokens raises the limit.)", stderr=True)
+    return reply

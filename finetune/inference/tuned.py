@@ -1,0 +1,225 @@
+"""A finished run's model, loaded on this machine to answer and to be scored."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune.common.errors import Damaged, GuardError, UsageError
+from finetune.common.findings import enforce
+from finetune.common.hub import ModelFiles, fetch_weights, find_base, locate, places_of
+from finetune.common.stored import check_files
+from finetune.data.examples import Example
+from finetune.data.read.records import Malformed
+from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.tokens.chat import ChatFormat, added_bos
+from finetune.data.tokens.text import TextEncoder
+from finetune.data.tokens.tokenizer import load_tokenizer
+from finetune.guards.proof import probe_examples, prove_fast_paths, prove_sampler
+from finetune.inference.options import Decoding
+from finetune.inference.replies import Replies, frame_of, without_frame
+from finetune.model.build import load_saved, release
+from finetune.model.devices import free_bytes
+from finetune.model.families.structure import find_blocks, load_config, outline, silence_libraries
+from finetune.model.network import Network
+from finetune.model.probe import observe
+from finetune.model.read_facts import read_facts
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Sampler
+from finetune.model.save import greedy
+from finetune.model.weights import format1
+from finetune.plan.attention import attention_kernel, scan_kernels
+from finetune.plan.hardware import detect
+from finetune.plan.precision import plan_precision, runnable_dtype
+from finetune.plan.sampling import MOST_ROWS, sampling_room, spread_blocks
+from finetune.plan.schema import INFERENCE_KERNELS
+from finetune.run import checkpoints
+from finetune.run.folder import RunFolder
+
+_PROBE = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
+_PACK_TOKENS, _USUAL_LENGTH = 4096, 1024
+_SHARE_OF_FREE = 0.7
+
+
+class Tuned:
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any] | None = None) -> None:
+        """Of the `overrides`, it takes `model.name`: where the base is now."""
+        if not folder.model.is_dir():
+            newest = next(reversed(checkpoints.listed(folder.checkpoints).values()), None)
+            raise UsageError(
+                f"{folder.path} has no trained model yet.",
+                "Run its command again, which finishes it." + (f" Or name a checkpoint: {newest}" if newest else ""),
+            )
+        silence_libraries()
+        self.folder, self.plan, self.saved, self.config = folder, folder.plan(), folder.saved_model(), folder.config()
+        self._base_name: str | None = (overrides or {}).get("model.name")
+        self._base: ModelFiles | None = None
+        self.is_adapter = self.plan.method != "full"
+        self.tokenizer = load_tokenizer(folder.model, self.config.model.trust_remote_code)
+        self._encoder = TextEncoder(self.tokenizer)
+        self.hardware = hardware = detect()
+        self.device = torch.device("cuda", 0) if hardware.kind == "cuda" else torch.device("cpu")
+        compute = runnable_dtype(self.saved.compute, "single", hardware)
+        self.precision = plan_precision(self.plan.method, "single", hardware, self.plan.facts, compute)
+
+    def base_files(self) -> ModelFiles:
+        """Refused unless they are the ones that it was trained on."""
+        if self._base is None and self._base_name:
+            self._check_base(files := locate(os.fspath(self._base_name), self.saved.revision))
+            self._base = files
+        self._base = self._base or find_base(self.saved.base, self.saved.revision, self.folder.path, self._check_base)
+        return self._base
+
+    def _check_base(self, files: ModelFiles) -> None:
+        fetch_weights(files)
+        self.folder.check_base(files, self.saved)
+
+    @cached_property
+    def adapter(self) -> Path:
+        """The saved one, or a mended copy that lasts as long as this object."""
+        trusted = self.config.model.trust_remote_code
+        config = load_config(self.base_files().folder, trusted)
+        if not format1.needs_mending(self.folder.model, config):
+            return self.folder.model
+        self._scratch = TemporaryDirectory(prefix="finetune-adapter-")
+        format1.write_mended(self.folder.model, outline(config, trusted), Path(self._scratch.name))
+        return Path(self._scratch.name)
+
+    def load(self, tuned: bool = True, towers: bool = False, as_started: bool = False) -> Any:
+        """As it was trained: a QLoRA adapter sits on 4-bit weights. `as_started` is the model before step 1."""
+        earlier = self._earlier_adapter() if as_started else None
+        vocabulary, whole = self.saved.vocabulary, tuned and not self.is_adapter
+        model, _ = load_saved(
+            self.folder.model if whole else self.base_files().folder,
+            self.adapter if tuned and self.is_adapter else earlier,
+            vocabulary.replace(new_ids=()) if whole else vocabulary,
+            self.plan.facts,
+            self.precision,
+            self.device,
+            self.config.model.trust_remote_code,
+            towers,
+            self._spread,
+        )
+        inner = model.get_base_model() if hasattr(model, "peft_config") else model
+        inner.generation_config = greedy(inner.generation_config, self.saved.stop_ids)
+        return model
+
+    @cached_property
+    def _spread(self) -> list[torch.device]:
+        return [torch.device("cuda", card) for card in spread_blocks(self.plan.facts, self.precision, self.hardware)]
+
+    def _earlier_adapter(self) -> Path | None:
+        """The one that this run went on from, if it did."""
+        if not self.saved.earlier_adapter:
+            return None
+        path, digests = self.saved.earlier_adapter
+        for candidate in places_of(path, self.folder.path):
+            with suppress(Damaged):
+                check_files(candidate, digests, "")
+                return candidate
+        what = f"This run is measured against the adapter that it went on from, and that is no longer at {path}."
+        raise UsageError(what, "Put it back there, as it was.")
+
+    @contextmanager
+    def loaded(self, tuned: bool = True, as_started: bool = False) -> Iterator[Any]:
+        model = self.load(tuned, as_started=as_started)
+        try:
+            yield model
+        finally:
+            release(model)
+
+    @contextmanager
+    def sampling(self, tuned: bool = True, as_started: bool = False, rows: int = MOST_ROWS) -> Iterator[Sampler]:
+        """The model with our kernels and our sampler, as far as each proves itself here. `rows` are decoded at once."""
+        with self.loaded(tuned, as_started) as model:
+            network, compute = self._network(model, rows), self.precision.compute
+            ids = np.array(self.tokenizer.encode(_PROBE, add_special_tokens=False))
+            source = Example(ids, np.arange(len(ids)) > 0)
+            with torch.no_grad():
+                network.calibrate(network)
+                probe = probe_examples(source, network.facts.context)
+                list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
+            sampler = Sampler(network.eval(), self.saved.stop_ids)
+            enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
+            with sampler.ready():
+                yield sampler
+
+    def _network(self, model: Any, rows: int) -> Network:
+        # A stored plan may be for the language model alone, and may lack what later releases read off a model.
+        facts = read_facts(
+            self.base_files().folder if self.is_adapter else self.folder.model, self.config.model.trust_remote_code
+        )
+        facts = facts.replace(blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model))
+        # Spread out, the cache is spread too; but what passes through, and the dense weights, may all be on one card.
+        free = min(map(free_bytes, {self.device, *self._spread}))
+        pack_tokens = max(self.plan.execution.pack_tokens, _PACK_TOKENS)
+        room = sampling_room(facts, self.precision, _SHARE_OF_FREE * free, rows, _USUAL_LENGTH, pack_tokens)
+        kernels = (*INFERENCE_KERNELS, *scan_kernels(facts, self.hardware, self.precision))
+        execution = self.plan.execution.with_kernels(kernels).replace(
+            recompute=0,
+            keep_attention=False,
+            pack_tokens=pack_tokens,
+            attention=attention_kernel(facts, self.hardware, self.precision),
+            share_prefix=not facts.unpackable,
+            cache_bytes=room.cache_bytes,
+            dense_bytes=room.dense_bytes,
+        )
+        return Network(model, facts, execution, self.device)
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.tokenizer, self.saved.prompting if self.saved.uses_template else None)
+
+    @cached_property
+    def _format(self) -> ChatFormat:
+        allowed = (*self.config.data.control_tokens, *self.config.model.new_tokens)
+        return ChatFormat(self.tokenizer).keeping_text(allowed, self.config.data.usual_system)
+
+    def prompt(self, messages: list[Message], tools: Any = None, options: dict[str, Any] | None = None) -> str:
+        """With the training template, its options and the system prompt; or plain, if that is how it was trained."""
+        if not self.saved.uses_template:
+            return self._format.plain_as_text("\n\n".join(str(message["content"]) for message in messages))
+        if self.saved.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.saved.system}, *messages]
+        try:
+            return self._format.prompt(messages, tools, self.saved.template_options | (options or {}))
+        except Malformed as problem:
+            raise UsageError(f"The prompt cannot be used: {problem.what}.", problem.fix) from None
+
+    def request(self, given: str | Conversation, decoding: Decoding, row: int = 0, prefill: str = "") -> Request:
+        """A text is continued, and a conversation is answered. Each `row` gets its own random numbers."""
+        text = self._format.plain_as_text(given) if isinstance(given, str) else self.prompt(*given)
+        text += self._format.as_text(prefill)
+        if re.search(r"[\ud800-\udfff]", text):
+            raise UsageError("The prompt holds half of a surrogate pair.", "Remove the broken \\u escape.")
+        ids, context = self._encoder.ids(text).tolist(), self.plan.facts.context
+        is_plain = isinstance(given, str) or not self.saved.uses_template
+        # As in training, the token is put before the ids. Before the text, it would change the first word's tokens.
+        if is_plain and added_bos(self.tokenizer) and ids[:1] != [self.tokenizer.bos_token_id]:
+            ids.insert(0, self.tokenizer.bos_token_id)
+        if not ids or len(ids) >= (context or len(ids) + 1):
+            raise UsageError(f"The prompt has {len(ids)} tokens, and the model reads 1 to {context}.", "Change it.")
+        return Request(ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p, (decoding.seed, row))
+
+    def question_in(self, prompt: Sequence[int]) -> str:
+        return without_frame(self.tokenizer, self._frame, prompt)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        return frame_of(self.tokenizer, self.saved.prompting) if self.saved.is_chat else ("", "")
+
+    def starts_with_bos(self) -> bool:
+        """Whether the tokenizer adds one to plain text, and the training prompts have it too."""
+        bos = added_bos(self.tokenizer)
+        if not (bos and self.saved.uses_template):
+            return bool(bos)
+        return self.prompt([{"role": "user", "content": "a"}]).startswith(bos)

@@ -1,1 +1,0 @@
-"""Start the ranks, watch them, and explain how they ended."""

@@ -1,0 +1,53 @@
+"""All that the parent tells its ranks when it starts them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from finetune.common.hub import ModelFiles
+from finetune.config.schema import Config
+from finetune.config.values import Frozen
+from finetune.data.examples import Corpus
+from finetune.data.tokens.prompting import Prompting
+from finetune.data.tokens.tokenizer import Vocabulary
+from finetune.plan.schema import Plan
+from finetune.scoring.rewards import RewardModel
+
+
+class Training(Frozen):
+    """What it takes to save a model and to describe it."""
+
+    config: Config
+    plan: Plan
+    files: ModelFiles
+    vocabulary: Vocabulary
+    is_chat: bool
+    is_templated: bool = False
+    """Trained as plain text, which was already in the chat template."""
+    prompting: Prompting
+    id: str
+    """Marks its checkpoints and its model."""
+
+    @property
+    def chat_prompting(self) -> Prompting | None:
+        """None if the model is prompted with plain text."""
+        return self.prompting if self.is_chat or self.is_templated else None
+
+
+class Job(Training):
+    mode: Literal["train", "check", "bench"] = "train"
+    corpus: Corpus
+    chat_template: str | None = None
+    """The text of `model.chat_template`."""
+    began_in_0_1: bool = False
+    """Only for the run's record, so that it is migrated again when it is next opened."""
+    columns: tuple[str, ...] = ()
+    reward_models: dict[str, RewardModel] = Field(default_factory=dict)
+    identity: dict[str, Any]
+    output: Path
+    resume: Path | None = None
+    best: tuple[int, float] | None = None
+    """On resuming under `eval.keep_best`: the step and the held-out loss of the best checkpoint."""

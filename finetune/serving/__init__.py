@@ -1,0 +1,1 @@
+"""`finetune serve`: a model behind the endpoints of OpenAI."""

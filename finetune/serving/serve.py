@@ -1,0 +1,97 @@
+"""`finetune serve`: the socket, the key, and the server's life from start to stop."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Any, Self
+
+from finetune.common.errors import FinetuneError, UsageError, missing_extra
+from finetune.common.rendezvous import LOOPBACK
+from finetune.run.folder import RunFolder
+
+KEY = "FINETUNE_API_KEY"
+_MOST_CONNECTIONS = 256
+
+
+class Server:
+    """It answers from the moment that it is made, until `stop` or the end of a `with` block."""
+
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any], host: str, port: int) -> None:
+        if not (find_spec("fastapi") and find_spec("uvicorn")):
+            raise missing_extra("finetune serve", "serve")
+        key = os.environ.get(KEY) or None
+        if host not in LOOPBACK and not key:
+            what = f"On {host}, other machines could use the model, so a key is needed."
+            raise UsageError(what, f"Set {KEY} to a long secret, which clients then give as their API key.")
+        self.model = folder.path.name + (f"-{folder.checkpoint.name}" if folder.checkpoint else "")
+        with ExitStack() as stack:
+            listener = stack.enter_context(_bound(host, port))  # first, since a model takes long to load
+            self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+            self._start(stack, folder, overrides, key, listener)
+            self._stack = stack.pop_all()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"Serving {self.model} at {self.url}"
+
+    def _start(
+        self,
+        stack: ExitStack,
+        folder: RunFolder,
+        overrides: Mapping[str, Any],
+        key: str | None,
+        listener: socket.socket,
+    ) -> None:
+        import uvicorn
+
+        from finetune.inference.tuned import Tuned
+        from finetune.serving.batcher import MOST_AT_ONCE, Batcher
+        from finetune.serving.openai_api import make_app
+
+        tuned = Tuned(folder, overrides)
+        batcher = Batcher(stack.enter_context(tuned.sampling(rows=MOST_AT_ONCE)))
+        settings: dict[str, Any] = {
+            "log_config": None,
+            "log_level": "critical",
+            "access_log": False,
+            "timeout_graceful_shutdown": 1,
+        }
+        server = uvicorn.Server(
+            uvicorn.Config(make_app(tuned, batcher, self.model, key), limit_concurrency=_MOST_CONNECTIONS, **settings)
+        )
+        self._thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        self._thread.start()
+        stack.callback(self._thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        stack.callback(batcher.stop)
+        while not server.started:
+            if not self._thread.is_alive():
+                raise FinetuneError("The server did not start.", "Run finetune doctor.")
+            time.sleep(0.01)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError) as error:
+        raise UsageError(
+            f"Port {port} of {host} cannot be used.", "Choose another --port, or check --host.", str(error)
+        ) from None
+    return listener
