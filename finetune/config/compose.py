@@ -15,11 +15,11 @@ from pydantic import ValidationError
 
 from finetune.common.errors import ConfigError, nearest, suggest
 from finetune.config import recipes
-from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
 from finetune.config.keys import SEARCH_PATH, all_keys, flatten, keys_under, nest, sections
 from finetune.config.layers import Layer, layers_of
 from finetune.config.recipes import refuse_runaway_interpolation
 from finetune.config.schema import Config, WeightedSource
+from finetune.config.values import UNLISTED, Card, parse_hardware, unlisted_card
 
 # A later layer that sets the first key means to drop the others from earlier layers.
 _SUPERSEDES = {

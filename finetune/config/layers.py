@@ -18,10 +18,10 @@ from typing import Any
 from finetune.common.errors import ConfigError, suggest
 from finetune.common.files import bundled
 from finetune.config import recipes
-from finetune.config.cards import parse_hardware
 from finetune.config.keys import OTHER_TOOLS, all_keys, flatten, sections
-from finetune.config.relocation import relocate
+from finetune.config.recipes import relocate
 from finetune.config.schema import NEWEST_RECIPE_FORMAT
+from finetune.config.values import parse_hardware
 
 _SELF = "_self_"
 _HYDRA = threading.Lock()  # its state is global
@@ -69,7 +69,10 @@ def layers_of(
     kept = _prune(entries, taken, search)
     taken.update(deleted)
     command_line.defaults = [*_prune(parents, taken, search), *kept, _SELF]
-    return _in_hydras_order(command_line) if parents or entries else [command_line]
+    brought_in = command_line.family()[1:]
+    if len(brought_in) <= 1:  # there is no order to find, and Hydra takes a third of a second to start
+        return [*brought_in, command_line]
+    return _in_hydras_order(command_line)
 
 
 def _prune(items: Sequence[Layer | str], taken: set[str], search: recipes.SearchPath) -> list[Layer | str]:

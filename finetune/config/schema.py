@@ -10,9 +10,7 @@ from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr, field_valid
 
 from finetune.common.errors import ConfigError, suggest
 from finetune.common.findings import GUARDS
-from finetune.config.cards import Card, parse_hardware
 from finetune.config.command import as_command
-from finetune.config.scorers import METRICS, REWARDS, parse_scorer
 from finetune.config.traits import (
     OBJECTIVES,
     OPTIMIZERS,
@@ -23,7 +21,24 @@ from finetune.config.traits import (
     Strategy,
     Traits,
 )
-from finetune.config.values import MOST, Auto, Count, Frozen, Names, NonNegative, Positive, Share, Whole, Words, listed
+from finetune.config.values import (
+    METRICS,
+    MOST,
+    REWARDS,
+    Auto,
+    Card,
+    Count,
+    Frozen,
+    Names,
+    NonNegative,
+    Positive,
+    Share,
+    Whole,
+    Words,
+    listed,
+    parse_hardware,
+    parse_scorer,
+)
 
 # Keys that are each valid, but contradict one another or have no effect under the objective.
 

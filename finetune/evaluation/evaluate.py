@@ -14,13 +14,12 @@ from torch import Tensor
 from finetune.common.display import counting
 from finetune.common.errors import ConfigError, UsageError, is_out_of_memory
 from finetune.config.schema import Config, Eval
-from finetune.config.scorers import METRICS, parse_scorer
+from finetune.config.values import METRICS, parse_scorer
 from finetune.data.examples import Example
 from finetune.data.packs import pack_all
 from finetune.data.rows.prompts import Question
 from finetune.evaluation.examples import eval_config, read_examples
-from finetune.evaluation.records import record_evaluation
-from finetune.evaluation.result import Evaluation
+from finetune.evaluation.result import Evaluation, record_evaluation
 from finetune.inference.reward_sampler import RewardSampler, measure
 from finetune.inference.tuned import Tuned
 from finetune.model.classifier import Classifier

@@ -1,7 +1,9 @@
-"""The result of `finetune eval`."""
+"""The result of `finetune eval`, and what it leaves in the run folder: predictions, scores and their report."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pydantic import ConfigDict
@@ -9,7 +11,16 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from finetune.common.display import Displayable, count, table
+from finetune.common.errors import UsageError
+from finetune.common.files import write_text
 from finetune.config.values import Frozen
+from finetune.inference.tuned import Tuned
+from finetune.report.page import Scored, WorstRow, render_report, write_scored
+from finetune.scoring.checks import check
+from finetune.scoring.functions import Answer, Scores
+from finetune.scoring.metrics import confusions
+
+# The result of `finetune eval`.
 
 
 class Evaluation(Displayable, Frozen):
@@ -62,3 +73,75 @@ class Evaluation(Displayable, Frozen):
         return Group(
             table((count(self.examples, "example"), "base", "tuned"), rows), *map(Text, [*self.notes, *written])
         )
+
+
+# What an evaluation leaves in the run folder: each prediction, the scores, and their section of the report.
+
+_ROWS_SHOWN = 10
+
+
+def record_evaluation(
+    tuned: Tuned,
+    name: str,
+    result: Evaluation,
+    prompts: Sequence[Sequence[int]],
+    answers: Mapping[str, list[Answer]],
+    by_row: Mapping[str, Scores],
+) -> Evaluation:
+    """`answers` has the tuned model's under "", and the base's under "base_". A read-only run only costs a note."""
+    folder, pairs = tuned.folder, list(zip(answers[""], answers["base_"], strict=True))
+    name += f"-{folder.checkpoint.name}" if folder.checkpoint else ""
+    lines = (
+        {
+            "source": answer.origin,
+            "prompt": tuned.tokenizer.decode(prompts[row], skip_special_tokens=True).strip(),
+            "expected": answer.question.answer,
+            "prediction": answer.text,
+            "base_prediction": base.text,
+            "correct": bool(check("exact_match", answer.reply, answer.question)),
+            **({"reasoning": answer.reply.reasoning} if answer.reply.reasoning else {}),
+            **({"tool_calls": answer.reply.tool_calls} if answer.reply.tool_calls else {}),
+            "scores": {metric: scores[row] for metric, scores in by_row.items()},
+        }
+        for row, (answer, base) in enumerate(pairs)
+    )
+    judged_by, scores = next(iter(by_row.items()), ("", []))
+    imperfect = [(score, row) for row, score in enumerate(scores) if score is not None and score < 1]
+    ranked = sorted(imperfect, key=lambda each: [others[each[1]] or 0 for others in by_row.values()])
+    worst = [
+        WorstRow(
+            score=score,
+            origin=answer.origin,
+            prompt=answer.question.text[-1500:],
+            expected=answer.question.answer or "",
+            prediction=answer.reply.shown(),
+        )
+        for score, row in ranked[:_ROWS_SHOWN]
+        for answer in [answers[""][row]]
+    ]
+    scored = Scored(
+        name=name,
+        job=tuned.saved.job,
+        examples=result.examples,
+        scores=result.side_by_side(),
+        confusions=confusions(answers[""], _ROWS_SHOWN),
+        judged_by=judged_by,
+        worst=worst,
+    )
+    try:
+        if pairs:
+            path = folder.path / "eval" / f"{name}.jsonl"
+            write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+            result = result.replace(predictions=path)
+        write_scored(folder.path, scored)
+        with folder.locked():
+            notes = (
+                folder.write({"report.html": render_report(folder, summary).encode()})
+                if (summary := folder.summary())
+                else []
+            )
+    except OSError as error:
+        notes = [f"The predictions could not be written to {folder.path / 'eval'}: {error.strerror}."]
+    except UsageError as error:
+        notes = [f"The report does not show these scores yet. {error.what}"]
+    return result.replace(notes=(*result.notes, *notes))

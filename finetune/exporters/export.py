@@ -11,15 +11,15 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from finetune.common.errors import GuardError, UsageError
-from finetune.common.files import exclusively, expanded, publish, read_json, remove, write_json, write_text
+from finetune.common.display import say
+from finetune.common.errors import FinetuneError, GuardError, UsageError
+from finetune.common.files import exclusively, expanded, publish, read_json, redact, remove, write_json, write_text
 from finetune.common.findings import enforce
 from finetune.exporters.gguf import refuse_unsupported, round_to_q8_0, write_gguf, yarn_options
 from finetune.exporters.judge import Judge
 from finetune.exporters.llama_cpp import LlamaCpp
 from finetune.exporters.merged import link_own_files, write_merged, write_side_files
 from finetune.exporters.ollama import modelfile
-from finetune.exporters.push import refuse_repository, upload
 from finetune.exporters.result import Export
 from finetune.guards.saved import check_keys
 from finetune.inference.tuned import Tuned
@@ -27,6 +27,58 @@ from finetune.model.probe import completed
 from finetune.model.weights.shards import ADAPTER_FILE
 from finetune.plan.hardware import GIB
 from finetune.run.folder import RunFolder
+
+# Upload an export to a Hub repository that is new or empty, and as public or private as was asked.
+
+_IN_EVERY_REPOSITORY = {".gitattributes"}
+
+
+def refuse_repository(repository: str, public: bool, kept: str = "") -> None:
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    with _explaining(f"The Hub could not be asked about {repository}.", kept):
+        if not hub.repo_exists(repository):
+            return
+        files, is_public = set(hub.list_repo_files(repository)), not hub.repo_info(repository).private
+    if held := sorted(files - _IN_EVERY_REPOSITORY):
+        what = f"{repository} already holds files, and an export overwrites nothing."
+        raise UsageError(what, f"Name a new repository, or delete that one first. {kept}".strip(), ", ".join(held[:5]))
+    if is_public != public:
+        fix = f"{'Add' if is_public else 'Remove'} --public, change the repository's settings, or name another. {kept}"
+        raise UsageError(f"{repository} exists and is {'public' if is_public else 'private'}.", fix.strip())
+
+
+def upload(result: Export, repository: str, public: bool, system: str | None) -> str:
+    """Returns its address."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    lines = [f"Uploading to {repository}, which is {'public' if public else 'private'}:"]
+    lines += [f"  {file.name}" for file in result.files]
+    if system:
+        lines.append(f"These files hold the system prompt, which is published with them: {system!r:.300}")
+    say("\n".join(lines), stderr=True)
+    hub, kept = HfApi(), f"The export itself is complete, in {result.path}."
+    with _explaining(f"The upload to {repository} failed.", kept):
+        url = hub.create_repo(repository, private=not public, exist_ok=True)
+        refuse_repository(url.repo_id, public, kept)  # again: time has passed, and the name now has its owner
+        additions = [CommitOperationAdd(file.name, file) for file in result.files]
+        hub.create_commit(url.repo_id, additions, commit_message="Add the fine-tuned model")
+    return str(url)
+
+
+@contextmanager
+def _explaining(what: str, kept: str) -> Iterator[None]:
+    try:
+        yield
+    except FinetuneError:
+        raise
+    except Exception as error:  # its HTTP client's errors share no base with its own
+        fix = f"Check the name and the network, and run `hf auth login` with a token that may write. {kept}"
+        raise FinetuneError(what, fix.strip(), redact(str(error))[:300]) from None
+
+
+# `finetune export`: whole or not at all, and never over something that exists.
 
 # Where an export goes: refused at once if it cannot be written, and with nothing left behind.
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from finetune.common.findings import Finding
 from finetune.config.schema import Config
-from finetune.config.scorers import REWARDS
+from finetune.config.values import REWARDS
 from finetune.data.examples import Examples
 from finetune.scoring.checks import CHECKS
 

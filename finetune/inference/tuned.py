@@ -37,8 +37,8 @@ from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.save import greedy
 from finetune.model.weights import format1
-from finetune.plan.attention import attention_kernel, scan_kernels
 from finetune.plan.hardware import detect
+from finetune.plan.kernels import attention_kernel, scan_kernels
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.plan.sampling import MOST_ROWS, sampling_room, spread_blocks
 from finetune.plan.schema import INFERENCE_KERNELS

@@ -20,8 +20,7 @@ from finetune.common.files import cache_folder, expanded, write_text
 from finetune.common.findings import enforce
 from finetune.common.hub import fetch_weights
 from finetune.config.schema import Config, Slurm
-from finetune.config.scorers import parse_scorer
-from finetune.config.values import Frozen
+from finetune.config.values import Frozen, parse_scorer
 from finetune.data.sources import SAMPLE
 from finetune.guards.preflight import check_disk, check_versions
 from finetune.launch.progress import Reporter

@@ -15,13 +15,13 @@ from finetune.data.packs import Pack, idle_pack
 from finetune.model.families.structure import for_text
 from finetune.model.kernels import attention, head, mixers, registry
 from finetune.model.kernels.layout import Layout
-from finetune.model.kernels.long_rope import rotating_by_length
+from finetune.model.kernels.rotary import rotating_by_length
 from finetune.model.log_probs import LogProbs, LossFunction, negative_log_likelihood
 from finetune.model.recompute import Recomputation
 from finetune.model.weights.load import shape_of
-from finetune.plan.attention import scan_packages
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import SCAN_PACKAGES
+from finetune.plan.kernels import scan_packages
 from finetune.plan.schema import Execution
 
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import NamedTuple
 
-from finetune.plan.attention import FLASH_KERNELS, fits_flash, keeps_scans
 from finetune.plan.facts import AttentionLayers
-from finetune.plan.recurrence import scan_cost
+from finetune.plan.kernels import FLASH_KERNELS, fits_flash, keeps_scans, scan_cost
 from finetune.plan.schema import Execution
 from finetune.plan.sizes import FP32_BYTES, Sizes
 from finetune.plan.targets import lora_targets

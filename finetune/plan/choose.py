@@ -9,14 +9,14 @@ from functools import partial
 from finetune.common.display import duration
 from finetune.common.errors import ConfigError
 from finetune.config.traits import SHARDING, Strategy
-from finetune.plan.attention import (
+from finetune.plan.hardware import GIB
+from finetune.plan.kernels import (
     attention_kernel,
     can_keep_attention,
     scan_kernels,
     scan_packages,
     wants_our_grouped_product,
 )
-from finetune.plan.hardware import GIB
 from finetune.plan.memory import MemoryModel
 from finetune.plan.precision import BYTES, Precision, plan_precision
 from finetune.plan.problem import Problem

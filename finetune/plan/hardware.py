@@ -20,8 +20,7 @@ import psutil
 
 from finetune.common.errors import ConfigError, UsageError, suggest
 from finetune.config import recipes
-from finetune.config.cards import UNLISTED, Card, parse_hardware, unlisted_card
-from finetune.config.values import Frozen
+from finetune.config.values import UNLISTED, Card, Frozen, parse_hardware, unlisted_card
 
 # What the installed torch, driver, compiler and flash-attn can do, found without importing any of them.
 

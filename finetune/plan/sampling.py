@@ -8,8 +8,8 @@ from typing import NamedTuple
 from finetune.common.errors import UsageError
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import CONTEXT_GIB, GIB, Hardware
+from finetune.plan.kernels import scan_cost
 from finetune.plan.precision import BYTES, Precision
-from finetune.plan.recurrence import scan_cost
 from finetune.plan.sizes import FP32_BYTES, bytes_per_weight, whole_weights_bytes
 
 # The memory that sampling takes, and how spare memory is shared out to it. Every size is in bytes.

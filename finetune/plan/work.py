@@ -12,11 +12,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from finetune.data.packs import Pack
-from finetune.plan.attention import FLASH_KERNELS, has_grouped_kernel
 from finetune.plan.facts import Facts
+from finetune.plan.kernels import FLASH_KERNELS, has_grouped_kernel, scan_cost
 from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
-from finetune.plan.recurrence import scan_cost
 from finetune.plan.schema import Execution
 from finetune.plan.targets import active_adapter_values, lora_targets
 

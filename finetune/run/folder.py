@@ -24,9 +24,9 @@ from finetune.common.files import atomic, cache_folder, digest, exclusively, exp
 from finetune.common.hub import ModelFiles, check_digests
 from finetune.common.stored import REBUILD, Digests, check_files, read_record, set_aside, write_record
 from finetune.config.compose import compose
-from finetune.config.relocation import map_paths, relocate
+from finetune.config.recipes import map_paths, relocate
 from finetune.config.schema import Config
-from finetune.config.scorers import parse_scorer
+from finetune.config.values import parse_scorer
 from finetune.data.examples import Example
 from finetune.data.tokens.prompting import Prompting
 from finetune.messages.events import Event, as_line

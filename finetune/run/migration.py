@@ -28,7 +28,7 @@ from finetune.common.files import cache_folder, digest, expanded, file_digest
 from finetune.common.hub import BASE_FIX, ModelFiles
 from finetune.common.stored import cached_folder, cached_record, write_record
 from finetune.config.schema import Config, Source
-from finetune.config.scorers import parse_scorer
+from finetune.config.values import parse_scorer
 from finetune.data.corpus import PreparedData, lengths_of, prepare_data, prompting_of, sources_of
 from finetune.data.examples import Corpus, Example, Examples, Order, Part
 from finetune.data.read.decoding import sample_of

@@ -21,8 +21,7 @@ from finetune.common.stored import (
     write_record,
 )
 from finetune.config.schema import Config, Dtype
-from finetune.config.scorers import parse_scorer
-from finetune.config.values import Frozen
+from finetune.config.values import Frozen, parse_scorer
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.guards.preflight import versions

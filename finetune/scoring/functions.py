@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from finetune.common.errors import ConfigError, ScoringError, suggest
 from finetune.common.files import expanded, redact
-from finetune.config.scorers import Scorer
+from finetune.config.values import Scorer
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
 from finetune.scoring import modules

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from finetune.config.scorers import parse_scorer
+from finetune.config.values import parse_scorer
 from finetune.scoring.checks import CHECKS, check, exact_match
 from finetune.scoring.functions import Answer, Scores, call, file_of, load_function
 from finetune.scoring.modules import refuse_namesakes

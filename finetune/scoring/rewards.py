@@ -14,7 +14,7 @@ from finetune.common.files import digest
 from finetune.common.hub import ModelFiles, fetch_weights, locate
 from finetune.common.stored import read_record
 from finetune.config.schema import Config
-from finetune.config.scorers import Scorer, parse_scorer
+from finetune.config.values import Scorer, parse_scorer
 from finetune.scoring.callables import source_digest
 from finetune.scoring.checks import check
 from finetune.scoring.functions import Answer, Position, Scores, blame, call, checked, file_of, load_function, trace

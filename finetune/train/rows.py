@@ -1,7 +1,7 @@
 """Where a step's rows come from. The loop asks a `RowSource` to train on some examples, and knows no more.
 
 A plain source makes rows of the examples themselves. `RowsWithReference` has the model score them before step 1, and
-`SampledRows` in `rollouts.py` samples their answers. Every rank is given all of the examples and works on its own
+`SampledRows` in `sampled_rows.py` samples their answers. Every rank is given all of the examples and works on its own
 share, so all that runs the model here is a collective.
 """
 

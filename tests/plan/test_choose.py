@@ -4,8 +4,8 @@ import pytest
 
 import finetune
 from finetune.config.compose import compose
-from finetune.plan.attention import scan_kernels
 from finetune.plan.hardware import GIB, described, from_reports, host_memory_gib
+from finetune.plan.kernels import scan_kernels
 from finetune.plan.schema import PLAIN_KERNELS, SPEED_ERROR
 from finetune.plan.zero_config import deepspeed_config
 from scripts import fit_speed

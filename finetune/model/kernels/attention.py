@@ -21,8 +21,8 @@ from finetune.model.kernels.layout import Call, Layout, Scoring, visible
 from finetune.model.kernels.recomputed import computed_once
 from finetune.model.kernels.tiled import tiled_attention
 from finetune.model.weights.quantized import TORCH
-from finetune.plan.attention import FLASH_KERNELS, fits_flash, kernels_for
 from finetune.plan.facts import Facts
+from finetune.plan.kernels import FLASH_KERNELS, fits_flash, kernels_for
 from finetune.plan.schema import Attention
 
 NAME = "finetune_packed"

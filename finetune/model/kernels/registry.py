@@ -23,7 +23,6 @@ from finetune.model.kernels import (
     grouped,
     head,
     linear,
-    logits,
     norms,
     residual_norm,
     rotary,
@@ -113,7 +112,7 @@ KERNELS = {
         fused_experts.plain,
         (grouped.product, grouped.outer),
     ),
-    "logits": Kernel("The head's product in blocks", None, logits.blocked, functional.linear),
+    "logits": Kernel("The head's product in blocks", None, head.blocked, functional.linear),
     "softmax": Kernel("The head's fused softmax", None, softmax.fused, softmax.plain, (softmax.cross_entropy,)),
     "accumulate": Kernel("Adding gradients in buckets", None, accumulate.fused, accumulate.plain),
 }

@@ -22,7 +22,7 @@ from transformers.activations import ACT2FN
 from finetune.data.packs import Segment
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.recomputed import computed_once
-from finetune.plan.recurrence import chunk_size
+from finetune.plan.kernels import chunk_size
 
 # A pack's tree of segments, cut into chunks of one size, so that a scan can work on all examples at once.
 # Within a chunk, a scan is a few matrix products. Only the state passes from a chunk to its children: the next chunk of

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from finetune.data.packs import Segment
 from finetune.model.build import release
-from finetune.model.kernels import attention, head, linear, logits, shared_lora, softmax
+from finetune.model.kernels import attention, head, linear, shared_lora, softmax
 from finetune.model.kernels.layout import Layout, Scoring
 from finetune.model.sampling.linears import prepared_linears
 from finetune.model.weights.load import load_base
@@ -149,11 +149,11 @@ def test_attention_on_a_gpu(monkeypatch, kernel, prefix, window):
         assert_kernel_matches(*arguments, atol=0.1, **{"sinks": True} if kernel == "varlen" else {"softcap": 1.5})
 
 
-@pytest.mark.parametrize("form", [PLAIN_HEAD, head.HeadKernels(logits.blocked, softmax.fused)])
+@pytest.mark.parametrize("form", [PLAIN_HEAD, head.HeadKernels(head.blocked, softmax.fused)])
 @settings(max_examples=40)
 @given(st.integers(0, 9), st.integers(1, 4), st.sampled_from([1.0, 0.25]), st.sampled_from([None, 2.0]), st.booleans())
 def test_the_chunked_head_equals_cross_entropy(form, monkeypatch, count, chunk, scale, cap, weighted):
-    monkeypatch.setattr(logits, "_BLOCK", 4)
+    monkeypatch.setattr(head, "_BLOCK", 4)
     torch.manual_seed(count)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((count, 8), (11, 8), (11,))]
     targets, weights, transform = torch.randint(11, (count,)), torch.randn(count), head.LogitTransform(scale, cap)
