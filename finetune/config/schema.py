@@ -134,17 +134,17 @@ class Model(Frozen):
 
 class Lora(Frozen):
     r: Annotated[Count, Field(le=2**16)] = 16
-    """The rank."""
+    """The adapter's rank. A higher one can learn more, and takes more memory."""
     alpha: Positive = 32
     """The update is scaled by `alpha / r`."""
     dropout: Share = 0
-    """Above 0, results depend on packing and on the number of devices."""
+    """The dropout on the adapter's input. Above 0, results depend on packing and on the number of devices."""
     targets: Names = ()
     """Layer names, such as `q_proj,v_proj`. The default, `all-linear`, has no router; add `experts` for routed ones."""
     rslora: bool = False
-    """Scale by `alpha / sqrt(r)` instead."""
+    """Use rsLoRA, which scales the update by `alpha / sqrt(r)`."""
     dora: bool = False
-    """Learn each row's magnitude apart from its direction."""
+    """Use DoRA, which learns the magnitude of each weight row apart from its direction."""
 
 
 class Source(Frozen):
@@ -163,7 +163,7 @@ class Source(Frozen):
     chosen: str | None = None
     """The column of the better answers of pairs."""
     rejected: str | None = None
-    """The column of their worse answers."""
+    """The column of the worse answers of pairs."""
     label: str | None = None
     """The column that says whether an answer is good. Under `sft`, only the good ones are then learned."""
     system: str | None = None
@@ -277,9 +277,9 @@ class Data(Source):
 
 class Train(Frozen):
     epochs: Positive = 1
-    """Passes over the data."""
+    """How many times to go through the training data."""
     max_steps: Count | None = None
-    """Overrides `epochs`, and repeats the data as needed."""
+    """The number of steps to train for, in place of `epochs`. The data is repeated as needed."""
     batch_size: Count = 16
     """Examples, pairs or prompts per optimizer step, over all devices together."""
     lr: Positive | Auto = "auto"
@@ -291,7 +291,7 @@ class Train(Frozen):
     optimizer: OptimizerName = "adamw"
     """PyTorch's fused AdamW, or one from bitsandbytes."""
     weight_decay: NonNegative = 0
-    """Applies to matrices, not to norms or biases."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     max_grad_norm: NonNegative = 1
     """Clip the gradient to this norm; 0 switches clipping off."""
     router_loss: NonNegative = 0
@@ -335,7 +335,7 @@ class Reward(Frozen):
     functions: Names = ()
     """For `grpo`: `exact_match`, `number`, `math`, `json`, `FILE.py:FUNCTION` or `model:HUB_ID[:LABEL]`."""
     weights: Annotated[tuple[Annotated[float, Field(ge=-MOST, le=MOST)], ...], BeforeValidator(listed)] = ()
-    """One for each function; 1 by default. A sample's reward is their weighted sum."""
+    """The weight of each reward function, 1 by default. A sample's reward is the weighted sum."""
     completions: Literal["content", "whole"] = "content"
     """What is scored: the answer alone, or the whole sample with its reasoning and its calls."""
 
@@ -351,9 +351,9 @@ class Reward(Frozen):
 
 class Rollout(Frozen):
     samples: Annotated[Count, Field(ge=2, le=1024)] = 8
-    """Answers that are sampled for each prompt, and compared with one another."""
+    """How many answers are sampled for each prompt, and compared with one another."""
     max_tokens: Annotated[Count, Field(le=2**20)] = 256
-    """A sample is cut off at this length."""
+    """The most tokens that a sampled answer may have. A longer one is cut off."""
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1
     """The sampling temperature."""
     kl: NonNegative = 0
@@ -370,7 +370,7 @@ class Eval(Frozen):
     keep_best: bool = False
     """Save the weights with the best held-out loss, not the last ones."""
     samples: Whole = 2
-    """Prompts answered before and after training, for the report."""
+    """How many prompts are answered before and after training, for the report."""
     metrics: Names = ("exact_match",)
     """For `finetune eval`: `exact_match`, `f1`, `rouge`, `chrf`, `number`, `math`, `json` or `FILE.py:FUNCTION`."""
 
@@ -408,11 +408,11 @@ class Guards(Frozen):
 
 class Launch(Frozen):
     processes: Count | Auto = "auto"
-    """Ranks on this machine. `auto` is one per GPU, or one on a CPU."""
+    """The number of training processes on this machine. `auto` is one per GPU, or one on a CPU."""
     nodes: Count = 1
-    """Machines in the job. Run the same command on each."""
+    """The number of machines in the job. Run the same command on each."""
     node_rank: Whole | None = None
-    """This machine's place among them, from 0."""
+    """This machine's number among the job's machines, from 0."""
     address: str | None = None
     """The first machine's host name or address."""
     port: Annotated[Count, Field(lt=65536)] = 29500
@@ -440,9 +440,9 @@ class Slurm(Frozen):
 
 class Config(Frozen):
     description: str = ""
-    """One line for `finetune recipes`."""
+    """A line that describes the recipe in the list of `finetune recipes`."""
     method: Method = "qlora"
-    """Adapters on 4-, 16- or 8-bit weights, or all weights."""
+    """What is trained: an adapter on 4-bit, 16-bit or 8-bit weights, or all of the weights."""
     objective: ObjectiveName = "sft"
     """What is learned: the answers, [which are better](preferences.md), or [what earns a reward](rewards.md)."""
     precision: Dtype | Auto = "auto"
@@ -509,7 +509,7 @@ class Config(Frozen):
 
     @property
     def sequences(self) -> int:
-        """In one row."""
+        """The number of sequences in one row."""
         return {"pairs": 2, "prompts": self.rollout.samples}.get(self.traits.rows, 1)
 
     def updated(self, values: dict[str, Any]) -> Config:
