@@ -67,7 +67,7 @@ def decoding(miniature):
     }
     train(keys)
     with Tuned(RunFolder(Path("decoding"))).sampling() as sampler:  # which proves it against the training pass
-        yield {"uses_our_cache": sampler.packs, "passed": sampler.packs}
+        yield {"uses_our_cache": sampler.uses_packed_cache, "passed": sampler.uses_packed_cache}
         sampler.stop_ids = frozenset()
         for rows in (1, 1, 16, 128):  # the first is a warm-up
             requests = [Request([5 + row] * 64, 8 if miniature else 64, 1, seed=(row,)) for row in range(rows)]

@@ -143,7 +143,9 @@ def _worker(job: Job, request: dict[str, Any]) -> Any:
         return json.loads((folder / "result.json").read_text())
 
 
-# Time a job's own steps beside its variants and a baseline, in turns, each in a fresh process.
+# The benchmark itself.
+
+_TRL_OBJECTIVES = ("sft", "dpo", "simpo", "orpo", "kto", "grpo")
 
 WARM_UP = 2
 
@@ -163,6 +165,8 @@ def benchmark(
     reporter = Reporter(quiet, stderr=True)
     jobs = {_name(values): _prepared(config, steps, random_weights) for values, config in variants}
     first = next(iter(jobs.values()))
+    if baseline and first.plan.objective not in _TRL_OBJECTIVES:
+        raise ConfigError(f"There is no trl baseline for objective={first.plan.objective}.", "Remove --baseline.")
     if baseline and first.plan.world_size > 1:
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
     settings = settings_to_time(first.job(), reporter) if baseline else {}

@@ -85,7 +85,8 @@ def check_objective(config: Config) -> None:
         "preference.sft_weight": not is_judged and "sft_weight" in changed,
         "preference.margin": config.objective != "simpo" and "margin" in changed,
         "preference.undesirable_weight": config.objective != "kto" and "undesirable_weight" in changed,
-        "train.router_loss": rows != "examples" and config.train.router_loss,
+        # Its weight is right only where the loss is a mean over tokens.
+        "train.router_loss": config.objective != "sft" and config.train.router_loss,
         "reward.functions": rows != "prompts" and config.reward.functions,
         "reward.completions": rows != "prompts" and config.reward.completions != "content",
         **{f"rollout.{key}": rows != "prompts" for key in config.rollout.model_dump(exclude_defaults=True)},
@@ -97,7 +98,7 @@ def check_objective(config: Config) -> None:
         raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
     if rows == "prompts" and not config.reward.functions:
         fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
-        raise ConfigError("objective=grpo needs a reward.", fix)
+        raise ConfigError(f"objective={config.objective} needs a reward.", fix)
     if rows == "prompts" and config.strategy != "auto" and SHARDING[config.strategy].weights:
         what = "objective=grpo cannot run under ZeRO-3, where each sampled token would gather every weight."
         raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")

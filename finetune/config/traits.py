@@ -1,4 +1,4 @@
-"""What each objective, strategy and optimizer is like, as plain data. Code asks a trait, and never compares a name."""
+"""What each objective, strategy and optimizer is like, as plain data. Prefer a trait to comparing names."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Traits(NamedTuple):
     """Forward passes over each row before step 1, by the model as it then stands."""
     extra_passes: int = 0
     """Forward passes over each row in its step, besides the one that is differentiated."""
-    may_decline: bool = False
+    may_degrade: bool = False
     """Whether its guards can find that the run has got worse, so that a good checkpoint must be kept."""
 
 
@@ -85,9 +85,13 @@ def _declared_objectives() -> dict[str, Declaration]:
                 continue
             for statement in node.body:
                 match statement:
-                    case ast.Assign([ast.Name("traits")], ast.Call(args=arguments, keywords=keywords)):
+                    case ast.Assign([ast.Name("traits")], ast.Call(args=arguments, keywords=keywords)) | ast.AnnAssign(
+                        ast.Name("traits"), value=ast.Call(args=arguments, keywords=keywords)
+                    ):
                         named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
                         traits = Traits(*map(ast.literal_eval, arguments), **named)
+                        if traits.name in found:
+                            raise TypeError(f"{path.name} and {found[traits.name].module} both declare {traits.name}.")
                         found[traits.name] = Declaration(traits, f"finetune.objectives.{path.stem}", node.name)
     return found
 

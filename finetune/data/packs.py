@@ -59,12 +59,13 @@ class Pack:
     segments: tuple[Segment, ...]
     """In the order of their tokens. A parent comes before its children."""
     ids: Integers
+    """[tokens]"""
     positions: Integers
-    """Of each token in its own sequence."""
+    """[tokens]: each token's position in its own sequence."""
     predicting: Integers
-    """The places whose next token is supervised: row by row, and within a row sequence by sequence."""
+    """[targets]: the indices into `ids` whose next token is supervised, in the order of the rows' sequences."""
     targets: Integers
-    """Those next tokens."""
+    """[targets]: the ids of those next tokens."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def shard(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]
         lightest = loads.index(min(loads))
         longest = max(map(_input_length, row.sequences))
         shares[lightest].append(row)
+        # A row's work is its unshared tokens, times a factor for attention.
         loads[lightest] += (_size(row, packing) - prefix) * (1 + longest / _ATTENTION_PARITY)
     return [pack_all(share, packing) for share in shares]
 
@@ -207,7 +209,7 @@ def _common_prefix(rows: Sequence[Row]) -> int:
 
 
 def _prefix_groups(rows: Sequence[Row]) -> list[list[Row]]:
-    """Groups with a long prefix of their own, such as one of several system prompts, and then everyone else."""
+    """Group the rows by a long shared prefix, such as one of several system prompts. Rows with none come first."""
     common = _common_prefix(rows)
     # Sorting makes neighbours of the rows that start alike.
     ordered = sorted(rows, key=lambda row: _shareable(row.sequences[0]).tobytes())

@@ -78,8 +78,6 @@ def _explaining(what: str, kept: str) -> Iterator[None]:
         raise FinetuneError(what, fix.strip(), redact(str(error))[:300]) from None
 
 
-# `finetune export`: whole or not at all, and never over something that exists.
-
 # Where an export goes: refused at once if it cannot be written, and with nothing left behind.
 
 _SCRATCH = ".finetune-export"
@@ -139,7 +137,7 @@ def _as_refusal(path: Path) -> Iterator[None]:
         raise UsageError(f"The export to {path} could not be written.", fix, str(error)[:300]) from None
 
 
-# `finetune export`: whole or not at all, and never over something that exists.
+# The export itself.
 
 _TOO_LARGE = "The model is too large to run here, so it was checked layer by layer only."
 
@@ -175,8 +173,10 @@ def export(
             result = _as_adapter(tuned, own, partial, bool(push))
         elif form == "merged":
             result = _as_merged(tuned, own, partial, on_original)
-        else:
+        elif form == "gguf":
             result = _as_gguf(tuned, own, partial, path, kind, tools, on_original)
+        else:
+            raise NotImplementedError(form)
         names = [file.name for file in sorted(partial.iterdir())] if partial.is_dir() else []
         refuse_existing(path)  # again, since that took a while
         publish(partial, path)

@@ -203,9 +203,9 @@ class _Proof:
 # For the median difference of a token's log-probability, in the worst sample. Rounding stays well below these.
 _TOLERANCE = {"fp32": 2e-3, "fp16": 0.1, "bf16": 0.4}
 _SWITCHES = {
-    "packs": "Our key-value cache",
+    "uses_packed_cache": "Our key-value cache",
     "uses_scan_packages": "Sampling through the installed scan kernels",
-    "pads": "Sampling for unequal prompts at once",
+    "mixes_lengths": "Sampling for unequal prompts at once",
 }
 
 

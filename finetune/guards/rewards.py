@@ -106,7 +106,7 @@ class StepRewards(NamedTuple):
         return cls(len(groups), len(highest), means, best, spread, cut_off, repetition)
 
 
-class Witness(NamedTuple):
+class LosingSample(NamedTuple):
     """A sample that got a lower reward than another of its group."""
 
     step: int
@@ -137,7 +137,7 @@ class RewardWatch(BaseModel):
     """These two are counted since."""
     top: float | None = None
     """What the best samples of a group have lately got."""
-    witness: Witness | None = None
+    witness: LosingSample | None = None
     warned: list[str] = []
 
     def add(self, step: StepRewards) -> None:
@@ -171,7 +171,12 @@ class RewardWatch(BaseModel):
         return _mean([last]) >= start - self._error([last], self.first[:1])
 
     def findings(
-        self, config: Config, step: int, is_last: bool, is_chat: bool, score_again: Callable[[Witness], float | None]
+        self,
+        config: Config,
+        step: int,
+        is_last: bool,
+        is_chat: bool,
+        score_again: Callable[[LosingSample], float | None],
     ) -> Iterator[Finding]:
         start, now, best = _mean(self.first), _mean(self.latest), _mean(self.best)
         fall, spread = best - now, statistics.fmean(each.spread for each in self.best)
@@ -200,7 +205,9 @@ class RewardWatch(BaseModel):
             evidence = f"by step {step}, {now:.0%} of their tokens repeat a recent one, up from {before:.0%}"
             yield Finding("repetition", what, evidence, _gentler(config), is_fatal)
 
-    def _idleness(self, config: Config, step: int, score_again: Callable[[Witness], float | None]) -> Iterator[Finding]:
+    def _idleness(
+        self, config: Config, step: int, score_again: Callable[[LosingSample], float | None]
+    ) -> Iterator[Finding]:
         now = _mean(self.latest[-self.idle_steps :])
         since = f"no group has had differing rewards since step {step - self.idle_steps}"
         # A function that has broken and gives its best reward to everything looks like success.

@@ -22,6 +22,7 @@ from finetune.launch.session import Callback, Session
 from finetune.messages import events
 from finetune.messages.job import Job
 from finetune.prepare.pipeline import prepare, topology_of
+from finetune.prepare.topology import Topology
 from finetune.report.page import render_report
 from finetune.run import checkpoints, metrics, recovery
 from finetune.run.folder import FORMAT, RunFolder
@@ -30,17 +31,17 @@ from finetune.run.folder import FORMAT, RunFolder
 def train(config: Config, quiet: bool = False, callback: Callback | None = None) -> Run:
     """Plan the job, then start it in its folder, or resume it there."""
     topology = topology_of(config)
-    reporter, prepared = Reporter(quiet or not topology.is_main), prepare(config, topology)
+    reporter = Reporter(quiet or not topology.is_main)
+    prepared = prepare(config, topology)
     job = prepared.job()
-    folder, session = RunFolder(job.output), Session(prepared, topology, reporter, callback)
+    folder = RunFolder(job.output)
+    session = Session(prepared, topology, reporter, callback)
     folder.refuse_if_foreign(job.identity, config)
     job = job.replace(id=folder.id_for(job))
     if not recovery.needs_ranks(folder, job):
         reporter.say(f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output.")
         return Run(job.output)
-    enforce(
-        check_disk(job.plan, job.files, job.output if topology.is_main else None), job.config.guards.skip, UsageError
-    )
+    _refuse_small_disk(job, topology)
     if not topology.is_main:  # another node owns the run folder
         session.launch(job)
         return Run(job.output)
@@ -60,6 +61,11 @@ def train(config: Config, quiet: bool = False, callback: Callback | None = None)
     return Run(job.output)
 
 
+def _refuse_small_disk(job: Job, topology: Topology) -> None:
+    output = job.output if topology.is_main else None  # only the main node writes the run
+    enforce(check_disk(job.plan, job.files, output), job.config.guards.skip, UsageError)
+
+
 def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
     """Find the checkpoint to go on from, and bring the folder back to it."""
     if resume := recovery.newest_sound(folder, job, session.note):
@@ -76,7 +82,9 @@ def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
         session.reporter.say(f"Resuming after step {progress.step}.")
     elif folder.has_work():
         session.reporter.say("No checkpoint is there, so training starts from step 1.")
-    for text in (*folder.write_job(job), *folder.rewind(resume)):
+    notes = list(folder.write_job(job))
+    notes += folder.rewind(resume)
+    for text in notes:
         session.note(text)
     return job
 
@@ -84,10 +92,12 @@ def _begin(folder: RunFolder, session: Session, job: Job) -> Job:
 def check(config: Config, quiet: bool = False) -> tuple[Finding, ...]:
     """Every guard, and no training. The run folder is left alone."""
     topology = topology_of(config)
-    reporter, prepared = Reporter(quiet or not topology.is_main), prepare(config, topology)
-    job, session = prepared.job(), Session(prepared, topology, reporter)
+    reporter = Reporter(quiet or not topology.is_main)
+    prepared = prepare(config, topology)
+    job = prepared.job()
+    session = Session(prepared, topology, reporter)
     RunFolder(job.output).refuse_if_foreign(job.identity, config)
-    enforce(check_disk(job.plan, job.files, job.output), job.config.guards.skip, UsageError)
+    _refuse_small_disk(job, topology)
     reporter.introduce(prepared)
     launch_aside(session, job.replace(mode="check"))
     reporter.say(f"Every guard passed. Peak memory was {session.peak_memory_gib() or 0:.2f} GiB per device.", "green")
@@ -95,7 +105,7 @@ def check(config: Config, quiet: bool = False) -> tuple[Finding, ...]:
 
 
 def launch_aside(session: Session, job: Job) -> None:
-    """In a scratch folder, which is kept for its logs only if something fails."""
+    """Run the job in a scratch folder, which is kept for its logs only if something fails."""
     scratch = Path(tempfile.mkdtemp(prefix=f"finetune-{job.mode}-"))
     session.launch(job.replace(output=scratch))
     remove(scratch)
@@ -107,21 +117,36 @@ _SAMPLE_FIELDS = ("prompt", "expected", "before", "after")
 
 
 def write_summary(folder: RunFolder, session: Session, error: FinetuneError | None) -> None:
-    lines, plan = metrics.read(folder.metrics_file)[0], session.plan
+    plan = session.plan
+    lines, _ = metrics.read(folder.metrics_file)
     steps = [line for line in lines if "loss" in line]
     evaluations = {line["step"]: line["eval_loss"] for line in lines if "eval_loss" in line}
-    last_step = max((done.step for done in session.reported(events.Done)), default=steps[-1]["step"] if steps else 0)
-    saved_step = last_step if error else read_record(folder.model / DESCRIPTION, REBUILD, dict).get("step") or last_step
+
+    last_logged = 0
+    tokens_per_second = None
+    if steps:
+        last_logged = steps[-1]["step"]
+        tokens_per_second = sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps)
+    last_step = max((done.step for done in session.reported(events.Done)), default=last_logged)
+
+    saved_step = last_step
+    if error is None:
+        status = "finished"
+        # Under `eval.keep_best`, the model may be that of an earlier step.
+        saved_step = read_record(folder.model / DESCRIPTION, REBUILD, dict).get("step") or last_step
+    elif isinstance(error, Stopped):
+        status = "stopped"
+    else:
+        status = "failed"
+
     summary = {
         "format": FORMAT,
-        "status": "finished" if error is None else "stopped" if isinstance(error, Stopped) else "failed",
+        "status": status,
         "steps": last_step,
         "world_size": plan.world_size,
         "strategy": plan.strategy,
         "execution": session.execution.model_dump(mode="json"),
-        "tokens_per_second": sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps)
-        if steps
-        else None,
+        "tokens_per_second": tokens_per_second,
         "peak_memory_gib": session.peak_memory_gib(),
         "predicted_memory_gib": plan.predicted_memory_gib,
         "loss": steps[-1]["loss"] if steps else None,
@@ -140,6 +165,6 @@ def write_summary(folder: RunFolder, session: Session, error: FinetuneError | No
 
 
 def publish_summary(folder: RunFolder, summary: dict[str, Any]) -> None:
-    """With its report. The summary comes last, since it says that the run has ended."""
+    """Write `report.html`, and then `summary.json`, which marks the run as ended."""
     text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
     folder.write({"report.html": render_report(folder, summary).encode(), "summary.json": text.encode()})

@@ -27,16 +27,21 @@ class _Bucket:
 
 
 class Masters:
-    def __init__(self, live: dict[str, nn.Parameter]) -> None:
-        sizes = [parameter.numel() for parameter in live.values()]
+    """fp32 copies of the trainable weights, with all of their gradients in one flat buffer."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        sizes = [parameter.numel() for parameter in parameters.values()]
+        device = next(iter(parameters.values())).device
         # One buffer, so that a step's gradients are reduced, scaled and cleared in one operation each.
-        self.gradients = torch.zeros(sum(sizes), dtype=torch.float32, device=next(iter(live.values())).device)
+        self.gradients = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self.weights: dict[str, nn.Parameter] = {}
         self.accumulate: Callable[[Tensor, Sequence[Tensor]], None] = accumulate.plain
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._buckets: list[_Bucket] = []
-        for (name, parameter), gradient in zip(live.items(), self.gradients.split(sizes), strict=True):
-            master = parameter if parameter.dtype == torch.float32 else nn.Parameter(parameter.detach().float())
+        for (name, parameter), gradient in zip(parameters.items(), self.gradients.split(sizes), strict=True):
+            master = parameter
+            if parameter.dtype != torch.float32:
+                master = nn.Parameter(parameter.detach().float())
             master.grad = gradient.view(parameter.shape)
             self.weights[name] = master
             if master is not parameter:
@@ -59,8 +64,8 @@ class Masters:
     def copy_to_model(self) -> None:
         """Round the masters into the weights that the model computes with."""
         if self._copies:
-            live, masters = zip(*self._copies, strict=True)
-            torch._foreach_copy_(live, masters)
+            parameters, masters = zip(*self._copies, strict=True)
+            torch._foreach_copy_(parameters, masters)
 
     def gradient_norm(self) -> Tensor:
         norms = torch._foreach_norm(self.gradients.split(1 << 20))  # short sums keep fp32 accurate
@@ -69,14 +74,16 @@ class Masters:
     def _place(self, parameter: nn.Parameter, start: int) -> _Bucket:
         last = self._buckets[-1] if self._buckets else None
         if not (last and last.start + last.size == start and last.size + parameter.numel() <= _BUCKET):
-            self._buckets.append(last := _Bucket(start))
+            last = _Bucket(start)
+            self._buckets.append(last)
         last.parameters.append(parameter)
         last.size += parameter.numel()
         return last
 
-    def _arrive(self, bucket: _Bucket, total: Tensor, parameter: Tensor) -> None:
+    def _arrive(self, bucket: _Bucket, master_grad: Tensor, parameter: Tensor) -> None:
+        """Autograd calls this once a parameter's 16-bit gradient is complete."""
         if self.accumulate is accumulate.plain and parameter.grad is not None:  # it gains nothing by waiting
-            accumulate.plain(total.view(-1), [parameter.grad])
+            accumulate.plain(master_grad.view(-1), [parameter.grad])
             parameter.grad = None
             return
         bucket.arrived += 1
@@ -94,10 +101,9 @@ class Masters:
             parameter.grad = None
 
 
-# The trainable weights as they once stood, to run the model with them again. Frozen weights are not copied.
-
-
 class Snapshot:
+    """The trainable weights as they once stood, to run the model with them again. Frozen weights are not copied."""
+
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._other = {parameter: parameter.detach().clone() for parameter in parameters}
 

@@ -42,7 +42,7 @@ class Network(nn.Module):
         self.facts = facts
         self.device = device
         self.temperature = 1.0
-        """That of the samples whose log-probabilities it gives."""
+        """The logits are divided by this, so that they match those that the samples were drawn from."""
         self._router_weight = router_loss
         self._transform: head.LogitTransform | None = None
         """None until `calibrate` has found it, and for good if the model does something else to its logits."""
@@ -65,7 +65,7 @@ class Network(nn.Module):
         )
 
     def log_probs(self, pack: Pack) -> tuple[LogProbs[Any], Any]:
-        """Those of the pack's supervised tokens; and the load-balancing loss, if the model gave one."""
+        """Return the supervised tokens' log-probabilities, and the router's load-balancing loss or None."""
         self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
         predicting, targets = self._to_device(pack.predicting), self._to_device(pack.targets)  # [supervised tokens]
         if self._calibrating:  # once, from `calibrate`, on an idle pack that has no targets
@@ -79,6 +79,7 @@ class Network(nn.Module):
             transform = self._transform.at(self.temperature)
             chunked = head.ChunkedHead(targets, transform, self.execution.head_rows, kernels)
 
+            # The head module returns the summed log-probability. A hook reads it, and `output.logits` is ignored.
             def sum_in_place_of_logits(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [1, 1, 1]
                 bias = getattr(self._head_layer(), "bias", None)
                 return chunked.total(hidden.flatten(0, 1)[predicting], self.head.weight, bias).view(1, 1, 1)
@@ -114,7 +115,7 @@ class Network(nn.Module):
         packed = execution.attention != "model"
         if packed:
             mixers.install_packed(self.blocks, {name: registry.form(name, execution.kernels) for name in SCAN_PACKAGES})
-        else:  # the model's own code takes all that are installed, or none
+        else:  # the model's own code uses every installed scan package or none, so the plan must list them all
             installed = {name for name in scan_packages(self.facts) if sys.modules.get(name)}
             mixers.install_own(self.blocks, with_packages=installed <= set(execution.kernels))
         name = attention.NAME if packed else own_attention or self.facts.own_attention

@@ -89,5 +89,8 @@ class Objective(ABC, Generic[R]):
 def objective_for(config: Config, data: DataFacts) -> Objective[Any]:
     declaration = OBJECTIVES[config.objective]
     objective_class = getattr(importlib.import_module(declaration.module), declaration.class_name)
+    needs_reference = objective_class.needs_ref_logprobs is not Objective.needs_ref_logprobs
+    if needs_reference and not declaration.traits.reference_passes:
+        raise TypeError(f"{declaration.class_name} has `needs_ref_logprobs`, so its traits need `reference_passes=1`.")
     objective: Objective[Any] = objective_class(config, data)
     return objective

@@ -47,7 +47,7 @@ def advantages_of(rewards: Sequence[float | None]) -> list[float]:
 
 
 class Grpo(Objective[Group]):
-    traits = Traits("grpo", "prompts", adapter_lr=2e-5, full_lr=1e-6, may_decline=True)
+    traits = Traits("grpo", "prompts", adapter_lr=2e-5, full_lr=1e-6, may_degrade=True)
     loss_shows_divergence = False  # it hovers around 0
 
     def __init__(self, config: Config, data: DataFacts) -> None:

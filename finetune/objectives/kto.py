@@ -1,7 +1,8 @@
 """KTO: each answer is good or bad by itself, and should become likelier or less likely than under the reference.
 
 With c an answer's summed log-probability and c₀ the reference's, its loss is 1 − σ(±β(c − c₀ − z)), with + for a good
-answer, and a bad one is weighted so that the sides are balanced.
+answer, and a bad one is weighted so that the sides are balanced. `preference.sft_weight` adds the good answers'
+mean negative log-probability.
 
 z estimates how far the model has moved in general. It is the mean of c − c₀ over the whole step's prompts, each
 with the answer of the row before it; it is at least 0, and has no gradient.
@@ -40,6 +41,9 @@ class Kto(Objective[KtoRow]):
         return weight
 
     def needs_logprobs(self, examples: Sequence[Example]) -> list[Example]:
+        return self._mismatched(examples)
+
+    def _mismatched(self, examples: Sequence[Example]) -> list[Example]:
         """Each prompt, with the answer of the example before it."""
         mismatched = []
         for index, example in enumerate(examples):
@@ -50,10 +54,10 @@ class Kto(Objective[KtoRow]):
         return mismatched
 
     def needs_ref_logprobs(self, examples: Sequence[Example]) -> Sequence[Example]:
-        return [*examples, *self.needs_logprobs(examples)]
+        return [*examples, *self._mismatched(examples)]
 
     def rows(self, examples: Sequence[Example], logprobs: Mapping[int, float]) -> list[KtoRow]:
-        mismatched = self.needs_logprobs(examples)
+        mismatched = self._mismatched(examples)
         z = fmean(logprobs[example.key] - self.ref_logprobs[example.key] for example in mismatched)
         return [KtoRow((example,), max(z, 0)) for example in examples]
 
@@ -66,7 +70,8 @@ class Kto(Objective[KtoRow]):
     def loss(self, log_probs: LogProbs[KtoRow]) -> Loss:
         sums, means = log_probs.by_sequence()  # [rows]
         known = [(self.ref_logprobs[answer.key], z, bool(answer.label)) for (answer,), z in log_probs.rows]
-        ref_sums, z, is_good = sums.new_tensor(known).unbind(1)  # one copy to the device, and not three
+        # One copy to the device, and not three. Each is [rows], and `is_good` is 0 or 1.
+        ref_sums, z, is_good = sums.new_tensor(known).unbind(1)
         sign = 2 * is_good - 1
         margin = sign * self.config.beta * (sums - ref_sums - z)
         weights = is_good + (1 - is_good) * self.undesirable_weight

@@ -72,7 +72,7 @@ class Pairwise(Objective[Example]):
 
 
 class Dpo(Pairwise):
-    traits = Traits("dpo", "pairs", adapter_lr=1e-5, full_lr=1e-6, beta=0.1, reference_passes=1, may_decline=True)
+    traits = Traits("dpo", "pairs", adapter_lr=1e-5, full_lr=1e-6, beta=0.1, reference_passes=1, may_degrade=True)
     zero_at_reference = "margin"
 
     def needs_ref_logprobs(self, examples: Sequence[Example]) -> Sequence[Example]:
@@ -86,7 +86,7 @@ class Dpo(Pairwise):
 
 
 class Simpo(Pairwise):
-    traits = Traits("simpo", "pairs", adapter_lr=1e-5, full_lr=1e-6, beta=2, may_decline=True)
+    traits = Traits("simpo", "pairs", adapter_lr=1e-5, full_lr=1e-6, beta=2, may_degrade=True)
 
     def compare(self, pairs: Sequence[Example], sums: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
         margin = self.config.beta * (means[:, 0] - means[:, 1])
@@ -96,7 +96,7 @@ class Simpo(Pairwise):
 
 class Orpo(Pairwise):
     # It does the work of supervised tuning too, and so takes a higher rate.
-    traits = Traits("orpo", "pairs", adapter_lr=5e-5, full_lr=5e-6, beta=0.1, may_decline=True)
+    traits = Traits("orpo", "pairs", adapter_lr=5e-5, full_lr=5e-6, beta=0.1, may_degrade=True)
 
     def compare(self, pairs: Sequence[Example], sums: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
         # The odds of an answer that the model is sure of would be infinite.

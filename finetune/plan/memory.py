@@ -251,7 +251,7 @@ class MemoryModel(ActivationModel):
         whole = (self.facts.parameters + self.facts.tower_parameters) * self.compute_bytes
         saved_model = whole if self.is_full else self.trainable_values * FP32_BYTES
         kept = self.config.train.keep_checkpoints
-        if self.config.traits.may_decline:  # and the last good one
+        if self.config.traits.may_degrade:  # and the last good one
             kept += 1
         return (kept + 1) * self._checkpoint + saved_model
 

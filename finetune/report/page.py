@@ -49,7 +49,7 @@ def read_scored(folder: Path, job: str | None) -> list[Scored]:
     return [each for each in found if each and each.job in (job, None)]
 
 
-# `report.html`: one file with no script and no link, in which users' text stays text.
+# The page.
 
 # Any other metric gets a plot under its own name.
 _DRAWN_BELOW = frozenset((

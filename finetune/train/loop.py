@@ -61,7 +61,9 @@ class Loop:
             self.evaluate()
         while not self._is_complete():
             self.step(progress.step + 1)
-            is_best = self._evaluation_is_due() and self.evaluate()
+            is_best = False
+            if self._evaluation_is_due():
+                is_best = self.evaluate()
 
             # A signal or a clock may reach one rank before another, so they agree on both.
             signal, is_overdue = self.group.all_reduce_max(self.context.mailbox.stop_requested(), self._save_is_old())
@@ -196,9 +198,9 @@ class Loop:
             return True
         if self.config.train.save_every is not None:
             return progress.step % self.config.train.save_every == 0
-        # At steps 1, 2, 4, 8 and so on, a run that may decline gets a checkpoint to go back to.
+        # At steps 1, 2, 4, 8 and so on, a run that can get worse gets a checkpoint to go back to.
         is_cheap = self.context.plan.memory.checkpoint_gib < _SMALL_CHECKPOINT_GIB
-        return self.config.traits.may_decline and is_cheap and progress.step.bit_count() == 1
+        return self.config.traits.may_degrade and is_cheap and progress.step.bit_count() == 1
 
     # Guards.
 
@@ -220,11 +222,12 @@ class Loop:
         """The objective's own guards. They stop a run some steps after it went wrong, so it needs an earlier state."""
         watchdog = self.engine.progress.watchdog
         findings = self.source.check(step, result)
-        if not self.config.traits.may_decline:
+        if not self.config.traits.may_degrade:
             self.context.enforce(findings)
             return
         # A step's numbers are those of the weights before it.
-        if self._saved_step == step - 1 > 0 and self.context.objective.is_sound(watchdog):
+        follows_checkpoint = step > 1 and self._saved_step == step - 1
+        if follows_checkpoint and self.context.objective.is_sound(watchdog):
             watchdog.good_step = self._saved_step
         try:
             self.context.enforce(findings)

@@ -33,7 +33,11 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class RowSource:
-    """Its methods are called in the order in which they stand here."""
+    """Turns each step's examples into an update.
+
+    `attach`, `rehearse` and `start` run once, in that order. `train` and `check` run at each step, and `evaluate`
+    whenever it is due.
+    """
 
     always_has_gradient = True
     engine: Engine
@@ -45,11 +49,11 @@ class RowSource:
         self.order = Order(context.examples, context.config.train.batch_size, context.config.train.seed)
 
     def attach(self, engine: Engine) -> None:
-        """The engine is as it is before step 1."""
+        """Keep the engine, whose weights are still those of before step 1."""
         self.engine = engine
 
     def rehearse(self) -> None:
-        """Do once whatever the heaviest training pass does not prove. Here that is an evaluation."""
+        """Before training, try once whatever a training pass does not cover. Here that is an evaluation."""
         context = self.context
         examples = longest_of(context.held_out if len(context.held_out) else context.examples, 1)
         cache_ref_logprobs(self.engine, self.objective, self.objective.needs_ref_logprobs(examples))
@@ -61,7 +65,7 @@ class RowSource:
             )
 
     def start(self) -> None:
-        """The last moment at which the model is as it began: a checkpoint may be loaded next."""
+        """Prepare for step 1. The model is still as it began, since a checkpoint is loaded only after this."""
 
     def train(self, step: int, examples: Sequence[Example], lr: float) -> tuple[StepResult, int]:
         """Make one update. Also returns the number of tokens in it."""
@@ -69,7 +73,7 @@ class RowSource:
         return result, sum(example.tokens for example in examples)
 
     def check(self, step: int, result: StepResult) -> list[Finding]:
-        """What the step says of the run."""
+        """Return what the objective's guards find in this step."""
         return list(self.objective.check(step, result.metrics, self.engine.progress.watchdog))
 
     def evaluate(self) -> dict[str, float]:
@@ -112,7 +116,7 @@ class RowsWithReference(RowSource):
         return findings
 
     def _chunks(self) -> Iterator[tuple[float, Sequence[Example]]]:
-        """Each with the share that is then done. Step 1 is alone, so that it is packed and rounded as in training."""
+        """Yield the fraction done and the examples to score. Step 1 is alone, so that it is packed as in training."""
         context = self.context
         batch_size = context.config.train.batch_size
         assert context.plan.steps and context.plan.steps_per_epoch
@@ -141,7 +145,7 @@ def train_on(engine: Engine, objective: Objective[Any], examples: Sequence[Examp
 
 
 def evaluate_on(engine: Engine, objective: Objective[Any], batches: Iterable[Sequence[Example]]) -> dict[str, float]:
-    """The `loss` and the metrics that all of the batches would have as one step. One is in memory at a time."""
+    """Sum the `loss` and the metrics over the batches, and divide them by the batches' total denominator."""
     names = ("loss", *objective.metrics)
     sums = torch.zeros(len(names), device=engine.group.device)
     denominator = 0.0

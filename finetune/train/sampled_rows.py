@@ -20,7 +20,7 @@ from finetune.data.examples import Example, Samples
 from finetune.data.packs import Pack, idle_pack
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.proof import prove_sampler
-from finetune.guards.rewards import StepRewards, Witness, check_groups, differs
+from finetune.guards.rewards import LosingSample, StepRewards, check_groups, differs
 from finetune.inference.replies import Replies
 from finetune.inference.reward_sampler import RewardSampler, Sample, measure
 from finetune.messages import events
@@ -100,13 +100,15 @@ class SampledRows(RowSource):
         self._watch(step, groups, measured)
         tokens = 0
         for prompt, group in zip(examples, groups, strict=True):
-            tokens += sum(len(prompt.ids) - 1 + len(sample.ids) for sample in group)
+            prompt_tokens = len(prompt.ids) - 1  # the last id is a placeholder for the answer
+            tokens += sum(prompt_tokens + len(sample.ids) for sample in group)
         return result._replace(metrics={**measured, **result.metrics}), tokens
 
     def check(self, step: int, result: StepResult) -> list[Finding]:
         context = self.context
 
-        def score_again(witness: Witness) -> float | None:
+        def score_again(witness: LosingSample) -> float | None:
+            """Score an earlier losing sample again, to tell a broken reward from a solved task."""
             reward = None
             with suppress(ScoringError):
                 prompt = self.order.step(witness.step)[witness.place]
@@ -184,7 +186,7 @@ class SampledRows(RowSource):
                 scored = [sample for sample in group if sample.reward is not None]
                 worst = min(scored, key=_reward_or_zero)
                 best = max(scored, key=_reward_or_zero)
-                watch.witness = Witness(step, index, worst.ids, worst.has_stopped, better=_reward_or_zero(best))
+                watch.witness = LosingSample(step, index, worst.ids, worst.has_stopped, better=_reward_or_zero(best))
 
     def _show_best_and_worst(self, prompts: list[Example], groups: list[list[Sample]]) -> None:
         answered = [(prompt, sample) for prompt, group in zip(prompts, groups, strict=True) for sample in group]

@@ -89,7 +89,7 @@ def _answer(context: Context, network: Network, tokens: int = _SAMPLE_TOKENS) ->
     network.configure(execution.replace(cache_bytes=room, dense_bytes=0))
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
     sampler = Sampler(network, () if stays_sharded(context.plan) else stop_ids)
-    sampler.retries = not stays_sharded(context.plan)
+    sampler.retries_after_oom = not stays_sharded(context.plan)
     completions = sampler.sample(requests, lambda *_: context.heartbeat())
     network.configure(execution)
     return [list(itertools.takewhile(lambda token: token not in stop_ids, each.ids)) for each in completions]

@@ -1,4 +1,8 @@
-"""A rank's work from top to bottom: build, audit, rehearse, step, save, verify."""
+"""A rank's work from top to bottom: build the model, check it, train it, save it and read it back.
+
+A *guard* is a check, and what it reports is a `Finding`. `context.enforce` warns of a finding, or stops the run. The
+*rehearsal* tries each operation once at a learning rate of 0, so that a run that would fail does so at once.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +69,7 @@ def source_for(context: Context) -> RowSource:
 
 
 def get_ready(context: Context) -> RowSource:
-    """A source of rows whose engine is loaded, checked against the plan, rehearsed, and as it was before any step."""
+    """Load the model, check it against the plan, rehearse, and reset the optimizer for step 1."""
     context.enter("loading")
     check_group(context)
     source = source_for(context)
@@ -159,12 +163,12 @@ def check_group(context: Context) -> None:
         raise RuntimeError(f"The launcher started {group.size} ranks, and the plan has {plan.world_size}.")
     if group.size > 1 and context.guard_is_on("all_reduce"):
         context.enforce(_check_all_reduce(context))
-    own = (
-        context.job.identity | versions() | plan.execution.model_dump() | plan.precision.model_dump(exclude={"reason"})
-    )
-    # The loop takes its collective decisions from these.
-    schedule = context.config.model_dump(include={"eval": True, "guards": {"skip"}, "train": {"save_every"}})
-    first, *others = group.all_gather_object(own | schedule)
+    must_match = context.job.identity | versions()
+    must_match |= plan.execution.model_dump()
+    must_match |= plan.precision.model_dump(exclude={"reason"})
+    # The loop decides from these when all ranks evaluate, save or stop.
+    must_match |= context.config.model_dump(include={"eval": True, "guards": {"skip"}, "train": {"save_every"}})
+    first, *others = group.all_gather_object(must_match)
     for rank, other in enumerate(others, 1):
         if differing := [key for key in first | other if first.get(key) != other.get(key)]:
             evidence = "\n".join(
@@ -179,6 +183,7 @@ def start_engine(context: Context) -> Engine:
     torch.manual_seed(config.train.seed)
     planned = adapter_shape(config, plan.facts)
     expert_tensors = [tensor.name for tensor in plan.facts.expert_tensors]
+    # An adapter of the first release may cover other layers than the plan's.
     shape = as_trained(planned, expert_tensors, _earlier_keys(context), config.lora.r)
     engine: Engine
     if plan.sharding.deepspeed:
@@ -215,7 +220,7 @@ def start_engine(context: Context) -> Engine:
 
 
 def _earlier_keys(context: Context) -> list[str]:
-    """Of the checkpoint or adapter that this run goes on from. Only rank 0 may see a checkpoint."""
+    """The tensor names of the checkpoint or adapter that this run continues. Only rank 0 may see a checkpoint."""
     job, group = context.job, context.group
     if job.resume and group.is_main:
         keys = [name for path in job.resume.glob("weights-*") for name in tensor_names(path)]

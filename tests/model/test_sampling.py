@@ -98,7 +98,7 @@ def test_a_wrong_cache_is_switched_off_and_a_wrong_sampler_stops_the_run(monkeyp
         sampler = Sampler(engine.network, ())
         return [
             (found.guard, found.fatal) for found in prove_sampler(sampler, context.examples[0], "fp32")
-        ], sampler.packs
+        ], sampler.uses_packed_cache
 
     assert findings() == ([], True)
     monkeypatch.setattr(caches, "_attention", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))
@@ -145,7 +145,7 @@ def test_where_memory_runs_out_the_same_answers_go_on_in_smaller_waves(packs):
     network, heard = trained()[1].network, []
     requests = [Request(PROMPTS[place % 5], 5 + place, 1, seed=(place,)) for place in range(9)]
     sampler = Sampler(network, ())
-    sampler.packs = packs
+    sampler.uses_packed_cache = packs
     expected, seen = sampler.sample(requests), batches_of(network)
     running_out_of_memory(network, lambda rows, _: rows > 2 and len(seen) > 3)  # in the middle of the answers
     found = sampler.sample(requests, lambda index, completion, _: heard.append((index, completion.ids[-1])))

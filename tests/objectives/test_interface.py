@@ -11,6 +11,9 @@ from statistics import mean
 
 import pytest
 
+from finetune.config.compose import compose
+from finetune.config.traits import OBJECTIVES
+from finetune.objectives.base import objective_for
 from finetune.train.loop import Loop
 from finetune.train.rows import train_on
 from finetune.train.stages import get_ready
@@ -98,3 +101,10 @@ def test_added_as_one_file_it_trains_evaluates_and_reports():
         (last["eval_loss"], last["eval_answer_tokens"]), rel=1e-4
     )
     assert "Answer tokens" in Path("run/report.html").read_text()
+
+
+def test_an_objective_that_needs_a_reference_must_declare_it(monkeypatch):
+    declared = OBJECTIVES["dpo"]
+    monkeypatch.setitem(OBJECTIVES, "dpo", declared._replace(traits=declared.traits._replace(reference_passes=0)))
+    with pytest.raises(TypeError, match="reference_passes=1"):
+        objective_for(compose(None, {"objective": "dpo"}), None)

@@ -57,12 +57,15 @@ class ChunkedHead:
     """One pass through the head: `total` inside the head module's own call, and then `per_token`.
 
     The gradient of each token's log-probability is taken in the forward pass, while its logits are at hand, and only
-    scaled in the backward pass. The head's own gradient is a sum over tokens, so that works for it only if the loss
-    weighs them equally. Otherwise it is made again, from recomputed logits.
+    scaled in the backward pass. The head weight's gradient is summed over tokens, so it can be reused only if the loss
+    weighs all tokens equally. Otherwise `_weigh_again` recomputes the logits.
     """
 
     def __init__(self, targets: Tensor, transform: LogitTransform, chunk_tokens: int, kernels: HeadKernels) -> None:
-        self.targets, self.transform, self.chunk_tokens, self.kernels = targets, transform, chunk_tokens, kernels
+        self.targets = targets
+        self.transform = transform
+        self.chunk_tokens = chunk_tokens
+        self.kernels = kernels
         self.differentiate = torch.is_grad_enabled()
         self.log_probs: list[Tensor] = []
         """[chunk tokens] for each chunk."""
@@ -81,10 +84,10 @@ class ChunkedHead:
         return (slice(start, start + self.chunk_tokens) for start in range(0, len(self.targets), self.chunk_tokens))
 
     def score(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> tuple[Tensor, Tensor]:
-        """A chunk's log-probabilities, and the gradient of their negative with respect to its logits."""
+        """Return a chunk's log-probabilities [tokens], and d(-log p) / d(logits) [tokens, vocabulary]."""
         logits = self.kernels.logits(hidden[chunk], weight, bias)  # [chunk tokens, vocabulary]
         log_probs = self.kernels.softmax(logits, self.targets[chunk, None], self.transform, self.differentiate)
-        return log_probs[:, 0], logits  # the softmax has overwritten them
+        return log_probs[:, 0], logits  # the softmax has written the gradient over the logits
 
 
 class _Total(torch.autograd.Function):

@@ -75,13 +75,13 @@ class Sampler:
     def __init__(self, network: Network, stop_ids: Collection[int]) -> None:
         self.network = network
         self.stop_ids = frozenset(stop_ids)
-        self.packs = network.execution.attention != "model" and not network.facts.mixers
-        """Whether our own cache is used. A guard switches it off if it disagrees with the training pass."""
-        self.pads = True
-        """Whether unequal prompts share a batch. The same guard switches it off, for a model that ignores its mask."""
+        self.uses_packed_cache = network.execution.attention != "model" and not network.facts.mixers
+        """`prove_sampler` switches this and the next two off if the result disagrees with the training pass."""
+        self.mixes_lengths = True
+        """Whether prompts of unequal length share a batch, which a model that ignores its mask cannot allow."""
         self.uses_scan_packages = any(name in SCAN_PACKAGES for name in network.execution.kernels)
-        """Whether a hybrid's own code calls fla and its like. That guard can switch it off too."""
-        self.retries = True
+        """Whether a hybrid's own code calls fla and its like."""
+        self.retries_after_oom = True
         """Whether it goes on after running out of memory. Ranks that sample in lockstep cannot."""
         self._share_of_room = 1.0
         self._is_ready = False
@@ -95,7 +95,7 @@ class Sampler:
         network = self.network
         execution = network.execution
         was_training = network.training
-        attention = execution.attention if self.packs else "model"
+        attention = execution.attention if self.uses_packed_cache else "model"
         sampling = execution.uncompiled().replace(recompute=0, attention=attention)
         if not self.uses_scan_packages:
             sampling = sampling.with_kernels(name for name in sampling.kernels if name not in SCAN_PACKAGES)
@@ -114,7 +114,7 @@ class Sampler:
         # From the longest prompts down, with equal ones together.
         ordered = sorted(sequences, key=lambda sequence: (-len(sequence.request.prompt), list(sequence.request.prompt)))
         waiting = deque(sequence for sequence in ordered if sequence.limit > 0)
-        with self.ready(), torch.no_grad():  # which holds only for one thread, and a server has several
+        with self.ready(), torch.no_grad():  # `no_grad` is per thread, so `ready` cannot enter it for a server
             while waiting:
                 batch = self._next_batch(waiting)
                 if not self._decode_within_memory(batch, listen):
@@ -125,8 +125,8 @@ class Sampler:
         room = (self.network.facts.context or math.inf) - len(request.prompt)
         return int(min(request.max_tokens, room))
 
-    def _rotates_alone(self, sequence: _Sequence) -> bool:
-        """Past a certain length, some models rotate a whole batch by its longest row."""
+    def _needs_own_rope(self, sequence: _Sequence) -> bool:
+        """LongRoPE takes its frequencies from a batch's longest row, so a long row goes only with equal prompts."""
         return len(sequence.request.prompt) + sequence.limit > (self.network.facts.rope_threshold or math.inf)
 
     def _next_batch(self, waiting: deque[_Sequence]) -> list[_Sequence]:
@@ -140,8 +140,9 @@ class Sampler:
             columns = len(first.request.prompt) + new_tokens
             if len(batch) >= rows_that_fit(self.network.facts, self._value_bytes, columns, room):
                 break
-            is_apart = not self.pads or self._rotates_alone(first) or self._rotates_alone(sequence)
-            if is_apart and first.rest().prompt != sequence.rest().prompt:
+            has_own_rope = self._needs_own_rope(first) or self._needs_own_rope(sequence)
+            must_be_equal = has_own_rope or not self.mixes_lengths
+            if must_be_equal and first.rest().prompt != sequence.rest().prompt:
                 break
             batch.append(waiting.popleft())
         return batch
@@ -156,7 +157,7 @@ class Sampler:
             self._decode(batch, listen)
             return True
         except (RuntimeError, MemoryError) as error:
-            if not (self.retries and is_out_of_memory(f"{type(error).__name__}: {error}")):
+            if not (self.retries_after_oom and is_out_of_memory(f"{type(error).__name__}: {error}")):
                 raise
             if len(batch) == 1:
                 length = len(batch[0].rest().prompt)
@@ -170,8 +171,8 @@ class Sampler:
         return False
 
     def _decode(self, batch: list[_Sequence], listen: Listener | None) -> None:
-        is_packed = self.packs and not self._rotates_alone(batch[0])
-        with self.network.attending_by_itself(self.packs and not is_packed):
+        is_packed = self.uses_packed_cache and not self._needs_own_rope(batch[0])
+        with self.network.attending_by_itself(self.uses_packed_cache and not is_packed):
             requests = {sequence: sequence.rest() for sequence in batch}
             prompts = [request.prompt for request in requests.values()]
             new_tokens = max(sequence.limit - len(sequence.completion.ids) for sequence in batch)

@@ -92,7 +92,8 @@ class Engine(ABC):
             loss_scale = progress.loss_scale if uses_scaling else 1.0
             sums = self._accumulate(packs, loss_fn, denominator, loss_scale, metrics)
             grad_norm = self._update(loss_scale)
-            loss, *means = (total.item() / denominator for total in self.group.all_reduce(sums))
+            totals = self.group.all_reduce(sums).tolist()
+            loss, *means = (total / denominator for total in totals)
             result = StepResult(loss, grad_norm, dict(zip(metrics, means, strict=True)))
             overflowed = uses_scaling and not result.applied and math.isfinite(loss)
             if not overflowed or loss_scale <= 1:
@@ -173,7 +174,7 @@ class Engine(ABC):
     # Saving and loading.
 
     def restore(self, fetch: Fetch, progress: Progress, weights_only: bool = False) -> None:
-        """From a checkpoint. A collective."""
+        """Load the weights and the optimizer's state from a checkpoint. All ranks must call it."""
         self._load_masters(fetch)
         self.idle_step()
         if not weights_only:
@@ -243,7 +244,7 @@ class Engine(ABC):
 
 
 def state_tensors(state: dict[str, Any]) -> NamedTensors:
-    """Those of one parameter's optimizer state, without its step count."""
+    """The tensors of one parameter's optimizer state, without its step count."""
     return ((name, value) for name, value in state.items() if isinstance(value, Tensor) and name != "step")
 
 
@@ -256,7 +257,7 @@ _PADDING = 1 << 13
 def parameter_groups(
     parameters: Iterable[nn.Parameter], weight_decay: float, most: float = math.inf
 ) -> list[dict[str, Any]]:
-    """By weight decay, and with at most `most` values in each."""
+    """Group the parameters by their weight decay, with at most `most` values in each group."""
     groups: list[dict[str, Any]] = []
     filling: dict[float, tuple[list[nn.Parameter], int]] = {}
     for parameter in parameters:
