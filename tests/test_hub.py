@@ -41,7 +41,7 @@ def test_a_transfer_that_breaks_is_explained(monkeypatch, error):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", breaking)
     with pytest.raises(finetune.UsageError, match=f"(?s)download of a/b failed.*{type(error).__name__}.*DISABLE_XET"):
         locate("a/b")
-    monkeypatch.setattr(sources, "_split_files", lambda *_: ["hf://datasets/a/b/train.csv"])
+    monkeypatch.setattr(sources, "hub_layout", lambda *_: {"train": ["hf://datasets/a/b/train.csv"]})
     monkeypatch.setattr(huggingface_hub.HfFileSystem, "resolve_path", breaking)
     with pytest.raises(finetune.DataError, match="download of a/b failed"):
         finetune.data(overrides=settings(data__path="a/b"))

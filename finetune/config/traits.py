@@ -78,7 +78,7 @@ class Declaration(NamedTuple):
 
 def _declared_objectives() -> dict[str, Declaration]:
     """Read from the source in `objectives/`. Importing it would load torch, which planning must not wait for."""
-    found = {}
+    found: dict[str, Declaration] = {}
     for path in sorted((Path(__file__).parents[1] / "objectives").glob("*.py")):
         for node in ast.parse(path.read_bytes()).body:
             if not isinstance(node, ast.ClassDef):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -101,6 +102,7 @@ def check_versions(plan: Plan | None = None) -> Iterator[Finding]:
             yield Finding("versions", what, f"finetune needs {wanted}", f"Run: pip install '{wanted}'")
 
 
+@cache
 def versions() -> dict[str, str]:
     found = {}
     for name in ("finetune-launcher", *LIBRARIES):

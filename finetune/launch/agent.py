@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ def main(mailbox: Path, settings_file: Path) -> int:
     # On these, torch's agent would kill the ranks before they have saved.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
+    gc.disable()  # little but the libraries' lasting objects is made here, and walking those takes a second
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     settings = yaml.safe_load(settings_file.read_text())
@@ -44,6 +46,8 @@ def launch(mailbox: Path, settings_file: Path, port: int) -> None:
     arguments = ["--config_file", str(settings_file), "--main_process_port", str(port)]
     # torch's agent would give up after 900 s, while another node may still be downloading.
     arguments += ["--rdzv_conf", f"timeout={TIMEOUT.total_seconds():.0f}"]
+    gc.freeze()
+    gc.enable()
     launch_command(launch_command_parser().parse_args([*arguments, "-m", "finetune.train.rank", str(mailbox)]))
 
 

@@ -161,7 +161,7 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
         frame = sys._getframe(1)
         module = frame.f_globals.get("__name__", "")
         is_user = module.startswith("finetune.") and not module.startswith("finetune.config")
-        if is_user or frame.f_code.co_name in ("learning_rate", "traits"):
+        if is_user or frame.f_code.co_name in ("learning_rate", "traits", "beta"):
             read.add((Data if isinstance(section, Source) else type(section), name))
         return object.__getattribute__(section, name)
 
@@ -169,6 +169,9 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
     monkeypatch.setattr(Frozen, "__getattribute__", spy)
     job = support.settings(data__eval_fraction=0.2, train__max_steps=None, train__epochs=0.5, train__batch_size=2)
     finetune.train(overrides=job, quiet=True)
+    for objective in ("simpo", "kto"):
+        keys = {"data__path": support.judged_csv(objective), "train__max_steps": 1, "guards__skip": "rehearsal"}
+        finetune.train(overrides=support.settings(objective=objective, **keys), quiet=True)
     rewarded = support.settings(**support.grpo(train__max_steps=1, guards__skip="rehearsal", data__eval_fraction=0.1))
     finetune.eval(finetune.train(overrides=rewarded, quiet=True))
     finetune.data(overrides=support.settings(data__path=support.write_csv("new.csv", rows), data__eval_path="new.csv"))

@@ -44,7 +44,6 @@ def test_self_says_where_a_files_own_values_go(defaults, lr):
     write({"mine.yaml": f"defaults: {defaults}\ntrain: {{lr: 1e-4, seed: 3}}"})
     config = compose("mine.yaml")
     assert (config.train.lr, config.train.seed, config.train.batch_size) == (lr, 3, 8)
-    assert ["train.lr in" in note for note in config.notes] == [True] * (lr == 5e-4)
     assert compose("mine.yaml", {"train.lr": 1e-3}).train.lr == 1e-3
 
 

@@ -17,10 +17,10 @@ def test_events_arrive_typed_whole_and_once():
     for event in sent:
         rank.post(event)
     with Path("rank-1.events").open("a") as file:
-        file.write('[0, "Noted", {"sender": "rank-1", ')
+        file.write('{"time": 0, "event": "Noted", "sender": "rank-1", ')
     assert parent.collect() == sent and parent.collect() == []
     with Path("rank-1.events").open("a") as file:
-        file.write('"text": "late"}]\n')
+        file.write('"text": "late"}\n')
     assert parent.collect() == [events.Noted("late", sender="rank-1")]
 
 

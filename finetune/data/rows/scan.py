@@ -243,8 +243,10 @@ class Scanner:
 
     def _split_column(self, sample: list[dict[str, Any]]) -> str | None:
         named = set(map(canonical, named_paths(self._source)))
+        present = set(map(canonical, set().union(*sample)))
         for name in sorted(SPLIT_COLUMNS - named):
-            if any(split_of_row(row, name) for row in sample):
+            column = name.partition(".")[0]
+            if (name in present or column in present) and any(split_of_row(row, name) for row in sample):
                 return name
         return None
 

@@ -107,6 +107,7 @@ def run_case(job, case, group):
 
 if __name__ == "__main__":
     die_with_parent(os.getppid())
+    gc.set_threshold(50_000)
     Region.run = lambda region, *args: region.function(*args)  # compiling is tested on one rank
     folder, group = Path(sys.argv[1]), ProcessGroup.join("cpu")
     for name, case in json.loads((folder / "cases.json").read_text()).items():

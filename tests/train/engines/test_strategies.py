@@ -207,7 +207,9 @@ def group(tmp_path_factory):
     for label, (name, keys) in WHOLE.items():
         launch.add(label, sharded(name) | keys, whole=True)
     for recipe in FOUNDING_ON_SEVERAL:
-        launch.add(recipe, MINIATURE, recipe, whole=True)
+        # Its reward model is a real one, whose products in fp16 are slow on a CPU.
+        few = {"rollout.samples": 2, "rollout.max_tokens": 4} if recipe.endswith("grpo") else {}
+        launch.add(recipe, MINIATURE | few, recipe, whole=True)
     return launch.run()
 
 
