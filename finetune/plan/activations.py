@@ -144,7 +144,7 @@ class ActivationModel(Sizes):
         is_sdpa = execution.attention == "sdpa" or (is_flash and not fits_flash(layer.head_dim))
         keys = queries if is_sdpa else layer.keys * (not layer.shares_kv)  # SDPA is given them for every head
         outputs = 2 * queries if is_sdpa else queries  # and keeps its outputs apart as well as joined
-        outputs += 2 * queries * self.facts.gates_attention
+        outputs += 2 * queries * self._gates_attention
         prefix_copies = self._copies_prefix(execution) * KEPT_PREFIX_SHARE * 2 * keys
         return self.compute_bytes * (queries + 2 * keys + outputs + prefix_copies)
 
@@ -222,6 +222,10 @@ class ActivationModel(Sizes):
     def _copies_prefix(self, execution: Execution) -> bool:
         sequences = self.examples_per_rank * self.config.sequences
         return execution.share_prefix and sequences > 1 and execution.attention not in ("tiled", "model")
+
+    @cached_property
+    def _gates_attention(self) -> bool:
+        return self.facts.gates_attention
 
     @cached_property
     def _adapts_experts(self) -> bool:

@@ -15,6 +15,7 @@ from tests.support import SYSTEM, engine_for, settings
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.slow
 def test_counted_flops_are_those_that_the_step_does(method):
     """Attention aside, whose kernels do more than the causal half that is needed."""
     context, engine = engine_for(settings(method=method, data__system=SYSTEM))

@@ -67,6 +67,7 @@ def test_the_plan_and_the_registry_name_the_same_kernels():
         ("rotary", rotary._Rotary, 1, "fp16"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_backward_pass_is_switched_off_alone(monkeypatch, kernel, node, place, precision):
     overrides = settings(precision=precision, train__max_steps=2)
     sound = curve(*engine_for(overrides | {"guards.skip": "rehearsal"}))

@@ -40,6 +40,7 @@ def ready(overrides):
         ("qwen3_5", {"method": "lora"}, 3),  # a state that branches
     ],
 )
+@pytest.mark.slow
 def test_its_loss_metrics_and_gradients_are_those_of_plain_transformers(kind, overrides, depth):
     context, engine = ready(settings(kind) | overrides)
     curve(context, engine, 2)  # so that LoRA's B is no longer zero

@@ -28,6 +28,7 @@ def test_stored_shapes_have_the_published_parameter_counts(model):
 
 
 @pytest.mark.parametrize("recipe", finetune.recipes())
+@pytest.mark.slow
 def test_every_recipe_fits_its_own_hardware(recipe):
     found = finetune.plan(recipe)
     assert found.fits and "are assumed" in found.notes[-1]
@@ -79,6 +80,7 @@ def test_long_contexts_fit_small_cards(model, card, length):
         ("model=mistral7b hardware=1x3080 train.recompute=none data.max_length=8192", ("train.recompute=auto",)),
     ],
 )
+@pytest.mark.slow
 def test_each_alternative_really_fits(words, offered):
     found = plan(words)
     assert not found.fits and "does not fit" in str(found)

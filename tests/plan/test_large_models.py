@@ -18,6 +18,7 @@ RECIPE = "llama31_70b_qlora_2x24gb"
 
 
 @pytest.mark.parametrize("model", ["llama2_70b", "llama31_70b"])
+@pytest.mark.slow
 def test_70b_fits_two_24_gb_cards_and_takes_the_faster_way(model):
     plan = finetune.plan(RECIPE, overrides={"model": model})
     assert plan.fits and plan.strategy == "zero3_offload" and plan.memory.loading_gib < plan.memory.weights_gib + 2.5
@@ -26,6 +27,7 @@ def test_70b_fits_two_24_gb_cards_and_takes_the_faster_way(model):
     assert plan.speed.tokens_per_second > resident.speed.tokens_per_second
 
 
+@pytest.mark.slow
 def test_activations_go_to_the_host_only_if_a_host_can_hold_them_and_that_takes_time():
     keys = {"model": "llama31_70b", "hardware": "8xh100", "data.max_length": 131072}
     plan = finetune.plan(overrides=keys)
@@ -37,6 +39,7 @@ def test_activations_go_to_the_host_only_if_a_host_can_hold_them_and_that_takes_
     assert on.tokens_per_second < 0.9 * off.tokens_per_second
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_plan_is_the_one_that_needs_least():
     keys = {"hardware": "1x3060", "strategy": "single"}
     plan = finetune.plan(RECIPE, overrides=keys)

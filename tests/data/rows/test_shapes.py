@@ -195,6 +195,7 @@ def test_the_cache_follows_content_template_and_options(read):
     assert len({first, *others, entry(write_csv(path, pairs(seed=1)))}) == 5
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_tokens_in_the_same_order(read, monkeypatch):
     serial = read(write_csv("rows.csv", pairs(2500, seed=3)))
     monkeypatch.setattr(cache, "_BATCHES_WORTH_WORKERS", 2)

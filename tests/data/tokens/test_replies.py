@@ -76,6 +76,7 @@ def streamed(replies, prompt, completion):
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.slow
 def test_what_is_trained_is_read_back(name):
     tokenizer = tokenizer_for(name)
     replies, tried = Replies(tokenizer, Prompting(has_reasoning=True)), 0
@@ -92,6 +93,7 @@ def test_what_is_trained_is_read_back(name):
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.slow
 def test_stock_transformers_builds_the_trained_prompt_from_the_users_turn(name):
     tokenizer, system = tokenizer_for(name), 'Say "yes" \\n or {{ no }},\r\n\tin Köln {% raw %} 🙂'
     options = {"enable_thinking": False}
@@ -115,6 +117,7 @@ def test_templates_for_images_are_the_only_ones_left_out():
 
 
 @given(st.dictionaries(st.sampled_from(["port", "zip"]), st.text(st.sampled_from("a1 {}\",:'\\é"), max_size=8)))
+@pytest.mark.slow
 def test_any_text_comes_back_as_an_argument(arguments):
     reply = Reply("Let me see.", "", [plain_call({"name": "tide", "arguments": arguments})])
     for name in ("qwen3", "qwen3_coder", "glm4_7", "mistral_large_4", "smollm2"):
