@@ -58,7 +58,7 @@ def finish(context: Context, engine: Engine, first_answers: samples.Answers | No
         del state
         with _keeping_the_model(context, "it could not be run"):
             engine.release()
-            _run_saved(context, execution, probe, in_memory)
+            _run_saved(context, execution, probe, in_memory, first_answers)
 
 
 def _finish_on_shards(context: Context, engine: Engine, first_answers: samples.Answers | None) -> None:
@@ -123,7 +123,9 @@ def _keeping_the_model(context: Context, what: str) -> Iterator[None]:
         context.enforce([Finding("saved_model", f"The model is saved, but {what}.", evidence, fix, fatal=False)])
 
 
-def _run_saved(context: Context, execution: Execution, probe: list[Pack], in_memory: Outputs) -> None:
+def _run_saved(
+    context: Context, execution: Execution, probe: list[Pack], in_memory: Outputs, first_answers: samples.Answers | None
+) -> None:
     plan = context.plan
     if not fits_whole(plan):
         context.tell(events.Noted("The model does not fit one device, so its files were checked but not run."))
@@ -135,7 +137,7 @@ def _run_saved(context: Context, execution: Execution, probe: list[Pack], in_mem
         context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, keys, plan.precision.compute))
         tuned.configure(execution.with_kernels(INFERENCE_KERNELS))
         with _keeping_the_model(context, "it gave no sample answers"):
-            samples.from_saved(context, tuned, lambda: _reload(context, None)[0])
+            samples.from_saved(context, tuned, first_answers, lambda: _reload(context, None)[0])
 
 
 def _reload(context: Context, saved: Path | None) -> tuple[Any, Keys]:

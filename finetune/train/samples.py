@@ -40,30 +40,36 @@ def stays_sharded(plan: Plan) -> bool:
 def rehearse(context: Context, network: Network) -> None:
     """Decoding on shards is unlike any step, and would otherwise be tried only after the last. A collective."""
     if stays_sharded(context.plan):
-        _answer(context, network, tokens=2)
+        _answer(context, network, on_shards=True, tokens=2)
 
 
 def before_training(context: Context, network: Network) -> Answers | None:
-    """Only if there will be no other way to get them. A collective."""
-    return _answer(context, network) if stays_sharded(context.plan) and context.plan.method == "full" else None
+    """The first answers, if the model as it now is cannot be had again after training. A collective."""
+    plan = context.plan
+    continues_an_adapter = context.job.files.adapter is not None  # switching that off would give the bare base
+    if continues_an_adapter or (plan.method == "full" and stays_sharded(plan)):
+        return _answer(context, network, on_shards=plan.sharding.weights)
+    return None
 
 
 def from_shards(context: Context, network: Network, before: Answers | None) -> None:
-    """A collective."""
-    after = _answer(context, network)
-    if context.plan.method != "full":
+    """Report the answers of a model that no rank can load whole. A collective."""
+    after = _answer(context, network, on_shards=True)
+    if before is None and context.plan.method != "full":
         with network.model.disable_adapter():
-            before = _answer(context, network)
+            before = _answer(context, network, on_shards=True)
     _tell(context, before or [[] for _ in after], after)
 
 
-def from_saved(context: Context, network: Network, load_base: Callable[[], Any]) -> None:
-    if not (after := _answer(context, network)):
+def from_saved(context: Context, network: Network, before: Answers | None, load_base: Callable[[], Any]) -> None:
+    """Report the answers of the saved model, which has been loaded again."""
+    after = _answer(context, network)
+    if not after:
         return
-    if context.plan.method == "full":
+    if before is None and context.plan.method == "full":
         release(network.model)
         before = _answer(context, Network(load_base(), network.facts, network.execution, network.device))
-    else:
+    elif before is None:
         with network.model.disable_adapter():
             before = _answer(context, network)
     _tell(context, before, after)
@@ -81,15 +87,15 @@ def _examples(context: Context) -> list[tuple[list[int], list[int]]]:
     ]
 
 
-def _answer(context: Context, network: Network, tokens: int = _SAMPLE_TOKENS) -> Answers:
+def _answer(context: Context, network: Network, on_shards: bool = False, tokens: int = _SAMPLE_TOKENS) -> Answers:
     if not (requests := [Request(prompt, tokens) for prompt, _ in _examples(context)]):
         return []
     execution, stop_ids = network.execution, stop_ids_of(network.base, context.job.vocabulary)
     room = row_bytes(network.facts, BYTES[context.plan.precision.compute], execution.pack_tokens)
     network.configure(execution.replace(cache_bytes=room, dense_bytes=0))
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
-    sampler = Sampler(network, () if stays_sharded(context.plan) else stop_ids)
-    sampler.retries_after_oom = not stays_sharded(context.plan)
+    sampler = Sampler(network, () if on_shards else stop_ids)
+    sampler.retries_after_oom = not on_shards
     completions = sampler.sample(requests, lambda *_: context.heartbeat())
     network.configure(execution)
     return [list(itertools.takewhile(lambda token: token not in stop_ids, each.ids)) for each in completions]

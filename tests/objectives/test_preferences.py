@@ -125,6 +125,12 @@ def test_a_run_goes_on_from_an_adapter_resumes_and_is_scored_against_its_start(i
     assert (scores.exact_match, named.exact_match, plain.exact_match) == (None, 0, 0) and plain.perplexity > 1
 
 
+def test_the_samples_from_before_a_run_are_those_of_the_adapter_that_it_goes_on_from(inline):
+    (first,) = train(output="first", train__lr=1e-2, eval__samples=1).summary["samples"]
+    (second,) = train(output="second", model__name="first", eval__samples=1).summary["samples"]
+    assert second["prompt"] == first["prompt"] and second["before"] == first["after"] != first["before"]
+
+
 @pytest.mark.fires("reference")
 def test_a_reference_that_is_not_the_models_stops_the_run_and_a_damaged_one_is_made_again(inline):
     run = train(**keys("kto", data__eval_fraction=0.3, train__max_steps=2))
