@@ -16,7 +16,7 @@ import pytest
 import finetune
 from finetune.data.tokens.chat import PLAIN
 from finetune.launch import slurm
-from tests.launch.processes.test_processes import assert_finished, free_port, job
+from tests.launch.test_processes import assert_finished, free_port, job
 from tests.support import command, needs, settings, tiny, wait_for
 
 NASTY = 'It\'s $(touch pwned) `touch pwned`; "so"\n#SBATCH --nodes=9'
