@@ -43,7 +43,7 @@ from finetune.data.rows.shapes import OPTIONS_COLUMN
 from finetune.data.rows.splits import HELD_OUT, SPLIT_COLUMNS, UNNAMED
 from finetune.data.rows.tally import Tally
 from finetune.data.sources import find_files, hub_layout, listed_files
-from finetune.data.tokens.cache import CacheEntry, write_store
+from finetune.data.tokens.cache import FORMAT, CacheEntry, write_store
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.encode import Encoded, hashed
 from finetune.data.tokens.prompting import Prompting
@@ -315,7 +315,7 @@ def _from_cache_of_0_1(source: Source, paths: list[Path], config: Config, setup:
     for number, width, settings in formats:
         old = cache_folder("tokens") / digest(number, content, tokenizer, settings)
         if (old / "tally.json").exists():
-            yield cached_folder(old.with_name(digest("converted", old.name)), partial(_convert, old, width))
+            yield cached_folder(old.with_name(digest("converted", FORMAT, old.name)), partial(_convert, old, width))
 
 
 def _convert(old: Path, width: int, new: Path) -> None:
@@ -348,7 +348,9 @@ def _stored(examples: list[Example]) -> Part | None:
             question=json.dumps(example.question).encode() if example.question else b"",
         )
     key = digest(
-        "held out", [hashed(bytes(each)) for each in (encoded.ids, encoded.mask, encoded.index, encoded.questions)]
+        FORMAT,
+        "held out",
+        [hashed(bytes(each)) for each in (encoded.ids, encoded.mask, encoded.index, encoded.questions)],
     )
     cache = cached_folder(cache_folder("tokens") / key, lambda new: write_store(new, [encoded], Tally()))
     return Part(cache=cache, files=tuple(files))

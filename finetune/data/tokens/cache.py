@@ -34,7 +34,7 @@ from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder, Setting
 from finetune.data.tokens.encode_rows import PreferenceEncoder, PromptEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
 
-_FORMAT = 9
+FORMAT = 9
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
 
@@ -81,7 +81,7 @@ class CacheEntry:
             [file.suffixes for file in files],
             amend and amend.__name__,
         )
-        self.folder = cache_folder("tokens") / digest(_FORMAT, self.content, setup.key, settings)
+        self.folder = cache_folder("tokens") / digest(FORMAT, self.content, setup.key, settings)
 
     def scan(self) -> None:
         """All of a small source, and the beginning of a large one."""
