@@ -119,8 +119,10 @@ class RunFolder:
         record, functions = self.record(), []
         trained_with = record.identity.get(REWARDS, ())
         for scorer, identity in zip(map(parse_scorer, config.reward.functions), trained_with, strict=True):
-            files = [Path(scorer.source), *(self.path / place for place in record.kept.values())]
-            for file in filter(Path.is_file, files if scorer.kind == "file" else ()):
+            files = []
+            if scorer.kind == "file":
+                files = [Path(scorer.source), *(self.path / place for place in record.kept.values())]
+            for file in filter(Path.is_file, files):
                 if identity == f"{scorer.name} in {source_digest(file)}":
                     scorer = scorer._replace(source=str(file))
                     break

@@ -295,7 +295,9 @@ def _readings(source: Source, paths: list[Path], config: Config) -> Iterator[Sou
         for table in tables_of(paths[0], source, config.traits.rows, lambda _: None):
             if table.name and not source.subset:
                 yield source.replace(subset=table.name)
-            for name in table.sample[0] if table.sample and not source.names_columns else ():
+            if source.names_columns or not table.sample:
+                continue
+            for name in table.sample[0]:
                 if canonical(name) != "source" and "source" in map(canonical, table.sample[0]):
                     yield source.replace(text=name)
 

@@ -102,10 +102,13 @@ def read_arrow(file: BinaryIO, parquet: bool) -> Iterator[Record]:
 
     try:
         table = pyarrow.parquet.ParquetFile(file) if parquet else None
-        for group in map(table.metadata.row_group, range(table.num_row_groups)) if table else ():
-            if group.total_byte_size > MAX_RECORD * max(group.num_rows, 1):
-                raise too_large()
-        batches = table.iter_batches(1024) if table else pyarrow.ipc.open_stream(file)
+        if table:
+            for group in map(table.metadata.row_group, range(table.num_row_groups)):
+                if group.total_byte_size > MAX_RECORD * max(group.num_rows, 1):
+                    raise too_large()
+            batches = table.iter_batches(1024)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
         yield from (Record(*row) for row in enumerate((row for batch in batches for row in batch.to_pylist()), 1))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise Malformed(f"the file is damaged ({error})", "Copy or export it again.") from None

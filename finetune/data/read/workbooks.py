@@ -160,7 +160,11 @@ def as_shown(value: float, number_format: str) -> str:
     if number_format in ("General", "@"):
         return whole
     sections = _SECTION.findall(number_format)  # for positive numbers, negative ones and zero
-    place = 1 if value < 0 else 2 if value == 0 else 0
+    place = 0
+    if value < 0:
+        place = 1
+    elif value == 0:
+        place = 2
     sign = "-" if value < 0 and len(sections) < 2 else ""
     tokens = _TOKEN.findall(sections[place if place < len(sections) else 0])
     bare = "".join(token for token in tokens if len(token) == 1)

@@ -42,7 +42,9 @@ def read_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def objects(value: Any, name: str) -> list[dict[str, Any]]:
-    listed = value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    listed = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in listed):
         raise Malformed(f"{name} is not a JSON object", 'Write {"name": "…", …}.')
     return listed
