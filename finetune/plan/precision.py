@@ -38,7 +38,7 @@ class Precision(Stored):
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        storage = (self.compute if self.sharding.weights else "uint8") if self.method == "qlora" else None
+        storage = _storage(self.method, self.strategy, self.compute)
         rules = {
             "fp16, and only fp16, scales the loss": self.loss_scaling == (self.compute == "fp16"),
             "an engine would cast 4-bit storage of any other dtype": self.storage == storage,
@@ -80,7 +80,7 @@ def plan_precision(
         strategy=strategy,
         compute=compute,
         gradients=compute if lean_gradients and SHARDING[strategy].deepspeed else "fp32",
-        storage=(compute if SHARDING[strategy].weights else "uint8") if method == "qlora" else None,
+        storage=_storage(method, strategy, compute),
         loss_scaling=compute == "fp16",
         fp32_modules=() if SHARDING[strategy].deepspeed or compute == "fp32" else kept,
         reason=reason,
@@ -99,6 +99,13 @@ def merged_dtype(trained_in: Dtype, checkpoint: str | None, for_gguf: bool = Fal
 def comparison_precision(trained: Precision, facts: Facts, hardware: Hardware) -> Precision:
     """For holding two unquantized models against each other."""
     return plan_precision("lora", "single", hardware, facts.replace(quantized_bits=None), trained.compute)
+
+
+def _storage(method: str, strategy: Strategy, compute: Dtype) -> Dtype | Literal["uint8"] | None:
+    """The dtype that 4-bit weights are stored as. An engine that shards them would cast any but its own."""
+    if method != "qlora":
+        return None
+    return compute if SHARDING[strategy].weights else "uint8"
 
 
 def _compute(hardware: Hardware, requested: Dtype | Literal["auto"]) -> tuple[Dtype, str]:

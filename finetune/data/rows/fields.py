@@ -226,7 +226,8 @@ def spelt_out(cell: str) -> Any:
     except Malformed as problem:
         # NumPy puts a line break and no comma between items. Within a string's repr, no line break is bare.
         source = re.sub(r"(?<=[}\]'\")])\n *(?=[{\['\"]|array\(|list\()", ", ", cell.strip())
-        source = _STRING.sub(lambda found: found[1] + ", " * bool(found[2]), source)  # nor between strings on one line
+        # Nor does it put one between strings on the same line.
+        source = _STRING.sub(lambda found: f"{found[1]}, " if found[2] else found[1], source)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return parse(json.dumps(ast.literal_eval(_WithoutNumpy().visit(ast.parse(source, mode="eval")))))
