@@ -1,8 +1,10 @@
 """Each defect that `common/upstream.py` works around. When one of these fails, delete its workaround."""
 
+import importlib.util
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -28,6 +30,12 @@ def test_bitsandbytes_still_fetches_a_kernel_and_loads_the_compiler_on_import(mo
             {"__name__": module.__name__, "__package__": module.__package__},
         )
     assert kernels.get_kernel.called and compile_.called
+
+
+def test_deepspeed_still_loads_mlflow_and_the_compiler_on_import():
+    folder = Path(importlib.util.find_spec("deepspeed").origin).parent
+    assert "\n    import mlflow" in (folder / "autotuning/autotuner.py").read_text()
+    assert "\n@compiler.compile()" in (folder / "runtime/zero/muon/original_muon.py").read_text()
 
 
 def test_transformers_still_turns_hub_kernels_on_and_we_do_not():

@@ -19,24 +19,44 @@ if TYPE_CHECKING:
 def import_bitsandbytes() -> ModuleType:
     """Importing it loads torch's compiler for fallbacks that seldom run, which takes seconds. On a CPU with
     AVX512-bf16 it also fetches a kernel from the Hub, if `kernels` is installed."""
-    import torch
-
-    def compile_at_first_call(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        compiled = cache(partial(compile_now, function, **options))
-        return lambda *args, **kwargs: compiled()(*args, **kwargs)
-
-    compile_now, torch.compile = torch.compile, compile_at_first_call  # type: ignore[assignment]
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
     loaded = sys.modules.pop("kernels", None)  # transformers may have imported it already
     try:
-        with hiding_modules(["kernels"]):
+        with hiding_modules(["kernels"]), _compiling_at_first_call():
             import bitsandbytes
     finally:
-        torch.compile, complaints.disabled = compile_now, False
+        complaints.disabled = False
         if loaded:
             sys.modules["kernels"] = loaded
     return bitsandbytes  # type: ignore[no-any-return]
+
+
+def import_deepspeed() -> Any:
+    """It loads MLflow for its autotuner, and torch's compiler for Muon. We use neither, and each takes seconds."""
+    with hiding_modules(["mlflow"]), _compiling_at_first_call():
+        import deepspeed
+        import deepspeed.runtime.zero.muon.original_muon
+    return deepspeed
+
+
+@contextmanager
+def _compiling_at_first_call() -> Iterator[None]:
+    """A function that is given to `torch.compile` inside this does not load the compiler until it is called."""
+    import torch
+
+    def compile_later(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+        if function is None:  # as a decorator with options
+            return partial(compile_later, **options)
+        compiled = cache(partial(compile_now, function, **options))
+        return lambda *args, **kwargs: compiled()(*args, **kwargs)
+
+    compile_now = torch.compile
+    torch.compile = compile_later  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.compile = compile_now
 
 
 def dequantize_4bit_by_block(library: Any) -> None:

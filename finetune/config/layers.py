@@ -12,6 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -208,22 +209,25 @@ def _format(text: Any, path: Path) -> int:
 
 
 def _in_hydras_order(primary: Layer) -> list[Layer]:
-    """Each layer is stored as a config that sets one key of its own. Those come out in the order of composition."""
+    layers = primary.family()
+    numbers = {layer: number for number, layer in enumerate(layers)}
+    lists = tuple(tuple(item if isinstance(item, str) else numbers[item] for item in each.defaults) for each in layers)
+    return [layers[number] for number in _composed(lists)]
+
+
+@cache
+def _composed(defaults_lists: tuple[tuple[int | str, ...], ...]) -> list[int]:
+    """Each list is stored as a config that sets one key of its own. Those come out in the order of composition."""
     import hydra
     from hydra.core.config_store import ConfigStore
     from hydra.core.global_hydra import GlobalHydra
 
-    stored: dict[str, Layer] = {}
-
-    def store(layer: Layer) -> str:
-        name = f"finetune_layer_{len(stored)}"
-        stored[name] = layer
-        defaults = [item if isinstance(item, str) else store(item) for item in layer.defaults]
-        ConfigStore.instance().store(name, {"defaults": defaults, "order": {name: True}})
-        return name
-
+    names = [f"finetune_layer_{number}" for number in range(len(defaults_lists))]
     with _HYDRA:
+        for name, items in zip(names, defaults_lists, strict=True):
+            defaults = [item if isinstance(item, str) else names[item] for item in items]
+            ConfigStore.instance().store(name, {"defaults": defaults, "order": {name: True}})
         in_use = GlobalHydra.instance().is_initialized()  # by the caller's notebook or script, which serves us as well
         with nullcontext() if in_use else hydra.initialize_config_dir(str(bundled("conf")), version_base="1.3"):
-            composed = hydra.compose(store(primary))
-    return [stored[name] for name in composed.order]
+            composed = hydra.compose(names[0])
+    return [names.index(name) for name in composed.order]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,6 +33,9 @@ _MLP_SLICES = (2048, 512)
 _COMPILING_SECONDS = 60
 # For cards named with `hardware=`, whose host is unknown: RAM per GiB of GPU memory, and the most that a host has.
 _ASSUMED_HOST_RATIO, _LARGEST_HOST_GIB = 4, 2048
+
+_Level = tuple[int, int | None]
+"""How many layers are recomputed, and how many tokens an MLP takes at a time."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +177,7 @@ def _candidates(
     model, kernels = _memory_model(problem, precision), _applicable(problem, precision, kernels)
     packs = _PACKS[hardware.kind] if config.train.pack_tokens == "auto" else (config.train.pack_tokens,)
     recomputed = _recompute_levels(problem, strategy, offload, kernels)
-    levels: list[tuple[int, int | None]] = [(layers, None) for layers in recomputed]
+    levels: list[_Level] = [(layers, None) for layers in recomputed]
     attention = attention_kernel(facts, hardware, precision)
     if levels[-1][0] == facts.layers and facts.has_mlp_module:
         levels += [(facts.layers, tokens) for tokens in _MLP_SLICES]
@@ -181,7 +185,8 @@ def _candidates(
     # The fused softmax makes no fp32 copy, so twice the rows fit in no more memory, and make a better product.
     head_rows = max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128) * (2 if "softmax" in kernels else 1)
 
-    def candidate(pack: int, keep_attention: bool, layers: int, mlp_slice: int | None) -> _Candidate:
+    def candidate(pack: int, keep_attention: bool, level: _Level) -> _Candidate:
+        layers, mlp_slice = level
         room = model.room(pack)
         execution = Execution(
             pack_tokens=pack,
@@ -200,11 +205,19 @@ def _candidates(
 
     for pack in packs:
         for keep_attention in (False, True) if can_keep_attention(facts, attention, kernels) else (False,):
-            leanest = candidate(pack, keep_attention, *levels[-1])
-            worth_trying = (
-                candidate(pack, keep_attention, *level) for level in (levels if leanest.fits else levels[:1])
-            )
-            yield next((each for each in worth_trying if each.fits), leanest)
+            yield _least_that_fits(levels, partial(candidate, pack, keep_attention))
+
+
+def _least_that_fits(levels: list[_Level], candidate_at: Callable[[_Level], _Candidate]) -> _Candidate:
+    """Or the leanest, if none does. Each level needs no more memory than the one before it."""
+    fastest = candidate_at(levels[0])
+    if fastest.fits:
+        return fastest
+    leanest = candidate_at(levels[-1])
+    if not leanest.fits:
+        return leanest
+    first = bisect_left(levels, True, key=lambda level: candidate_at(level).fits)
+    return candidate_at(levels[first])
 
 
 def _recompute_levels(problem: Problem, strategy: Strategy, offload: bool, kernels: tuple[str, ...]) -> list[int]:

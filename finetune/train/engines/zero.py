@@ -8,13 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-import deepspeed
 import torch
-from deepspeed import utils as fragments
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
-from finetune.common.upstream import link_zero2_state, skip_deepspeed_shm_build
+from finetune.common.upstream import import_deepspeed, link_zero2_state, skip_deepspeed_shm_build
 from finetune.config.schema import Train
 from finetune.data.packs import Pack
 from finetune.model.log_probs import LossFunction, negative_log_likelihood
@@ -33,6 +31,9 @@ from finetune.train.engines.base import (
     state_tensors,
 )
 from finetune.train.engines.group import ProcessGroup
+
+deepspeed = import_deepspeed()
+fragments = deepspeed.utils
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq")
 

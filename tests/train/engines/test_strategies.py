@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -152,9 +153,10 @@ class Launch:
 
     def add(self, label, overrides, recipe=None, **case):
         (self.folder / label).mkdir()
-        self.job = job_for(
-            overrides if recipe else overrides | {"launch.processes": self.ranks}, self.folder / label, recipe
-        )
+        if not recipe:
+            overrides = overrides | {"launch.processes": self.ranks}
+        with patch("finetune.prepare.pipeline.measured_rates", return_value=None):  # it takes a process for each dtype
+            self.job = job_for(overrides, self.folder / label, recipe)
         fetch_models(self.job.reward_models)  # as the launcher does, since ranks download nothing
         self.cases[label] = {"job": self.job.model_dump_json(), **case}
 
@@ -182,7 +184,8 @@ def group(tmp_path_factory):
     from finetune.train.save_state import save_checkpoint
 
     launch = Launch(tmp_path_factory.mktemp("ranks"), 2)
-    context, engine = engine_for(alone("ddp-lora"))
+    with patch("finetune.prepare.pipeline.measured_rates", return_value=None):
+        context, engine = engine_for(alone("ddp-lora"))
     curve(context, engine, 2)
     save_checkpoint(engine, launch.folder / "None.checkpoint", {"layout": optimizer_layout("adamw", context.plan)})
     saved = {source for source, _ in RESUMES}
