@@ -136,7 +136,12 @@ def submit(
 
 
 def eval(
-    run: Run | Location, *, data: Any = None, overrides: Overrides | None = None, max_new_tokens: int | None = None
+    run: Run | Location,
+    *,
+    data: Any = None,
+    overrides: Overrides | None = None,
+    max_new_tokens: int | None = None,
+    free: bool = False,
 ) -> Evaluation:
     """The loss and `eval.metrics`, tuned beside base, on the held-out split or on `data`."""
     from finetune.config.keys import flatten
@@ -149,7 +154,7 @@ def eval(
     from finetune.evaluation.evaluate import evaluate
     from finetune.inference.tuned import Tuned
 
-    return evaluate(Tuned(folder, given), given, max_new_tokens)
+    return evaluate(Tuned(folder, given), given, max_new_tokens, free)
 
 
 def generate(
@@ -177,9 +182,13 @@ def predict(
     temperature: float | None = None,
     top_p: float = 1.0,
     seed: int = 0,
+    free: bool = False,
     quiet: bool = False,
 ) -> Predictions:
-    """Write every row of `data` with its `prediction`, as `.csv`, `.xlsx` or `.jsonl`. Called again, it resumes."""
+    """Write every row of `data` with its `prediction`, as `.csv`, `.xlsx` or `.jsonl`. Called again, it resumes.
+
+    A classifier gives one of its labels and a `confidence`, unless `free` lets it write any text.
+    """
     from finetune.common.files import expanded
     from finetune.config.keys import flatten
     from finetune.inference.options import Decoding
@@ -190,7 +199,7 @@ def predict(
     if names and hasattr(data, "columns") and not set(names) & set(data.columns):  # a DataFrame's ids come back too
         data = data.reset_index()
     decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), flatten(_with_data(data, overrides), "")
-    return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, quiet)
+    return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, free, quiet)
 
 
 def serve(
@@ -199,6 +208,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     background: bool = False,
+    free: bool = False,
     overrides: Overrides | None = None,
 ) -> Server:
     """Answer OpenAI's API until interrupted. With `background`, return at once; the result has `url` and `stop()`."""
@@ -207,7 +217,7 @@ def serve(
     from finetune.serving.serve import Server
 
     given = only_base(overrides)
-    server = Server(existing_folder(_run(run), given), given, host, port)
+    server = Server(existing_folder(_run(run), given), given, host, port, free)
     if not background:
         with server:
             say(f"{server}. Press Ctrl-C to stop.")

@@ -9,3 +9,7 @@ lora:
 data:
   max_length: 4096
   overlong: error
+  eval_fraction: 0
+train:
+  epochs: 1
+  batch_size: 16

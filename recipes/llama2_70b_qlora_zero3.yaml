@@ -6,5 +6,8 @@ hardware: 4xa100_40gb
 data:
   max_length: 4096
   overlong: error
+  eval_fraction: 0
 train:
   lr: 1e-4
+  epochs: 1
+  batch_size: 16

@@ -6,5 +6,8 @@ hardware: 2x4090
 data:
   max_length: 2048
   overlong: error
+  eval_fraction: 0
 train:
   lr: 1e-4
+  epochs: 1
+  batch_size: 16

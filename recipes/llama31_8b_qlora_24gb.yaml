@@ -5,3 +5,7 @@ hardware: 1x4090
 data:
   max_length: 8192
   overlong: error
+  eval_fraction: 0
+train:
+  epochs: 1
+  batch_size: 16

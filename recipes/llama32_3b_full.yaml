@@ -5,6 +5,9 @@ hardware: 1xa100_80gb
 data:
   max_length: 4096
   overlong: error
+  eval_fraction: 0
 train:
   batch_size: 32
   schedule: cosine
+  epochs: 1
+  lr: 2e-5

@@ -19,5 +19,7 @@ train:
   # A checkpoint is 260 GiB.
   save_minutes: 120
   keep_checkpoints: 1
+  epochs: 1
 eval:
   per_epoch: 4
+  keep_best: false

@@ -4,8 +4,10 @@ method: qlora
 hardware: 1xt4
 data:
   overlong: error
+  eval_fraction: 0
 train:
   batch_size: 8
   optimizer: adamw_8bit
   save_every: 10
   keep_checkpoints: 1
+  epochs: 1

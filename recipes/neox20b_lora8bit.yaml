@@ -4,3 +4,5 @@ model: neox20b
 hardware: 2xa100_40gb
 data:
   overlong: error
+train:
+  lr: auto

@@ -6,5 +6,9 @@ hardware: 1xt4
 data:
   max_length: 1024
   overlong: error
+  eval_fraction: 0
 train:
   recompute: all
+  epochs: 1
+  batch_size: 16
+  lr: 2e-4

@@ -8,3 +8,5 @@ train:
   epochs: 8
   batch_size: 8
   lr: 5e-4
+eval:
+  keep_best: false

@@ -7,6 +7,8 @@ hardware: 8xa100_40gb
 data:
   max_length: 4096
   overlong: error
+  eval_fraction: 0
 train:
   batch_size: 32
   recompute: all
+  epochs: 1

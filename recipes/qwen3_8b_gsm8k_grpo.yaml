@@ -8,7 +8,11 @@ data:
   max_length: 384
   overlong: error
   system: Work it out in a few short steps, and end with the number alone. /no_think
+  eval_fraction: 0
 reward:
   functions: [number]
 rollout:
   max_tokens: 512
+train:
+  epochs: 1
+  batch_size: 16

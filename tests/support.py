@@ -160,6 +160,16 @@ def pairs(count=11, seed=0):
     return [{"prompt": f"{index} {sentence(14)}", "response": sentence(9)} for index in range(count)]
 
 
+INTENTS = {"card": "gold", "card lost": "sea", "card lost at sea": "Moon", "Cash": "ship"}
+
+
+def tickets(count=120, seed=0):
+    """Rows in which one word tells the label. Three of the labels begin alike."""
+    rng = random.Random(seed)
+    labels = rng.choices(list(INTENTS), k=count)
+    return [{"text": f"{rng.randrange(1000)} the {INTENTS[label]}", "category": label} for label in labels]
+
+
 def write_csv(path, rows, encoding="utf-8", **dialect):
     with Path(path).open("w", newline="", encoding=encoding) as file:
         writer = csv.DictWriter(file, list(rows[0]), **dialect)
@@ -178,6 +188,14 @@ def small_csv():
     path = cache_folder("test-data") / "pairs.csv"
     with atomic(path) as partial:
         write_csv(partial, pairs())
+    return path
+
+
+@cache
+def tickets_csv():
+    path = cache_folder("test-data") / "tickets.csv"
+    with atomic(path) as partial:
+        write_csv(partial, tickets())
     return path
 
 
@@ -253,7 +271,7 @@ def take_reference(context, engine):
 def loss_on(engine, objective, batches):
     from finetune.train.rows import evaluate_on
 
-    return evaluate_on(engine, objective, batches)["loss"]
+    return evaluate_on(engine, objective, batches).means["loss"]
 
 
 def curve(context, engine, steps=None):

@@ -58,7 +58,7 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     from trl import SFTConfig, SFTTrainer
 
     config, plan, device = job.config, job.plan, torch.device(job.plan.hardware.kind)
-    order = Order(job.corpus.split()[0], config.train.batch_size, config.train.seed)
+    order = Order(job.corpus.split()[0], config.batch_size, config.train.seed)
     batches = [order.step(step) for step in range(1, steps + 1)]
     rows = [{"input_ids": each.ids.tolist(), "labels": each.labels.tolist()} for batch in batches for each in batch]
     kernel = "flash_attention_2" if plan.execution.attention == "flash_attn" else plan.facts.own_attention
@@ -88,7 +88,7 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
         "max_length": plan.workload.max_length,
         "num_train_epochs": 1,
         **options,
-        "learning_rate": config.learning_rate,
+        "learning_rate": job.plan.learning_rate,
         "optim": _OPTIMIZERS[config.train.optimizer],
         "bf16": plan.precision.compute == "bf16",
         "fp16": plan.precision.compute == "fp16",
@@ -196,7 +196,7 @@ def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if job.config.objective != "sft":
         yield from [{"precompute_ref_log_probs": True}] * bool(job.config.traits.reference_passes)
         return
-    workload, batch = job.plan.workload, job.config.train.batch_size
+    workload, batch = job.plan.workload, job.config.batch_size
     if (size := min(max(best["per_device_train_batch_size"], 2), batch)) > 1 and batch % size == 0:
         yield {"per_device_train_batch_size": size, "padding_free": True, "max_length": None}
     length = max(workload.longest, 512)  # the shortest packs that cut nothing, since SDPA pays for a pack squared
@@ -222,7 +222,7 @@ def _unless_out_of_memory(job: Job, settings: dict[str, Any], warm_up: int, step
 
 def _batch_size(job: Job) -> int:
     """Under GRPO, trl counts samples."""
-    return job.config.train.batch_size * (job.config.sequences if job.config.objective == "grpo" else 1)
+    return job.config.batch_size * (job.config.sequences if job.config.objective == "grpo" else 1)
 
 
 def _divisors(number: int) -> list[int]:

@@ -94,6 +94,8 @@ def _parser(command: str) -> _Parser:
         add("--temperature", type=float, metavar="T", help="(default: 0, which is greedy; with --top-p, 1)")
         add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
         add("--seed", type=int, default=0 if command == "predict" else None, help="makes sampling repeatable")
+    if command in ("eval", "predict", "serve"):
+        add("--free", action="store_true", help="let a classifier write any text, and not only its labels")
     if command not in ("generate", "import", "recipes", "doctor"):
         add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
     if command in ("train", "plan", "data", "bench", "eval", "predict", "export", "import", "doctor"):

@@ -117,7 +117,9 @@ def _generate(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
-    api.serve(arguments.run, host=arguments.host, port=arguments.port, overrides=_overrides(arguments))
+    api.serve(
+        arguments.run, host=arguments.host, port=arguments.port, free=arguments.free, overrides=_overrides(arguments)
+    )
 
 
 def _typed_prompts() -> Iterator[str]:
@@ -161,10 +163,10 @@ _COMMANDS: dict[str, Callable[[Namespace], Any]] = {
     "fetch": _fetch,
     "submit": _submit,
     "eval": lambda arguments: api.eval(
-        arguments.run, overrides=_overrides(arguments), max_new_tokens=arguments.max_new_tokens
+        arguments.run, overrides=_overrides(arguments), max_new_tokens=arguments.max_new_tokens, free=arguments.free
     ),
     "predict": lambda arguments: api.predict(
-        arguments.run, to=arguments.to, overrides=_overrides(arguments), **_decoding(arguments)
+        arguments.run, to=arguments.to, overrides=_overrides(arguments), free=arguments.free, **_decoding(arguments)
     ),
     "serve": _serve,
     "import": lambda arguments: api.import_recipe(arguments.file, to=arguments.to),

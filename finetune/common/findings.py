@@ -64,6 +64,7 @@ GUARDS: dict[str, tuple[str, str]] = {
     "divergence": ("in flight", "five steps in a row with twice the starting loss, and 2 above it"),
     "loss_scale": ("in flight", "fp16 gradients that overflow even at a loss scale of 1"),
     "stall": ("in flight", "no progress for `guards.stall_minutes`; the stacks go to `logs/`"),
+    "verdict": ("at the end", "a model that is measurably worse than its base on held-out rows; it is still saved"),
     "saved_model": (
         "at the end",
         "a saved model that is non-finite, unchanged or wiped, or that stock libraries load with other keys or outputs",

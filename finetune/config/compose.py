@@ -103,6 +103,8 @@ def _is_same(first: Any, second: Any) -> bool:
 def _drop_superseded(layers: list[Layer]) -> None:
     for index, layer in enumerate(layers):
         superseding = [key for key in _SUPERSEDES if layer.values.get(key) not in (None, 0, "0")]
+        if layer.values.get("data.eval_fraction") == "auto":  # that gives way to data.eval_path
+            superseding.remove("data.eval_fraction")
         for earlier in layers[:index]:
             for dropped in (name for key in superseding for name in _SUPERSEDES[key]):
                 earlier.values.pop(dropped, None)

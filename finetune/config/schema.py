@@ -61,8 +61,8 @@ def check_sections(config: Config) -> None:
             "train.offload_activations=true contradicts train.recompute=none: only recomputed layers offload.",
             "Set train.recompute=all.",
         )
-    for key in ("patience", "keep_best"):
-        if getattr(config.eval, key) and not (config.data.eval_path or config.data.eval_fraction):
+    for key, is_set in (("patience", config.eval.patience), ("keep_best", config.eval.keep_best is True)):
+        if is_set and not (config.data.eval_path or config.data.eval_fraction):
             raise ConfigError(f"eval.{key} needs held-out data.", "Set data.eval_fraction or data.eval_path.")
     if config.eval.patience and not (config.eval.every or config.eval.per_epoch):
         raise ConfigError("eval.patience needs evaluations during training.", "Set eval.every or eval.per_epoch.")
@@ -96,6 +96,9 @@ def check_objective(config: Config) -> None:
         raise ConfigError(f"{key} does not go with objective={config.objective}.", fix)
     if config.objective == "kto" and config.train.batch_size == 1:
         raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
+    if rows == "prompts" and config.train.lr == "search":
+        what = f"train.lr=search does not go with objective={config.objective}, whose short trials are mostly noise."
+        raise ConfigError(what, "Compare whole runs: finetune -m train.lr=1e-5,3e-5,1e-4")
     if rows == "prompts" and not config.reward.functions:
         fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
         raise ConfigError(f"objective={config.objective} needs a reward.", fix)
@@ -234,8 +237,8 @@ class Data(Source):
     """Held-out data, read like `data.path`."""
     eval_split: str = "test"
     """The split that is held out, where data names its splits."""
-    eval_fraction: Share = 0
-    """The share of the data to hold out."""
+    eval_fraction: Share | Auto = "auto"
+    """The share to hold out. `auto` is a tenth, up to 1,000; none of fewer than 50, or beside other held-out data."""
     max_length: Count | Auto = "auto"
     """Tokens per example, or under `grpo` per prompt. `auto` holds the longest, up to the model's context."""
     overlong: Literal["error", "truncate", "drop"] = "error"
@@ -269,7 +272,7 @@ class Data(Source):
     def _one_origin(self) -> Self:
         if self.mix and self.path:
             raise ConfigError("data.mix contradicts data.path.", "List that path in data.mix too.")
-        if self.eval_path and self.eval_fraction:
+        if self.eval_path and self.eval_fraction not in (0, "auto"):
             raise ConfigError("data.eval_path contradicts data.eval_fraction.", "Set data.eval_fraction=0.")
         if self.max_length == 1:
             raise ConfigError("data.max_length=1 leaves nothing to predict.", "Set it to 2 or more.")
@@ -277,14 +280,14 @@ class Data(Source):
 
 
 class Train(Frozen):
-    epochs: Positive = 1
-    """How many times to go through the training data."""
+    epochs: Positive | Auto = "auto"
+    """How many times to go through the data. `auto` is more for [fewer examples](results.md#the-defaults)."""
     max_steps: Count | None = None
     """The number of steps to train for, in place of `epochs`. The data is repeated as needed."""
-    batch_size: Count = 16
-    """Examples, pairs or prompts per optimizer step, over all devices together."""
-    lr: Positive | Auto = "auto"
-    """The peak learning rate. Under `sft`, `auto` is 2e-4 for adapters and 2e-5 for `full`; otherwise it is lower."""
+    batch_size: Count | Auto = "auto"
+    """Examples, pairs or prompts per optimizer step, over all devices. `auto` is 16, or less for few examples."""
+    lr: Positive | Literal["auto", "search"] = "auto"
+    """The peak learning rate. `auto` follows the model and the run; `search` [measures it](results.md#searching)."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup: NonNegative = 0.03
@@ -368,12 +371,19 @@ class Eval(Frozen):
     """Evaluate this many times an epoch."""
     patience: Count | None = None
     """Stop after this many evaluations without a better held-out loss."""
-    keep_best: bool = False
-    """Save the weights with the best held-out loss, not the last ones."""
+    keep_best: bool | Auto = "auto"
+    """Save the weights with the best held-out loss. `auto` does so under `sft`, if the last are clearly worse."""
+    max_examples: Count | None = None
+    """Score only this many held-out examples during the run. A short run sets it for the split that `auto` makes."""
     samples: Whole = 2
     """How many prompts are answered before and after training, for the report."""
     metrics: Names = ("exact_match",)
     """For `finetune eval`: `exact_match`, `f1`, `rouge`, `chrf`, `number`, `math`, `json` or `FILE.py:FUNCTION`."""
+
+    @property
+    def may_go_back(self) -> bool:
+        """Whether the saved weights may be those of an earlier evaluation."""
+        return bool(self.keep_best and (self.every or self.per_epoch))
 
     @field_validator("metrics")
     @classmethod
@@ -489,13 +499,16 @@ class Config(Frozen):
         return as_command(given | dict(changes or {}))
 
     @property
-    def learning_rate(self) -> float:
-        if self.train.lr != "auto":
-            return self.train.lr
-        return self.usual_learning_rate
+    def batch_size(self) -> int:
+        """`plan/defaults.py` replaces `auto` once the data is known. Until then it stands for the largest choice."""
+        return 16 if self.train.batch_size == "auto" else self.train.batch_size
 
     @property
-    def usual_learning_rate(self) -> float:
+    def epochs(self) -> float:
+        return 1 if self.train.epochs == "auto" else self.train.epochs
+
+    @property
+    def published_learning_rate(self) -> float:
         return self.traits.full_lr if self.method == "full" else self.traits.adapter_lr
 
     @property

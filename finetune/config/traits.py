@@ -61,6 +61,8 @@ class Traits(NamedTuple):
     rows: RowKind = "examples"
     adapter_lr: float = 2e-4
     full_lr: float = 2e-5
+    follows_job: bool = False
+    """Whether `auto` fits the epochs, the batch and these rates to the job. Its rules were measured for `sft`."""
     beta: float = 0
     reference_passes: int = 0
     """Forward passes over each row before step 1, by the model as it then stands."""

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from finetune.common.errors import ConfigError, DataError, nearest
+from finetune.common.errors import ConfigError, DataError, listing, nearest
 from finetune.common.hub import ModelFiles
 from finetune.config.schema import Config, Source
 from finetune.data.checks import check_data, room_for
 from finetune.data.examples import Corpus, Part
+from finetune.data.labels import Label, find_labels
 from finetune.data.report import DataReport, Reading, build_report
 from finetune.data.rows.splits import HELD_OUT, split_named
 from finetune.data.rows.tally import Tally
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 _USUAL_LENGTH = 2048
 _NO_LIMIT = 2**24
+_LABELS_SHOWN = 5
+_FEWEST_TO_SPLIT, _MOST_HELD_OUT = 50, 1000
 _COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages", "chosen", "rejected", "label")
 
 
@@ -44,6 +47,8 @@ class PreparedData:
     prompting: Prompting = field(default_factory=Prompting)
     has_options_column: bool = False
     has_overlong_rows: bool = False
+    labels: tuple[Label, ...] = ()
+    """Empty unless the answers are a closed set."""
 
 
 def lengths_of(config: Config, context: int | None) -> Lengths:
@@ -69,7 +74,7 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
         entries.append(make_entry(held_out_files, sources[-1]))
     readings = _read(entries)
     tallies = [reading.tally for reading in readings[: len(found)]]
-    if not (data.eval_path or data.eval_fraction or split_named(data.split) in HELD_OUT):
+    if not (data.eval_path or data.eval_fraction not in (0, "auto") or split_named(data.split) in HELD_OUT):
         for test_files, source in _own_test_sets(data.eval_split, sources, found, tallies):
             entry = make_entry(test_files, source)
             if problem := _why_not_held_out(entry, tallies, lengths):
@@ -90,9 +95,10 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
     corpus = Corpus(
         train=tuple(part.replace(weight=weight) for part, weight in zip(parts, weights, strict=False)),
         held_out=parts[-1] if len(parts) > len(found) else None,
-        eval_fraction=data.eval_fraction,
+        eval_fraction=0,
         seed=config.train.seed,
     )
+    corpus = corpus.replace(eval_fraction=_fraction(corpus) if data.eval_fraction == "auto" else data.eval_fraction)
     prompting = prompting_of(config, tallies)
     # A column may set options that this template does not have.
     used = {name: value for name, value in prompting.template_options.items() if name in _template_words(setup)}
@@ -103,6 +109,12 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
     elif prompting.system and prompting.system != data.usual_system:
         notes.append("All rows share a system prompt, so it goes with the model.")
     _refuse_unknown_options(sources, setup)
+    labels: tuple[Label, ...] = ()
+    if kind == "examples" and len(corpus.everything()) and not (prompting.has_tools or prompting.has_reasoning):
+        labels = find_labels(corpus.everything(), corpus.split()[0])
+    if labels:
+        names = listing([label.name for label in labels], _LABELS_SHOWN)
+        notes.append(f"The answers are {len(labels):,} labels, and predictions will be one of these: {names}.")
     report = build_report(corpus, readings, setup.vocabulary, lengths, notes)
     report = report.replace(findings=tuple(check_data(config, corpus, report, readings, setup.vocabulary, lengths)))
     if not report.fatal(config):
@@ -119,7 +131,16 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
         prompting=prompting,
         has_options_column=any(reading.tally.has_options_column for reading in readings),
         has_overlong_rows=any(reading.tally.cut_rows for reading in readings),
+        labels=labels,
     )
+
+
+def _fraction(corpus: Corpus) -> float:
+    """What `data.eval_fraction=auto` holds out."""
+    examples = len(corpus.everything())
+    if corpus.held_out or examples < _FEWEST_TO_SPLIT:
+        return 0
+    return min(0.1, _MOST_HELD_OUT / examples)
 
 
 def _read(entries: list[CacheEntry]) -> list[Reading]:

@@ -171,6 +171,10 @@ class Examples:
         selection.rows = rows
         return selection
 
+    def sample(self, count: int | None) -> Examples:
+        """At most `count`, drawn at random, since a file may be sorted. They stay in their order."""
+        return self.select(self.rows[np.sort(shuffled(len(self), 0)[:count])])
+
     def column(self, name: str) -> Integers:
         return np.concatenate([store.columns[name] for store in self.stores])[self.rows]
 
@@ -236,11 +240,14 @@ class Order:
 
     def step(self, step: int) -> list[Example]:
         """The examples of a step, counted from 1."""
+        return [self._examples[position] for position in self.positions(step)]
+
+    def positions(self, step: int) -> list[int]:
         epoch, position = divmod(step - 1, self._steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._shuffled = epoch, shuffled(len(self._examples), self._seed, epoch)
         start = position * self._batch_size
-        return [self._examples[int(index)] for index in self._shuffled[start : start + self._batch_size]]
+        return [int(index) for index in self._shuffled[start : start + self._batch_size]]
 
 
 def shuffled(count: int, *seed: int) -> Integers:

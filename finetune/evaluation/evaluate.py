@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,23 +12,25 @@ import torch
 from torch import Tensor
 
 from finetune.common.display import counting
-from finetune.common.errors import ConfigError, UsageError, is_out_of_memory
+from finetune.common.errors import ConfigError, UsageError
 from finetune.config.schema import Config, Eval
 from finetune.config.values import METRICS, parse_scorer
 from finetune.data.examples import Example
-from finetune.data.packs import pack_all
+from finetune.data.labels import Label
 from finetune.data.rows.prompts import Question
+from finetune.data.tokens.replies import Reply
 from finetune.evaluation.examples import eval_config, read_examples
 from finetune.evaluation.result import Evaluation, record_evaluation
 from finetune.inference.reward_sampler import RewardSampler, measure
 from finetune.inference.tuned import Tuned
 from finetune.model.classifier import Classifier
 from finetune.model.log_probs import LogProbs
-from finetune.model.network import Network
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
+from finetune.model.sampling.scores import token_scores
 from finetune.objectives.base import DataFacts, Objective, objective_for
 from finetune.run.identity import REWARDS
+from finetune.scoring.classification import Outcome, calibration_error
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import load_metrics
 from finetune.scoring.rewards import Rewards, fetch_models, find_models, identify
@@ -46,7 +48,10 @@ Asked = tuple[Request, Question, str]
 """With its origin."""
 
 
-def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | None = None) -> Evaluation:
+def evaluate(
+    tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | None = None, free: bool = False
+) -> Evaluation:
+    """With `free`, a classifier writes any text, as other models do."""
     config = eval_config(tuned, overrides)
     _refuse_taken_names(config)
     config, examples, notes, name, trained_on = read_examples(tuned, config, overrides)
@@ -64,14 +69,24 @@ def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | N
         notes += (f"{what} It is left out.",)
     scores: dict[str, Any] = dict.fromkeys(prefix + each for prefix in ("", "base_") for each in _ALWAYS_THERE)
     answers, by_row = dict[str, list[Answer]](), dict[str, Any]()
+    gives_labels = bool(tuned.labels and asked and not free)
+    outcomes: list[Outcome] = []
     for prefix, label in (("base_", "Base"), ("", "Tuned")):
+        cut_off = 0
         with tuned.sampling(
             tuned=not prefix, as_started=bool(prefix) and tuned.config.traits.rows != "examples"
         ) as sampler:
             found: dict[str, float | None] = dict(objective.measure(sampler, label))
-            answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
+            if gives_labels:
+                answers[prefix], unforced, outcomes = _classify(tuned, sampler, asked, is_base=bool(prefix))
+            else:
+                answers[prefix], cut_off = _answer(tuned, sampler, asked, f"{label}: answers")
+                unforced = answers[prefix]
+        if gives_labels:
+            by_row["label_accuracy"] = [float(each.right == each.predicted) for each in outcomes]
+            found["label_accuracy"] = statistics.fmean(by_row["label_accuracy"])
         for metric, function in metrics.items() if asked else ():
-            found[metric], by_row[metric] = function(answers[prefix])
+            found[metric], by_row[metric] = function(unforced if metric == "exact_match" else answers[prefix])
         if not prefix and (silent := [name for name in by_row if found[name] is None]):
             notes += (f"No row got a score from {', '.join(silent)}.",)
         if cut_off and (max_new_tokens or config.eval.metrics != Eval().metrics or tuned.replies.may_reason):
@@ -81,8 +96,11 @@ def evaluate(tuned: Tuned, overrides: Mapping[str, Any], max_new_tokens: int | N
         scores |= {
             prefix + key: value if value is not None and math.isfinite(value) else None for key, value in found.items()
         }
+    if gives_labels:
+        scores["calibration_error"] = calibration_error(outcomes)
     result = Evaluation(examples=len(examples), trained_on=trained_on, predictions=None, notes=notes, **scores)
-    return record_evaluation(tuned, name, result, [request.prompt for request, _, _ in asked], answers, by_row)
+    prompts = [request.prompt for request, _, _ in asked]
+    return record_evaluation(tuned, name, result, prompts, answers, by_row, outcomes)
 
 
 def _asked(tuned: Tuned, config: Config, examples: list[Example], limit: int | None) -> list[Asked]:
@@ -130,6 +148,28 @@ def _answer(tuned: Tuned, sampler: Sampler, asked: Sequence[Asked], label: str) 
     return answers, sum(not completion.has_stopped for completion in completions)
 
 
+def _classify(
+    tuned: Tuned, sampler: Sampler, asked: Sequence[Asked], is_base: bool
+) -> tuple[list[Answer], list[Answer], list[Outcome]]:
+    """The labels as answers; what greedy decoding gives by itself, where that is a label; and their confidences."""
+    assert tuned.labels
+    prompts = [request.prompt for request, _, _ in asked]
+    with counting(f"{'Base' if is_base else 'Tuned'}: labels", len(asked)) as advance:
+        classified = tuned.labels.classify(sampler, prompts, lambda *_: advance(1), greedily=is_base)
+
+    def as_answer(question: Question, origin: str, label: Label | None) -> Answer:
+        if label is None:
+            return Answer(question, origin, Reply(""), [])
+        return Answer(question, origin, Reply(label.name, text=label.name), list(label.ids))
+
+    answers, unforced, outcomes = [], [], []
+    for (_, question, origin), found in zip(asked, classified, strict=True):
+        answers.append(as_answer(question, origin, found.label))
+        unforced.append(as_answer(question, origin, found.free_label))
+        outcomes.append(Outcome((question.answer or "").strip(), found.label.name, tuned.confidence(found)))
+    return answers, unforced, outcomes
+
+
 def _refuse_taken_names(config: Config) -> None:
     names = [parse_scorer(text).name for text in dict.fromkeys(config.eval.metrics)]
     if taken := [name for name in names if name in _RESERVED or name.startswith("base_") or names.count(name) > 1]:
@@ -170,7 +210,7 @@ class _Objective:
                     groups += roller.sample(batch, 0, count)
                     advance(len(batch))
             return {"reward": measure(groups)["reward"]}
-        batches = _batches(examples, config.train.batch_size)
+        batches = _batches(examples, config.batch_size)
         rows = [*examples, *(each for batch in batches for each in objective.needs_logprobs(batch))]
         scores: dict[int, Tensor] = {}
         with counting(f"{label}: loss", len(rows)) as advance:
@@ -186,29 +226,6 @@ def _batches(examples: list[Example], size: int) -> list[list[Example]]:
 
 
 # An objective's loss and metrics from log-probabilities that were taken apart, since two models never fit at once.
-
-
-@torch.no_grad()
-def token_scores(network: Network, examples: Sequence[Example]) -> dict[int, Tensor]:
-    """The log-probabilities of each sequence's supervised tokens, by its key."""
-    scores: dict[int, Tensor] = {}
-    packing, longest = network.execution.packing, max(len(each.ids) for row in examples for each in row.sequences)
-    if longest > (network.facts.rope_threshold or longest):  # each is then rotated in its own way
-        packing = replace(packing, share_prefix=False)
-    waiting = pack_all(examples, packing)
-    while waiting:
-        pack = waiting.pop()
-        try:
-            by_row = list(network.log_probs(pack)[0].by_row())
-        except RuntimeError as error:
-            if not is_out_of_memory(str(error)) or len(pack.rows) == 1:
-                raise
-            half = len(pack.rows) // 2
-            waiting += [*pack_all(pack.rows[:half], packing), *pack_all(pack.rows[half:], packing)]
-            continue
-        for row, tensors in by_row:
-            scores |= {each.key: tensor.cpu() for each, tensor in zip(row.sequences, tensors, strict=True)}
-    return scores
 
 
 def judge(

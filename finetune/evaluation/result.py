@@ -17,6 +17,7 @@ from finetune.config.values import Frozen
 from finetune.inference.tuned import Tuned
 from finetune.report.page import Scored, WorstRow, render_report, write_scored
 from finetune.scoring.checks import check
+from finetune.scoring.classification import LabelReport, Outcome
 from finetune.scoring.functions import Answer, Scores
 from finetune.scoring.metrics import confusions
 
@@ -37,6 +38,11 @@ class Evaluation(Displayable, Frozen):
     base_loss: float | None
     base_perplexity: float | None
     base_exact_match: float | None
+    label_accuracy: float | None = None
+    """For a classifier: the share of rows whose likeliest label is the right one."""
+    base_label_accuracy: float | None = None
+    calibration_error: float | None = None
+    """For a classifier: how far its confidence is from its accuracy, on average."""
     accuracy: float | None = None
     """For preferences: the share of rows with a margin above 0. The base is then the model before step 1."""
     margin: float | None = None
@@ -55,11 +61,12 @@ class Evaluation(Displayable, Frozen):
     def side_by_side(self) -> list[tuple[str, str, str]]:
         """Each score that there is, as text: its name, the base's value and the tuned model's."""
         values = self.model_dump()
-        patterns = {"loss": ".4f", "perplexity": ",.2f", "accuracy": ".1%", "margin": ".3f", "exact_match": ".1%"}
+        patterns = {"loss": ".4f", "perplexity": ",.2f", "accuracy": ".1%", "margin": ".3f"}
+        patterns |= {"label_accuracy": ".1%", "exact_match": ".1%", "calibration_error": ".3f"}
         patterns |= {name: ".3f" for name in self.model_extra or () if not name.startswith("base_")}
 
         def shown(name: str, pattern: str) -> str:
-            return "–" if values[name] is None else format(values[name], pattern)
+            return "–" if values.get(name) is None else format(values[name], pattern)
 
         rows = [
             (name.replace("_", " "), shown(f"base_{name}", pattern), shown(name, pattern))
@@ -87,8 +94,12 @@ def record_evaluation(
     prompts: Sequence[Sequence[int]],
     answers: Mapping[str, list[Answer]],
     by_row: Mapping[str, Scores],
+    outcomes: Sequence[Outcome],
 ) -> Evaluation:
-    """`answers` has the tuned model's under "", and the base's under "base_". A read-only run only costs a note."""
+    """`answers` has the tuned model's under "", and the base's under "base_". Only a classifier has `outcomes`.
+
+    A read-only run only costs a note.
+    """
     folder, pairs = tuned.folder, list(zip(answers[""], answers["base_"], strict=True))
     name += f"-{folder.checkpoint.name}" if folder.checkpoint else ""
     lines = (
@@ -97,6 +108,7 @@ def record_evaluation(
             "prompt": tuned.tokenizer.decode(prompts[row], skip_special_tokens=True).strip(),
             "expected": answer.question.answer,
             "prediction": answer.text,
+            **({"confidence": outcomes[row].confidence} if outcomes else {}),
             "base_prediction": base.text,
             "correct": bool(check("exact_match", answer.reply, answer.question)),
             **({"reasoning": answer.reply.reasoning} if answer.reply.reasoning else {}),
@@ -124,7 +136,8 @@ def record_evaluation(
         job=tuned.saved.job,
         examples=result.examples,
         scores=result.side_by_side(),
-        confusions=confusions(answers[""], _ROWS_SHOWN),
+        confusions=[] if outcomes else confusions(answers[""], _ROWS_SHOWN),
+        labels=LabelReport.of(outcomes) if outcomes else None,
         judged_by=judged_by,
         worst=worst,
     )

@@ -14,6 +14,7 @@ from finetune.common.errors import missing_extra
 from finetune.common.findings import Finding
 from finetune.common.hub import ModelFiles, missing_weights
 from finetune.config.schema import Config
+from finetune.plan.defaults import HIGHEST_RATE, usual_rate
 from finetune.plan.hardware import GIB
 from finetune.plan.schema import Plan
 
@@ -23,10 +24,11 @@ _SHARED_MEMORY_PER_GPU = GIB // 4
 
 def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
     """These need nothing of the machine that will train, so a login node can run them."""
-    usual, rate = config.usual_learning_rate, config.learning_rate
-    fix = f"Set train.lr={usual:.0e}, the usual rate for method={config.method} and objective={config.objective}."
+    rate = plan.learning_rate
+    usual, _ = usual_rate(config, plan.facts.parameters, plan.steps)
+    fix = f"Set train.lr={usual:.0e}, the usual rate for this model, method and objective."
     fix = fix.replace("e-0", "e-")
-    if rate > 1e-2:
+    if rate > HIGHEST_RATE:
         yield Finding("learning_rate", f"train.lr={rate:g} would destroy the model.", "it is above 1e-2", fix)
     elif rate > 1e-3 and config.method == "full":
         yield Finding("learning_rate", f"train.lr={rate:g} may erase pretraining.", "it is above 1e-3", fix, False)

@@ -86,6 +86,7 @@ def _training(folder: RunFolder, job: str, base: str | None) -> Training:
         is_chat=folder.is_chat(files),
         is_templated=record.is_templated,
         prompting=folder.prompting(),
+        labels=record.labels,
         id=job,
     )
 

@@ -22,6 +22,7 @@ from finetune.inference.checkpoint_model import is_checkpoint, model_of
 from finetune.inference.options import Decoding, as_conversation
 from finetune.run.folder import RunFolder
 from finetune.run.migration import open_run
+from finetune.scoring.verdict import Verdict
 
 if TYPE_CHECKING:
     from finetune.plan.schema import Plan
@@ -64,6 +65,12 @@ class Run(Displayable):
     def status(self) -> str:
         """`finished`, `stopped` or `failed`; or `unfinished` while it runs, and after a kill."""
         return str(self.summary.get("status", "unfinished"))
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """None until the run has finished, and for a run of release 0.1."""
+        stored = self.summary.get("verdict")
+        return Verdict.model_validate(stored) if stored else None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -190,17 +197,30 @@ def describe(run: Run) -> list[tuple[str, str]]:
         rows.append(("Accuracy", f"held out {accuracies[0]:.0%} → {accuracies[-1]:.0%}"))
     for sample in summary["samples"][:1]:
         rows += [(key.capitalize(), _one_line(sample[key])) for key in ("prompt", "before", "after")]
-    here = Path.cwd()
-    path = run.path.relative_to(here) if run.path.is_relative_to(here) else run.path
+    path = Path(as_shown(run.path))
+    rows += [("Model", str(path / "model")), ("Report", str(path / "report.html"))]
     quoted, data = shlex.quote(str(path)), "" if held_out else " data.path=FILE"
-    commands = (
+    commands = [
         f'finetune generate {quoted} "Your prompt"',
         f"finetune eval {quoted}{data}",
         f"finetune predict {quoted} data.path=FILE --to predictions.csv",
         f"finetune serve {quoted}",
         f"finetune export {quoted} --format merged --to FOLDER",
-    )
-    return [*rows, ("Model", str(path / "model")), ("Report", str(path / "report.html")), ("Next", "\n".join(commands))]
+    ]
+    verdict = run.verdict
+    if verdict is None:
+        return [*rows, ("Next", "\n".join(commands))]
+    rows += [("Verdict", "\n".join(verdict.lines())), ("Next", verdict.advice)]
+    if verdict.status in ("learned", "unmeasured"):
+        others = [command for command in commands if command.split()[:2] != verdict.advice.split()[:2]]
+        rows.append(("Also", "\n".join(others)))
+    return rows
+
+
+def as_shown(path: Path) -> str:
+    """From the working directory, if it lies there."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def _one_line(text: str) -> str:

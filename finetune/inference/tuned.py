@@ -35,6 +35,7 @@ from finetune.model.probe import observe
 from finetune.model.read_facts import read_facts
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Sampler
+from finetune.model.sampling.scores import Classified, LabelTree
 from finetune.model.save import greedy
 from finetune.model.weights import format1
 from finetune.plan.hardware import detect
@@ -209,6 +210,21 @@ class Tuned:
         if not ids or len(ids) >= (context or len(ids) + 1):
             raise UsageError(f"The prompt has {len(ids)} tokens, and the model reads 1 to {context}.", "Change it.")
         return Request(ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p, (decoding.seed, row))
+
+    @cached_property
+    def labels(self) -> LabelTree | None:
+        """None unless it is a classifier."""
+        return LabelTree(self.saved.labels) if self.saved.labels else None
+
+    def check_room_for_label(self, prompt: Sequence[int]) -> None:
+        assert self.labels
+        context = self.plan.facts.context
+        if context and len(prompt) + self.labels.depth > context:
+            what = f"The prompt has {len(prompt)} tokens, which leaves no room for a label in {context}."
+            raise UsageError(what, "Shorten it.")
+
+    def confidence(self, classified: Classified) -> float:
+        return self.saved.calibration.confidence(classified.log_odds)
 
     def question_in(self, prompt: Sequence[int]) -> str:
         return without_frame(self.tokenizer, self._frame, prompt)

@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from finetune.common.display import Terminal, duration, fields
+from finetune.common.display import Terminal, count, duration, fields
 from finetune.common.findings import Finding
 from finetune.messages import events
 from finetune.prepare.pipeline import Prepared
@@ -18,6 +18,8 @@ _PHASES = {
     "loading": "Loading the model",
     "rehearsing": "Rehearsing",
     "reference": "Scoring the reference",
+    "scoring": "Scoring the base on the held-out rows",
+    "searching": "Searching for the learning rate",
     "saving": "Saving the model and reading it back",
 }
 _SECONDS_BETWEEN_LINES = 10
@@ -67,6 +69,12 @@ class Reporter:
                 self.say(f"step {line['step']}  held-out {_reward(line, 'eval_')}")
             case events.Metrics(line) if "eval_loss" in line:
                 self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}{_accuracy(line, 'eval_')}")
+            case events.Tried(trial):
+                self.say(
+                    f"train.lr={trial.lr:g}  held-out loss {_number(trial.loss)} after {count(trial.steps, 'step')}"
+                )
+            case events.Searched(rate):
+                self.say(f"Training with train.lr={rate:g}.")
             case events.ReferenceProgress(share):
                 self.say(f"Scoring the reference: {share:.0%}", "dim")
             case events.Metrics(line):

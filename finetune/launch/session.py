@@ -99,7 +99,10 @@ class Session:
                 self.note(text)
             case events.Proven(execution):
                 self.execution = execution
-            case events.Done() | events.PeakMemory() | events.Sampled() | events.Timed():
+            case events.Searched(rate):
+                self.plan = self.plan.with_rate(rate)
+                self._events.append(event)
+            case events.Done() | events.PeakMemory() | events.Sampled() | events.Timed() | events.Assessed():
                 self._events.append(event)
 
     def _call_back(self, line: dict[str, Any]) -> None:

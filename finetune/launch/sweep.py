@@ -17,6 +17,7 @@ from finetune.config.schema import Config
 from finetune.config.values import Frozen
 from finetune.launch.progress import Reporter
 from finetune.launch.training import train
+from finetune.prepare.pipeline import was_begun_by_0_1
 
 _HELD_OUT = 0.1
 
@@ -59,13 +60,15 @@ def run_sweep(jobs: Sequence[tuple[dict[str, Any], Config]], quiet: bool) -> Swe
     for number, (values, config) in enumerate(jobs, 1):
         label = " ".join(f"{key}={value}" for key, value in values.items())
         reporter.say(f"\nJob {number} of {len(jobs)}: {label}", "bold")
-        path = _folder(config, values)
-        changes: dict[str, Any] = {"output": str(path)}
-        if not (config.data.eval_path or config.data.eval_fraction):
+        changes: dict[str, Any] = {}
+        if not config.data.eval_path and config.data.eval_fraction in (0, "auto"):
             changes["data.eval_fraction"] = _HELD_OUT
             reporter.say(f"Jobs are ranked by held-out loss, so data.eval_fraction={_HELD_OUT} is set.")
+        path = _folder(config, values)
         try:
-            run = train(config.updated(changes), quiet)
+            if not config.output:
+                path = _folder_of_0_1(config.updated(changes), path.name) or path
+            run = train(config.updated(changes | {"output": str(path)}), quiet)
             results.append(
                 SweepJob(values=values, path=path, status=run.status, eval_loss=run.summary.get("eval_loss"))
             )
@@ -87,3 +90,9 @@ def _folder(config: Config, values: dict[str, Any]) -> Path:
     safe = re.sub(r"[^\w.=+-]+", "_", name)[:100]
     root = expanded(config.output or f"runs/sweep-{digest(fixed)[:8]}")
     return root / (name if name and safe == name else f"{safe}-{digest(values)[:8]}")
+
+
+def _folder_of_0_1(config: Config, name: str) -> Path | None:
+    """A sweep's folder is named after the keys that are not at their defaults, and that release had other defaults."""
+    candidates = (root / name for root in sorted(Path("runs").glob("sweep-*")))
+    return next((path for path in candidates if was_begun_by_0_1(config.updated({"output": str(path)}))), None)

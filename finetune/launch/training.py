@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import shlex
 import signal
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.common.errors import FinetuneError, Stopped, UsageError
+from finetune.common.errors import FinetuneError, GuardError, Stopped, UsageError
 from finetune.common.files import redact, remove
 from finetune.common.findings import Finding, enforce
 from finetune.common.stored import DESCRIPTION, REBUILD, read_record
 from finetune.config.schema import Config
 from finetune.guards.preflight import check_disk, versions
-from finetune.inference.run import Run, describe
+from finetune.inference.run import Run, as_shown, describe
 from finetune.launch.progress import Reporter
 from finetune.launch.session import Callback, Session
 from finetune.messages import events
@@ -40,7 +41,7 @@ def train(config: Config, quiet: bool = False, callback: Callback | None = None)
     job = job.replace(id=folder.id_for(job))
     if not recovery.needs_ranks(folder, job):
         reporter.say(f"This job has already finished in {job.output}; nothing was changed. To repeat it, set output.")
-        return Run(job.output)
+        return _unless_worse(Run(job.output), job.config)
     _refuse_small_disk(job, topology)
     if not topology.is_main:  # another node owns the run folder
         session.launch(job)
@@ -58,7 +59,15 @@ def train(config: Config, quiet: bool = False, callback: Callback | None = None)
             raise
         write_summary(folder, session, None)
     reporter.show(describe(Run(job.output)))
-    return Run(job.output)
+    return _unless_worse(Run(job.output), job.config)
+
+
+def _unless_worse(run: Run, config: Config) -> Run:
+    verdict = run.verdict
+    if verdict and verdict.status == "worse":
+        fix = f"It is saved in {run.model_path} all the same. Try: {verdict.advice}"
+        enforce([Finding("verdict", verdict.sentence, verdict.lines()[1], fix)], config.guards.skip, GuardError)
+    return run
 
 
 def _refuse_small_disk(job: Job, topology: Topology) -> None:
@@ -139,6 +148,7 @@ def write_summary(folder: RunFolder, session: Session, error: FinetuneError | No
     else:
         status = "failed"
 
+    searches = session.reported(events.Searched)
     summary = {
         "format": FORMAT,
         "status": status,
@@ -152,6 +162,8 @@ def write_summary(folder: RunFolder, session: Session, error: FinetuneError | No
         "loss": steps[-1]["loss"] if steps else None,
         "eval_loss": evaluations.get(saved_step),
         "saved_step": None if error else saved_step,
+        **_assessment(folder, session, is_finished=error is None),
+        "search": next(({"lr": each.lr, "trials": list(map(vars, each.trials))} for each in searches), None),
         "error": error and str(error),
         "findings": [dataclasses.asdict(finding) for finding in session.findings],
         "notes": session.notes,
@@ -162,6 +174,25 @@ def write_summary(folder: RunFolder, session: Session, error: FinetuneError | No
     }
     folder.write({"plan.json": plan.model_dump_json(indent=2).encode(), "metrics.jsonl": metrics.as_bytes(lines)})
     publish_summary(folder, summary)
+
+
+def _assessment(folder: RunFolder, session: Session, is_finished: bool) -> dict[str, Any]:
+    reported = session.reported(events.Assessed)
+    if not (reported and is_finished):
+        return {"verdict": None, "labels": None, "doubted": []}
+    assessed = reported[-1]
+    verdict = assessed.verdict
+    requested = session.prepared.requested
+    if verdict.settings:
+        advice = requested.command(verdict.settings | {"output": as_shown(folder.next_free())})
+    else:
+        show_data = requested.command(without=["output"]).replace("finetune", "finetune data", 1)
+        advice = verdict.command(shlex.quote(as_shown(folder.path)), show_data)
+    return {
+        "verdict": verdict.replace(advice=redact(advice)).model_dump(mode="json"),
+        "labels": assessed.labels and assessed.labels.model_dump(mode="json"),
+        "doubted": [row.model_dump(mode="json") for row in assessed.doubted],
+    }
 
 
 def publish_summary(folder: RunFolder, summary: dict[str, Any]) -> None:

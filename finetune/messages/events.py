@@ -14,10 +14,12 @@ from pydantic import TypeAdapter
 
 from finetune.common.findings import Finding
 from finetune.plan.schema import Execution
+from finetune.scoring.classification import Doubted, LabelReport
+from finetune.scoring.verdict import Verdict
 
 # All that a rank can tell the parent.
 
-Phase = Literal["starting", "loading", "rehearsing", "reference", "training", "saving"]
+Phase = Literal["starting", "loading", "rehearsing", "reference", "scoring", "searching", "training", "saving"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,36 @@ class Metrics(Event):
 class ReferenceProgress(Event):
     share: float
     """Of the reference pass that is done."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One short run of `train.lr=search`."""
+
+    lr: float
+    """The rate of the whole run that it stands for."""
+    peak_lr: float
+    steps: int
+    loss: float | None
+    """On held-out data. None if it is not finite."""
+
+
+@dataclass(frozen=True)
+class Tried(Event):
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Searched(Event):
+    lr: float
+    trials: list[Trial]
+
+
+@dataclass(frozen=True)
+class Assessed(Event):
+    verdict: Verdict
+    labels: LabelReport | None
+    doubted: list[Doubted]
 
 
 @dataclass(frozen=True)

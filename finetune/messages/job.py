@@ -11,6 +11,7 @@ from finetune.common.hub import ModelFiles
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
 from finetune.data.examples import Corpus
+from finetune.data.labels import Label
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.plan.schema import Plan
@@ -28,6 +29,8 @@ class Training(Frozen):
     is_templated: bool = False
     """Trained as plain text, which was already in the chat template."""
     prompting: Prompting
+    labels: tuple[Label, ...] = ()
+    """A classifier's, commonest first."""
     id: str
     """Marks its checkpoints and its model."""
 

@@ -34,6 +34,8 @@ class Objective(ABC, Generic[R]):
     """The names in `Loss.metrics`. Each is divided by the denominator, as the loss is, and is logged and plotted."""
     zero_at_reference: str | None = None
     """A metric that must be 0 while the model is still its own reference."""
+    judged_by = ("loss", "loss")
+    """The verdict's metric: its name there, and its name among the held-out metrics. But for a loss, more is better."""
     loss_shows_divergence = True
     """Whether a loss that rises far means that the run has gone wrong."""
 

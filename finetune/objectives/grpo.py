@@ -48,6 +48,7 @@ def advantages_of(rewards: Sequence[float | None]) -> list[float]:
 
 class Grpo(Objective[Group]):
     traits = Traits("grpo", "prompts", adapter_lr=2e-5, full_lr=1e-6, may_degrade=True)
+    judged_by = ("reward", "reward")
     loss_shows_divergence = False  # it hovers around 0
 
     def __init__(self, config: Config, data: DataFacts) -> None:

@@ -31,6 +31,7 @@ class KtoRow(NamedTuple):
 class Kto(Objective[KtoRow]):
     traits = Traits("kto", "labelled", adapter_lr=1e-5, full_lr=1e-6, beta=0.1, reference_passes=2, extra_passes=1)
     metrics = ("margin", "accuracy", "kl")
+    judged_by = ("preference_accuracy", "accuracy")
     zero_at_reference = "margin"
 
     @property

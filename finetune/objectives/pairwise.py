@@ -36,6 +36,7 @@ def accuracy_of(margin: Tensor) -> Tensor:
 
 class Pairwise(Objective[Example]):
     metrics = ("margin", "accuracy", "chosen_logp", "rejected_logp")
+    judged_by = ("preference_accuracy", "accuracy")
 
     def row(self, example: Example) -> Example:
         return example

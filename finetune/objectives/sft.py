@@ -15,7 +15,7 @@ _LARGEST_LOSS = 700
 
 
 class Supervised(Objective[Example]):
-    traits = Traits("sft", adapter_lr=2e-4, full_lr=2e-5)
+    traits = Traits("sft", adapter_lr=2e-4, full_lr=2e-5, follows_job=True)
 
     def row(self, example: Example) -> Example:
         return example

@@ -10,6 +10,7 @@ from functools import partial
 from finetune.common.display import duration
 from finetune.common.errors import ConfigError
 from finetune.config.traits import SHARDING, Strategy
+from finetune.plan.defaults import usual_rate
 from finetune.plan.hardware import GIB
 from finetune.plan.kernels import (
     attention_kernel,
@@ -257,6 +258,9 @@ def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
         [] if workload.examples else [f"No data was measured: examples of {workload.longest:,} tokens are assumed."]
     )
     speed = _speed(problem, chosen)
+    rate = config.train.lr
+    if isinstance(rate, str):  # a search starts from the usual one
+        rate, _ = usual_rate(config, facts.parameters, steps)
     lacking = problem.hardware.lacks_to_compile if config.train.kernels == "fused" else ""
     uncompiled = [f"The plain kernels are used, since fused ones are compiled and this machine lacks {lacking}."]
     return Plan(
@@ -272,11 +276,12 @@ def _as_plan(problem: Problem, chosen: _Candidate, why_kernels: str) -> Plan:
         trainable_parameters=trainable,
         steps=steps,
         steps_per_epoch=steps_per_epoch,
-        batch_size=config.train.batch_size,
-        learning_rate=config.learning_rate,
+        batch_size=config.batch_size,
+        learning_rate=rate,
+        searches_rate=config.train.lr == "search",
         execution=chosen.execution,
         memory=chosen.memory,
-        reasons=_reasons(problem, chosen, why_kernels),
+        reasons={**problem.reasons, **_reasons(problem, chosen, why_kernels)},
         estimated_seconds=speed.seconds_band(steps or 1) if speed else None,
         speed=speed,
         notes=(*problem.hardware.notes, *uncompiled * bool(lacking), *assumed),

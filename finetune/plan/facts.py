@@ -193,7 +193,7 @@ class Workload(Stored):
 
     def steps(self, config: Config) -> tuple[int | None, int | None]:
         """In an epoch, and in all."""
-        per_epoch = self.examples and math.ceil(self.examples / config.train.batch_size)
+        per_epoch = self.examples and math.ceil(self.examples / config.batch_size)
         return per_epoch, config.train.max_steps or (
-            per_epoch and max(math.ceil(round(per_epoch * config.train.epochs, 6)), 1)
+            per_epoch and max(math.ceil(round(per_epoch * config.epochs, 6)), 1)
         )

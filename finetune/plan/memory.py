@@ -253,6 +253,8 @@ class MemoryModel(ActivationModel):
         kept = self.config.train.keep_checkpoints
         if self.config.traits.may_degrade:  # and the last good one
             kept += 1
+        if self.config.eval.may_go_back:  # and the best one
+            kept += 1
         return (kept + 1) * self._checkpoint + saved_model
 
     # Counts.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from finetune.config.schema import Config, Dtype
 from finetune.config.traits import SHARDING, Strategy
@@ -28,6 +28,8 @@ class Problem:
     """The rates of the machine at hand, if that is what the plan is for."""
     kernels: tuple[str, ...] | None = None
     """Set when a rehearsal has already decided them."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why the config has its epochs, batch size and rate."""
 
     @property
     def local_ranks(self) -> int:

@@ -162,6 +162,8 @@ class Plan(Displayable, Stored):
     steps_per_epoch: int | None
     batch_size: int
     learning_rate: float
+    searches_rate: bool = False
+    """Whether a search has yet to replace `learning_rate`, from which it starts."""
     execution: Execution
     memory: Memory
     reasons: dict[str, str]
@@ -184,19 +186,25 @@ class Plan(Displayable, Stored):
     def sharding(self) -> Sharding:
         return self.precision.sharding
 
+    def with_rate(self, rate: float) -> Plan:
+        """After a search."""
+        reasons = self.reasons | {"lr": f"{rate:g}: its trial had the lowest held-out loss"}
+        return self.replace(learning_rate=rate, searches_rate=False, reasons=reasons)
+
     def brief(self) -> list[tuple[str, str]]:
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
         row = {"pairs": "pair", "prompts": "prompt"}.get(OBJECTIVES[self.objective].traits.rows, "example")
         objective = "" if self.objective == "sft" else f" under {self.objective}"
         steps = f"{count(self.steps, 'step')} of " if self.steps else ""
+        rate = "peak rate to be searched for" if self.searches_rate else f"peak rate {self.learning_rate:g}"
         return [
             ("Model", f"{self.model} ({_short(self.parameters)} parameters)"),
             ("Method", f"{self.method}, training {_short(self.trainable_parameters)} parameters"),
             ("Dtypes", f"{frozen}{precision.compute} compute, {precision.gradients} gradients, fp32 master weights"),
             ("Devices", f"{self.hardware}; {self.strategy} on {count(self.world_size, 'rank')}"),
             ("Memory", f"{memory.required_gib:.1f} of {memory.usable_gib:.1f} GiB per device, predicted"),
-            ("Steps", f"{steps}{count(self.batch_size, row)}{objective}, peak rate {self.learning_rate:g}"),
+            ("Steps", f"{steps}{count(self.batch_size, row)}{objective}, {rate}"),
         ]
 
     def __rich__(self) -> RenderableType:

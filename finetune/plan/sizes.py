@@ -63,7 +63,7 @@ class Sizes:
     @property
     def examples_per_rank(self) -> int:
         """In one step."""
-        return math.ceil(self.config.train.batch_size / self.world_size)
+        return math.ceil(self.config.batch_size / self.world_size)
 
     @cached_property
     def lora_targets(self) -> tuple[Linear, ...]:

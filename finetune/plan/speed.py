@@ -100,7 +100,7 @@ def typical_steps(problem: Problem, packing: Packing) -> list[Step]:
         steps.append(Step(sum(each.tokens for each in examples), passes))
     if not steps:
         length = max(problem.workload.mean, 1)
-        batch = problem.config.train.batch_size * problem.config.sequences
+        batch = problem.config.batch_size * problem.config.sequences
         per_rank = math.ceil(batch / problem.world_size)
         per_pass = max(int(packing.tokens // length), 1) if packing.together else 1
         counts = [min(per_pass, per_rank - start) for start in range(0, per_rank, per_pass)]
@@ -125,7 +125,7 @@ class SpeedModel:
         seconds = sum(map(self._step_seconds, steps))
         # The first steps stand for the rest by the token, since their examples may be longer or shorter.
         per_epoch, total = workload.steps(config)
-        examples: float = config.train.batch_size * config.sequences
+        examples: float = config.batch_size * config.sequences
         if workload.examples and per_epoch:
             examples = workload.examples / per_epoch
         step_seconds = examples * workload.mean * seconds / tokens
@@ -166,7 +166,7 @@ class SpeedModel:
         """Of one rank in one step, if no sample ends early. The rewards' own time is unknown."""
         config, facts, execution = self.problem.config, self.problem.facts, self.execution
         work = WorkModel(self.problem, self.precision, execution.uncompiled())
-        prompts = math.ceil(config.train.batch_size / self.problem.world_size)
+        prompts = math.ceil(config.batch_size / self.problem.world_size)
         new_tokens = config.rollout.max_tokens
         prompt = self.problem.workload.longest - new_tokens
         prefill = work.inference(Pass(prompts * prompt, prompts, prompts * attended_values(facts, prompt), prompts))

@@ -14,8 +14,9 @@ import json
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from finetune.common.display import Displayable, count, counting, say
 from finetune.common.errors import DataError, UsageError
 from finetune.common.files import atomic, cache_folder, digest, exclusively, file_digest
 from finetune.config.values import Frozen
+from finetune.data.rows.conversations import Conversation
 from finetune.inference.options import Decoding
 from finetune.prediction.questions import InputRow, Questions
 from finetune.prediction.tables import EXCELS_COLUMNS, EXCELS_ROWS, WRITERS
@@ -33,14 +35,20 @@ from finetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from finetune.inference.tuned import Tuned
+    from finetune.model.sampling.sampler import Completion, Sampler
+    from finetune.model.sampling.scores import Classified
 
 _FORMAT = 2
-_ALWAYS_ADDED = ("prediction", "prediction_note")
+_ADDED = ("prediction", "confidence", "prediction_note", "reasoning", "tool_calls")
 # Rows that are sorted by length together.
 _ROWS_AT_ONCE = 4096
 
 Results = dict[int, dict[str, Any]]
 """By row: the columns that are added."""
+Asked = list[tuple[int, Conversation, str]]
+"""Each row's place, its prompt, and how its answer begins."""
+Finish = Callable[..., None]
+"""Takes a row's place, its prediction, a note, and any further columns."""
 
 
 class Predictions(Displayable, Frozen):
@@ -78,7 +86,7 @@ class _Input:
                 reason = row.prompt or reason
             else:
                 usable += 1
-            is_too_large = self.rows > EXCELS_ROWS or len(columns) + len(_ALWAYS_ADDED) > EXCELS_COLUMNS
+            is_too_large = self.rows > EXCELS_ROWS or len(columns) + len(_ADDED) > EXCELS_COLUMNS
             if to.suffix.lower() == ".xlsx" and is_too_large:
                 raise UsageError("There are more rows or columns than a sheet can hold.", "Write .csv or .jsonl.")
         if not usable:
@@ -91,7 +99,10 @@ class _Input:
         return (pickle.load(self._spool) for _ in range(self.rows))
 
 
-def predict(folder: RunFolder, overrides: Mapping[str, Any], to: Path, decoding: Decoding, quiet: bool) -> Predictions:
+def predict(
+    folder: RunFolder, overrides: Mapping[str, Any], to: Path, decoding: Decoding, free: bool, quiet: bool
+) -> Predictions:
+    """With `free`, a classifier writes any text, as other models do."""
     questions = Questions(folder, overrides)
     if to.suffix.lower() not in WRITERS:
         raise UsageError(f"It is not clear how to write {to}.", "End its name in .csv, .xlsx or .jsonl.")
@@ -104,11 +115,17 @@ def predict(folder: RunFolder, overrides: Mapping[str, Any], to: Path, decoding:
         from finetune.inference.tuned import Tuned
 
         tuned = Tuned(folder, overrides)
-        with _journal(to, digest(_FORMAT, origin, dataclasses.astuple(decoding))) as (journal, results):
+        gives_labels = bool(tuned.labels) and not free
+        if gives_labels and decoding.temperature:
+            what = "This is a classifier, which gives each row its likeliest label and does not sample."
+            raise UsageError(what, "Leave out --temperature and --top-p, or add --free.")
+        with _journal(to, digest(_FORMAT, origin, gives_labels or dataclasses.astuple(decoding))) as (journal, results):
             if results and not quiet:
                 say(f"Going on after {count(len(results), 'row')}.", stderr=True)
             if len(results) < rows.rows:
-                _answer(tuned, rows, decoding, journal, results, counting("Predicting", rows.rows, len(results), quiet))
+                answer = _classify if gives_labels else _generate
+                with tuned.sampling() as sampler, counting("Predicting", rows.rows, len(results), quiet) as advance:
+                    _answer(partial(answer, tuned, decoding, sampler), rows, journal, results, advance)
             notes = _write(rows, results, to, origin)
     remarked = [added for added in results.values() if added["prediction_note"]]
     unanswered = sum(added["prediction"] is None for added in remarked)
@@ -132,18 +149,16 @@ def _mark(output: Path, origin: str) -> Path:
 
 def _write(rows: _Input, results: Results, to: Path, origin: str) -> list[str]:
     """Returns notes."""
-    added = [
-        *_ALWAYS_ADDED,
-        *(name for name in ("reasoning", "tool_calls") if any(name in r for r in results.values())),
-    ]
+    present = {name for added in results.values() for name in added}
+    added = [name for name in _ADDED if name in present]
     # A column of one of our names is the user's, perhaps from another model, and is kept.
     names = {name: _free_name(name, rows.columns) if name in added else name for name in rows.columns}
     merged = (
         {names[name]: value for name, value in row.columns.items()} | results[place] for place, row in enumerate(rows)
     )
-    with atomic(to) as partial:
-        notes = WRITERS[to.suffix.lower()](partial, [*names.values(), *added], merged)
-        _mark(partial, origin).touch()
+    with atomic(to) as unfinished:
+        notes = WRITERS[to.suffix.lower()](unfinished, [*names.values(), *added], merged)
+        _mark(unfinished, origin).touch()
         _check_destination(to, origin, "Move it away, and run the same command. The answers are kept.")
     notes += [f"The file's own column {name} is kept as {new}." for name, new in names.items() if name != new]
     if repeated := [name for name in rows.columns if name.endswith(" (repeated)")]:
@@ -153,35 +168,71 @@ def _write(rows: _Input, results: Results, to: Path, origin: str) -> list[str]:
     return notes
 
 
-def _answer(tuned: Tuned, rows: _Input, decoding: Decoding, journal: IO[str], results: Results, progress: Any) -> None:
+def _answer(
+    answer: Callable[[Asked, Finish], None],
+    rows: _Input,
+    journal: IO[str],
+    results: Results,
+    advance: Callable[[int], None],
+) -> None:
+    def finish(place: int, prediction: str | None, note: str, **more: Any) -> None:
+        added = {"prediction": prediction, "prediction_note": note}
+        added |= {name: value for name, value in more.items() if value not in ("", [])}
+        results[place] = added
+        journal.write(json.dumps([place, added, digest(place, added)[:8]]) + "\n")
+        advance(1)
+
     pending = ((place, row) for place, row in enumerate(rows) if place not in results)
-    with tuned.sampling() as sampler, progress as advance:
+    while chunk := list(itertools.islice(pending, _ROWS_AT_ONCE)):
+        asked: Asked = []
+        for place, (_, prompt, prefill) in chunk:
+            if isinstance(prompt, str):
+                finish(place, None, prompt and f"not answered: {prompt}")
+            else:
+                asked.append((place, prompt, prefill))
+        answer(asked, finish)
 
-        def finish(place: int, prediction: str | None, note: str, **more: Any) -> None:
-            added = {"prediction": prediction, "prediction_note": note}
-            results[place] = added = added | {name: value for name, value in more.items() if value}
-            journal.write(json.dumps([place, added, digest(place, added)[:8]]) + "\n")
-            advance(1)
 
-        def listen(index: int, completion: Any, has_ended: bool) -> None:
-            if has_ended:
-                place, tools, prefill = asked[index]
-                reply = tuned.replies.read(requests[index].prompt, completion, tools, prefill)
-                note = "" if completion.has_stopped else f"cut off after {count(len(completion.ids), 'token')}"
-                finish(place, reply.content, note, reasoning=reply.reasoning, tool_calls=reply.tool_calls)
+def _generate(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish) -> None:
+    usable: Asked = []
+    requests = []
+    for place, prompt, prefill in asked:
+        try:
+            requests.append(tuned.request(prompt, decoding, place, prefill))
+            usable.append((place, prompt, prefill))
+        except UsageError as problem:
+            finish(place, None, f"not answered: {problem.what}")
 
-        while chunk := list(itertools.islice(pending, _ROWS_AT_ONCE)):
-            asked, requests = [], []
-            for place, (_, prompt, prefill) in chunk:
-                if isinstance(prompt, str):
-                    finish(place, None, prompt and f"not answered: {prompt}")
-                    continue
-                try:
-                    requests.append(tuned.request(prompt, decoding, place, prefill))
-                    asked.append((place, prompt.tools, prefill))
-                except UsageError as problem:
-                    finish(place, None, f"not answered: {problem.what}")
-            sampler.sample(requests, listen)
+    def listen(index: int, completion: Completion, has_ended: bool) -> None:
+        if has_ended:
+            place, prompt, prefill = usable[index]
+            reply = tuned.replies.read(requests[index].prompt, completion, prompt.tools, prefill)
+            note = "" if completion.has_stopped else f"cut off after {count(len(completion.ids), 'token')}"
+            finish(place, reply.content, note, reasoning=reply.reasoning, tool_calls=reply.tool_calls)
+
+    sampler.sample(requests, listen)
+
+
+def _classify(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish) -> None:
+    assert tuned.labels
+    places = []
+    prompts = []
+    for place, prompt, prefill in asked:
+        if prefill:
+            finish(place, None, "not answered: a label cannot go on from a given start; --free can")
+            continue
+        try:
+            ids = tuned.request(prompt, decoding).prompt
+            tuned.check_room_for_label(ids)
+            prompts.append(ids)
+            places.append(place)
+        except UsageError as problem:
+            finish(place, None, f"not answered: {problem.what}")
+
+    def listen(index: int, classified: Classified) -> None:
+        finish(places[index], classified.label.name, "", confidence=tuned.confidence(classified))
+
+    tuned.labels.classify(sampler, prompts, listen)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from finetune.common.hub import ModelFiles
 from finetune.common.stored import DESCRIPTION, read_record
 from finetune.config.command import as_words
 from finetune.config.schema import Config, Lora
+from finetune.data.labels import Label
 from finetune.data.tokens.prompting import Prompting
 from finetune.inference.run import Run
 from finetune.run.migration import open_run
@@ -143,6 +144,17 @@ def with_earlier_habits(prompting: Prompting, files: ModelFiles) -> Prompting:
         has_reasoning=prompting.has_reasoning or earlier.has_reasoning,
         has_tools=prompting.has_tools or earlier.has_tools,
     )
+
+
+def with_earlier_labels(labels: tuple[Label, ...], files: ModelFiles) -> tuple[Label, ...]:
+    """A classifier that goes on with rows of only some labels may still give the others."""
+    description = (files.adapter or files.folder) / DESCRIPTION
+    if not (labels and description.exists()):
+        return labels
+    names = {label.name for label in labels}
+    earlier = read_record(description, "Restore it.", SavedModel.model_validate).labels
+    stop_id = labels[0].ids[-1]  # under another template, the earlier tokens are of no use
+    return *labels, *(each.replace(rows=0) for each in earlier if each.name not in names and each.ids[-1] == stop_id)
 
 
 def _prompting_of(model: Path) -> Prompting:

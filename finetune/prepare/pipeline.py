@@ -34,6 +34,7 @@ from finetune.guards.rewards import check_references
 from finetune.inference.checkpoint_model import locate_model
 from finetune.messages.job import Job
 from finetune.plan.alternatives import plan_with_alternatives
+from finetune.plan.defaults import choose_settings
 from finetune.plan.facts import Workload
 from finetune.plan.hardware import KEEP_FREED_MEMORY, Hardware, Rates, described, detect, this_cpu
 from finetune.plan.problem import Problem
@@ -44,6 +45,7 @@ from finetune.prepare.going_on import (
     differences_from_earlier_run,
     inherited_settings,
     with_earlier_habits,
+    with_earlier_labels,
 )
 from finetune.prepare.model_source import (
     assumed_workload,
@@ -69,6 +71,7 @@ from finetune.run.identity import (
 from finetune.scoring.rewards import RewardModel, find_models, identify
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
+_FOLLOW_THE_JOB = ("train.epochs", "train.batch_size", "train.lr", "data.eval_fraction")
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Prepared:
             is_templated=self.data.is_templated,
             began_in_0_1=self.run_of_0_1 is not None,
             prompting=with_earlier_habits(self.data.prompting, self.files),
+            labels=with_earlier_labels(self.data.labels, self.files),
             chat_template=self.data.setup.template,
             columns=self.data.columns,
             reward_models=self.reward_models,
@@ -119,7 +123,8 @@ class Prepared:
 def _identity(requested: Config, config: Config, files: ModelFiles, models: dict[str, RewardModel]) -> dict[str, Any]:
     """All of it that is known before the data is read."""
     identity = learning_settings(requested) | {
-        "train.lr": config.learning_rate,
+        # What `auto` has become counts, so that the run's own recipe, which has these values, is the same job.
+        **{key: value for key, value in learning_settings(config).items() if key in _FOLLOW_THE_JOB},
         "data.mix": [source.model_dump(exclude={"path"}, exclude_defaults=True) for source in config.data.mix],
         "model.name (weights)": files.weights_digest(),
         WHOLE_WEIGHTS: files.commit or digest(files.digests()),
@@ -154,6 +159,7 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
     models = find_models(config)
     workload = _measured(config, data).replace(reward_parameters=reward_parameters(models.values()))
     problem = _problem(config, files.folder, workload, hardware, topology, data)
+    config = problem.config
     plan = plan_with_alternatives(problem)
     plan = plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
@@ -171,13 +177,17 @@ def _begun_by_0_1(requested: Config, config: Config) -> tuple[RunFolder, Config,
             continue
         record = folder.record()
         files = locate_model(config.model.name, config.model.revision)
-        config = continuing(config, files)
-        identity = _identity(requested, config, files, find_models(config))
-        identity["data.max_length"] = max_length_of(config, files.folder)
-        keys = migration.keys_of_0_1(config, record.identity, record.columns)
-        if migration.is_same_job(folder, identity, keys) and migration.files_of(config, record.identity):
-            return folder, config.updated(keys), files
+        as_then = migration.with_defaults_of_0_1(continuing(config, files))
+        identity = _identity(requested, as_then, files, find_models(as_then))
+        identity["data.max_length"] = max_length_of(as_then, files.folder)
+        keys = migration.keys_of_0_1(as_then, record.identity, record.columns)
+        if migration.is_same_job(folder, identity, keys) and migration.files_of(as_then, record.identity):
+            return folder, as_then.updated(keys), files
     return None
+
+
+def was_begun_by_0_1(requested: Config) -> bool:
+    return _begun_by_0_1(requested, requested) is not None
 
 
 def plan_only(requested: Config, topology: Topology) -> Plan:
@@ -201,8 +211,10 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
         if type(error) is not UsageError:
             raise
         notes.append(f"The reward model is not counted: {error.what}")
-    plan = plan_with_alternatives(_problem(config, shape, workload, hardware, topology, data))
-    notes += [f"{found.what} {found.fix}" for found in preflight.check_settings(config, plan) if found.guard != "fits"]
+    problem = _problem(config, shape, workload, hardware, topology, data)
+    plan = plan_with_alternatives(problem)
+    findings = preflight.check_settings(problem.config, plan)
+    notes += [f"{found.what} {found.fix}" for found in findings if found.guard != "fits"]
     return plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
 
 
@@ -280,20 +292,27 @@ def _problem(
 ) -> Problem:
     # Timings differ from node to node, and the nodes must reach one plan.
     measures = hardware.host_gib is not None and topology.is_whole_job
+    facts = facts_of(shape, config.model)
+    fraction = data.corpus.eval_fraction if data else 0
+    if config.data.eval_fraction != "auto":
+        fraction = config.data.eval_fraction
+    held_out = data.report.eval_examples if data else 0
+    config, reasons = choose_settings(config, facts.parameters, workload, fraction, held_out)
     return Problem(
         config,
-        facts_of(shape, config.model),
+        facts,
         workload,
         hardware,
         topology.nodes,
         topology.ranks,
         first_steps=_first_steps(config, data) if data and workload.examples else (),
         measure=partial(measured_rates, hardware) if measures else None,
+        reasons=reasons,
     )
 
 
 def _first_steps(config: Config, data: PreparedData) -> Sequence[Sequence[Example | Samples]]:
-    batch_size = config.train.batch_size
+    batch_size = config.batch_size
     order = Order(data.corpus.split()[0], batch_size, config.train.seed)
     if config.traits.rows == "prompts":
         return [[Samples.longest(each, config.rollout.samples, config.rollout.max_tokens) for each in order.step(1)]]

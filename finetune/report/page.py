@@ -15,6 +15,8 @@ from finetune.config.values import Frozen
 from finetune.report import charts
 from finetune.run import sample_log
 from finetune.run.folder import RunFolder
+from finetune.scoring.classification import LabelReport
+from finetune.scoring.verdict import Verdict
 
 # `eval/NAME.json`: the scores of one `finetune eval`, for the report.
 
@@ -35,6 +37,7 @@ class Scored(Frozen):
     scores: list[tuple[str, str, str]]
     """As they are shown: the name, the base's and the tuned model's."""
     confusions: list[tuple[str, str, int]]
+    labels: LabelReport | None = None
     judged_by: str
     worst: list[WorstRow]
 
@@ -94,6 +97,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     return _template().render(
         name=folder.path.name,
         summary=summary,
+        verdict=Verdict.model_validate(summary["verdict"]) if summary.get("verdict") else None,
         plan=folder.plan(),
         plots=[plot for plot in plots if plot],
         frame=charts,

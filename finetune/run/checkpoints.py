@@ -40,6 +40,8 @@ class Progress(BaseModel, extra="forbid"):
     """Whether this step's evaluation has begun, and has not ended."""
     keeps_best: bool = False
     """Whether the checkpoint of `best_step` was kept."""
+    peak_lr: float | None = None
+    """Under `train.lr=search`, this is what was chosen."""
     job: str | None = None
     layout: str = ""
     checksums: dict[str, int] = {}

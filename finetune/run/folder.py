@@ -28,6 +28,7 @@ from finetune.config.recipes import map_paths, relocate
 from finetune.config.schema import Config
 from finetune.config.values import parse_scorer
 from finetune.data.examples import Example
+from finetune.data.labels import Label
 from finetune.data.tokens.prompting import Prompting
 from finetune.messages.events import Event, as_line
 from finetune.messages.job import Job
@@ -39,6 +40,7 @@ from finetune.run.model_card import SavedModel
 from finetune.scoring.callables import files_needed, source_digest
 
 FORMAT = 1
+_LABEL_LOSSES = "label_losses.jsonl"
 _SUMMARY_FIELDS = ("status", "steps", "saved_step", "eval_loss", "tokens_per_second", "error", "samples")
 
 
@@ -63,6 +65,7 @@ class Record(BaseModel, extra="forbid"):
     columns: list[str] = []
     """Those of the training data, so that `predict` puts no other into a prompt."""
     prompting: Prompting | None = None
+    labels: tuple[Label, ...] = ()
     chat_template: str | None = None
     """The text of `model.chat_template`, whose file may change."""
     began_in_0_1: bool = False
@@ -190,26 +193,29 @@ class RunFolder:
         if self.has_work() and (differing := differences(stored, identity)):
             evidence = "\n".join(f"{key}: {there} there, {here} here" for key, (there, here) in differing.items())
             fix = "Set output to a new folder, or restore these settings to resume."
-            if self.is_finished() and differing.keys() <= {"train.max_steps", "train.epochs"}:
-                fix = self._how_to_go_on(config) or fix
+            lengths = differing.keys() & {"train.max_steps", "train.epochs"}
+            is_only_longer = lengths and differing.keys() - lengths <= {"train.lr"}  # `auto` follows the length
+            if self.is_finished() and is_only_longer:
+                fix = self._how_to_go_on(config, identity["train.epochs"]) or fix
             raise UsageError(f"{self.path} holds another job.", fix, evidence)
 
-    def _how_to_go_on(self, config: Config | None) -> str | None:
+    def _how_to_go_on(self, config: Config | None, epochs: float) -> str | None:
         """A finished run's rate has fallen to its end, so more steps are a new run that starts from its weights."""
         if config is None:
             return None
+        done = self.summary()["steps"]
         if config.train.max_steps:
-            key, more = "train.max_steps", float(config.train.max_steps - self.summary()["steps"])
+            key, more = "train.max_steps", float(config.train.max_steps - done)
         else:
-            key, more = (
-                "train.epochs",
-                config.train.epochs - self.summary()["steps"] / (self.plan().steps_per_epoch or 1),
-            )
-        names = (f"{self.path}-{number}" for number in itertools.count(2))
-        output = next(name for name in names if not os.path.lexists(name))
-        changes = {"model.name": str(self.path), key: f"{more:.12g}", "output": output}
+            key, more = "train.epochs", epochs - done / (self.plan().steps_per_epoch or 1)
+        changes = {"model.name": str(self.path), key: f"{more:.12g}", "output": str(self.next_free())}
         command = config.command(changes, without=("model.revision", "model.chat_template", "model.new_tokens"))
         return f"To go on from its weights, with a new schedule, run:\n{command}" if more > 0 else None
+
+    def next_free(self) -> Path:
+        """A folder beside this one, for the run that follows it."""
+        paths = (Path(f"{self.path}-{number}") for number in itertools.count(2))
+        return next(path for path in paths if not os.path.lexists(path))
 
     def id_for(self, job: Job) -> str:
         """For a folder that is not foreign."""
@@ -260,6 +266,7 @@ class RunFolder:
             columns=list(job.columns),
             began_in_0_1=job.began_in_0_1,
             prompting=job.prompting,
+            labels=job.labels,
             chat_template=job.chat_template,
         )
         trained, held = job.corpus.split()
@@ -319,6 +326,21 @@ class RunFolder:
             self.logs.mkdir(exist_ok=True)
             with (self.logs / "events.jsonl").open("a", encoding="utf-8") as file:
                 file.write(as_line(event))
+
+    def append_label_losses(self, step: int, losses: list[float]) -> None:
+        self.logs.mkdir(exist_ok=True)
+        with (self.logs / _LABEL_LOSSES).open("a", encoding="utf-8") as file:
+            file.write(f"\n{json.dumps([step, [round(loss, 3) for loss in losses]])}")  # a kill may have cut a line
+
+    def label_losses(self) -> dict[int, list[float]]:
+        """For a classifier: the loss of each row of each step. A step that was taken again replaces the earlier."""
+        by_step = {}
+        with suppress(FileNotFoundError), (self.logs / _LABEL_LOSSES).open("rb") as file:
+            for line in file:
+                with suppress(ValueError, TypeError):
+                    step, losses = json.loads(line)
+                    by_step[step] = list(map(float, losses))
+        return by_step
 
     def sync_metrics(self) -> None:
         with self.metrics_file.open("a") as file:

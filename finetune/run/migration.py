@@ -27,6 +27,7 @@ from finetune.common.errors import Damaged, UsageError
 from finetune.common.files import cache_folder, digest, expanded, file_digest
 from finetune.common.hub import BASE_FIX, ModelFiles
 from finetune.common.stored import cached_folder, cached_record, write_record
+from finetune.config.keys import flatten
 from finetune.config.schema import Config, Source
 from finetune.config.values import parse_scorer
 from finetune.data.corpus import PreparedData, lengths_of, prepare_data, prompting_of, sources_of
@@ -130,6 +131,17 @@ class RunOf01(RunFolder):
             raise Damaged(base.folder, "its weights are not those that the run was trained on", BASE_FIX)
 
 
+def with_defaults_of_0_1(config: Config) -> Config:
+    """Its defaults did not follow the job. It had no `auto` for the first four, so one that is given is today's."""
+    defaults: dict[str, Any] = {"train.epochs": 1, "train.batch_size": 16, "data.eval_fraction": 0}
+    defaults["eval.keep_best"] = False
+    given = flatten(config.model_dump(exclude_unset=True), "")
+    values = {key: value for key, value in defaults.items() if key not in given}
+    if config.train.lr == "auto":
+        values["train.lr"] = config.published_learning_rate
+    return config.updated(values)
+
+
 def keys_of_0_1(config: Config, identity: dict[str, Any], columns: list[str]) -> dict[str, Any]:
     """The keys under which today's code does as 0.1 did. `columns` are those of the run's data, where it kept them."""
     unread = {
@@ -146,6 +158,7 @@ def keys_of_0_1(config: Config, identity: dict[str, Any], columns: list[str]) ->
     keys = {
         "data.max_length": identity["data.max_length"],
         "data.overlong": identity["data.overlong"],
+        "train.lr": identity["train.lr"],
         "data.control_tokens": ("all",),
         "data.ignore": tuple(sorted(unread & set(columns) if columns else unread)),
     }
@@ -381,7 +394,7 @@ def _is_as_recorded(corpus: Corpus, folder: RunFolder, config: Config) -> bool:
         return math.isclose((mean - 1 + config.rollout.max_tokens) * config.rollout.samples, workload.mean)
     everything = corpus.everything()
     share = everything.column("supervised").sum() / everything.column("length").sum()
-    order = Order(train, config.train.batch_size, config.train.seed)
+    order = Order(train, config.batch_size, config.train.seed)
     steps = [line for line in metrics.read(folder.metrics_file)[0] if "tokens" in line][:_STEPS_COMPARED]
     return (
         math.isclose(mean, workload.mean)

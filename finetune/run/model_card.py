@@ -20,13 +20,17 @@ from finetune.common.stored import (
     recorded,
     write_record,
 )
+from finetune.config.command import as_words
 from finetune.config.schema import Config, Dtype
 from finetune.config.values import Frozen, parse_scorer
+from finetune.data.labels import Label
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.guards.preflight import versions
 from finetune.messages.job import Training
 from finetune.plan.schema import Plan
+from finetune.scoring.classification import Calibration
+from finetune.scoring.verdict import Verdict
 
 _LEAST_CONTEXT = 4096
 _QUANTIZATION = {
@@ -47,6 +51,9 @@ class SavedModel(Frozen):
     has_reasoning: bool = False
     context: int | None = None
     """The tokens that a server should make room for. Release 0.1 did not store it, nor the three fields above."""
+    labels: tuple[Label, ...] = ()
+    """If it is a classifier."""
+    calibration: Calibration = Calibration()
     stop_ids: tuple[int, ...]
     compute: Dtype
     vocabulary: Vocabulary
@@ -81,9 +88,16 @@ class SavedModel(Frozen):
         return self.replace(base=base, vocabulary=vocabulary, files={}, adapter_settings=None, earlier_adapter=None)
 
 
-def describe_model(folder: Path, job: Training, stop_ids: list[int], step: int) -> None:
-    """Last of all, since it records the other files."""
-    write_text(folder / "README.md", _card(job))
+def describe_model(
+    folder: Path,
+    job: Training,
+    stop_ids: list[int],
+    step: int,
+    verdict: Verdict | None = None,
+    calibration: Calibration | None = None,
+) -> None:
+    """Last of all, since it records the other files. A checkpoint's model has no verdict and no calibration."""
+    write_text(folder / "README.md", _card(job, verdict))
     saved = SavedModel(
         base=job.files.name,
         revision=job.files.commit,
@@ -91,6 +105,8 @@ def describe_model(folder: Path, job: Training, stop_ids: list[int], step: int) 
         is_templated=job.is_templated,
         **job.prompting.model_dump(),
         context=context_of(job.config, job.plan),
+        labels=job.labels,
+        calibration=calibration or Calibration(),
         stop_ids=tuple(stop_ids),
         compute=job.plan.precision.compute,
         vocabulary=job.vocabulary.replace(folder=Path()),
@@ -141,7 +157,15 @@ def _unplaced(name: str) -> str:
     return Path(name).name if is_local else name
 
 
-def _card(job: Training) -> str:
+def _verdict_section(verdict: Verdict) -> str:
+    """Its advice names no path, since a card gets published."""
+    advice = f"`{verdict.command('RUN', 'finetune data KEYS')}`"
+    if verdict.settings:
+        advice = f"train again with `{' '.join(as_words(verdict.settings))}`"
+    return f"## Verdict: {verdict.status}\n\n{' '.join(verdict.lines())}\n\nNext: {advice}\n"
+
+
+def _card(job: Training, verdict: Verdict | None) -> str:
     config, is_adapter = job.config, job.config.method != "full"
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     header |= {"base_model": job.files.name} if job.files.commit else {}
@@ -163,6 +187,7 @@ def _card(job: Training) -> str:
         f"Trained with `finetune` ({config.method}, {job.plan.precision.compute}) on {job.plan.workload.examples:,} "
         f"examples. Base revision: {job.files.commit or 'a local folder'}.\n",
         *["It went on from an earlier adapter, which the recipe below leaves out.\n"] * bool(job.files.adapter),
+        *([_verdict_section(verdict)] if verdict else []),
         usage(job.plan, job.plan.facts.tower_parameters > 0, is_adapter, job.vocabulary),
         "## Recipe\n",
         *(f"    {line}" for line in settings.splitlines()),

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -82,6 +82,24 @@ def valid_json(answer: str, _expected: str | None) -> float:
         return float(isinstance(json.loads(answer, parse_constant=refuse), dict | list))
     except (ValueError, RecursionError):
         return 0.0
+
+
+def exact_fields(answer: str, expected: str) -> float:
+    """For an expected JSON object or array: of the fields that either has, the share in which the two agree."""
+    if not valid_json(answer, None):
+        return 0.0
+    found = dict(_fields(json.loads(answer)))
+    wanted = dict(_fields(json.loads(expected)))
+    return len(found.items() & wanted.items()) / len(found.keys() | wanted.keys())
+
+
+def _fields(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """Each innermost value by its path. It is given as JSON, in which 1, "1" and true differ."""
+    if not (value and isinstance(value, dict | list)):
+        yield path, json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _fields(item, (*path, key))
 
 
 def last_number(text: str) -> Fraction | str | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from finetune.inference.replies import Delta, ReplyStream
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Completion, Sampler
+from finetune.model.sampling.scores import Classified, LabelTree
 
 MOST_AT_ONCE, MOST_WAITING = 32, 64
 
@@ -29,6 +30,9 @@ class Ticket:
     stream: ReplyStream
     deliver: Callable[[Piece | Exception], None]
     """Called from the model's thread."""
+    wants_label: bool = False
+    classified: Classified | None = None
+    """Set before a label is delivered."""
     is_cancelled: bool = False
     _answer: Completion = field(default_factory=Completion)
 
@@ -50,7 +54,9 @@ class Ticket:
 
 
 class Batcher:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, labels: LabelTree | None = None) -> None:
+        self.labels = labels
+        """If there are any, a chat is answered with one of them."""
         self._sampler, self._waiting, self._stopping = sampler, queue.SimpleQueue[Ticket | None](), threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -74,7 +80,28 @@ class Batcher:
             taken: list[Ticket | None] = [*active] or [self._waiting.get()]
             while len(taken) < MOST_AT_ONCE and not self._waiting.empty():
                 taken.append(self._waiting.get())
-            active = self._answer([ticket for ticket in taken if ticket and not ticket.is_cancelled])
+            tickets = [ticket for ticket in taken if ticket and not ticket.is_cancelled]
+            self._classify([ticket for ticket in tickets if ticket.wants_label])
+            active = self._answer([ticket for ticket in tickets if not ticket.wants_label])
+
+    def _classify(self, tickets: list[Ticket]) -> None:
+        if not (tickets and self.labels):
+            return
+        try:
+            results = self.labels.classify(self._sampler, [ticket.request.prompt for ticket in tickets])
+        except Exception as error:
+            for ticket in tickets:
+                ticket.deliver(error)
+            return
+        for ticket, classified in zip(tickets, results, strict=True):
+            ticket.classified = classified
+            ids = classified.label.ids
+            # A token at a time, so that a request's limit and stop texts hold as for any answer.
+            for length in range(1, len(ids) + 1):
+                is_whole = length == len(ids)
+                completion = Completion(list(ids[:length]), has_stopped=is_whole)
+                if ticket.add(completion, is_whole or length == ticket.request.max_tokens):
+                    break
 
     def _answer(self, tickets: list[Ticket]) -> list[Ticket]:
         """Returns those that were broken off, to go on together with newcomers."""

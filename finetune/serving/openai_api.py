@@ -84,7 +84,8 @@ def make_app(tuned: Tuned, batcher: Batcher, name: str, key: str | None) -> Fast
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         admit(request)
-        exchange = _Exchange(tuned, await _read(request), name, is_chat="/chat/" in request.url.path)
+        is_chat = "/chat/" in request.url.path
+        exchange = _Exchange(tuned, await _read(request), name, is_chat, wants_label=is_chat and bool(batcher.labels))
         if not batcher.submit(exchange.tickets):
             raise HTTPException(429, "Too many requests are waiting. Try again shortly.")
         if exchange.body.stream:
@@ -124,8 +125,8 @@ def _error(status: int, message: str) -> dict[str, Any]:
 class _Exchange:
     """One request, and its choices."""
 
-    def __init__(self, tuned: Tuned, body: Body, name: str, is_chat: bool) -> None:
-        self.body, self._is_chat = body, is_chat
+    def __init__(self, tuned: Tuned, body: Body, name: str, is_chat: bool, wants_label: bool) -> None:
+        self.body, self._is_chat, self._tuned = body, is_chat, tuned
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -137,6 +138,8 @@ class _Exchange:
             decoding = Decoding.of(limit, body.temperature, 1 if body.top_p is None else body.top_p, body.seed)
             prompts, copies = self._prompts(), body.n or 1
             requests = [tuned.request(prompt, decoding, copy) for prompt in prompts for copy in range(copies)]
+            if wants_label:
+                tuned.check_room_for_label(requests[0].prompt)
         except UsageError as error:
             raise HTTPException(400, f"{error.what} {error.fix}") from None
         self._usage = {"prompt_tokens": sum(len(each.prompt) for each in requests) // copies, "completion_tokens": 0}
@@ -148,7 +151,7 @@ class _Exchange:
         replies = tuned.replies if is_chat else Replies(tuned.tokenizer, None)
         tools = prompts[0].tools if isinstance(prompts[0], Conversation) else None
         self.tickets = [
-            Ticket(each, ReplyStream(replies, each.prompt, stops, tools), deliverer(index))
+            Ticket(each, ReplyStream(replies, each.prompt, stops, tools), deliverer(index), wants_label)
             for index, each in enumerate(requests)
         ]
 
@@ -222,6 +225,8 @@ class _Exchange:
         if not self._is_chat:
             return choice | {"text": delta.content}
         message: dict[str, Any] = {"role": "assistant", "content": delta.content}
+        if reason and (classified := self.tickets[index].classified):
+            message["confidence"] = self._tuned.confidence(classified)
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:

@@ -22,7 +22,9 @@ _MOST_CONNECTIONS = 256
 class Server:
     """It answers from the moment that it is made, until `stop` or the end of a `with` block."""
 
-    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any], host: str, port: int) -> None:
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any], host: str, port: int, free: bool) -> None:
+        """With `free`, a classifier writes any text, as other models do."""
+        self._free = free
         if not (find_spec("fastapi") and find_spec("uvicorn")):
             raise missing_extra("finetune serve", "serve")
         key = os.environ.get(KEY) or None
@@ -66,7 +68,7 @@ class Server:
         from finetune.serving.openai_api import make_app
 
         tuned = Tuned(folder, overrides)
-        batcher = Batcher(stack.enter_context(tuned.sampling(rows=MOST_AT_ONCE)))
+        batcher = Batcher(stack.enter_context(tuned.sampling(rows=MOST_AT_ONCE)), None if self._free else tuned.labels)
         settings: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 
 from finetune.common.errors import GuardError
 from finetune.common.findings import Finding, enforce
+from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.messages import events
 from finetune.messages.events import Mailbox
 from finetune.messages.job import Job
@@ -36,9 +38,24 @@ class Context:
         workload = job.plan.workload
         self.objective: Objective[Any] = objective_for(job.config, DataFacts(workload.max_length, workload.good_share))
         self.examples, self.held_out = job.corpus.split()
+        self.held_out = self.held_out.sample(job.config.eval.max_examples)
         self._last_beat = 0.0
         self._beat_seconds = min(10, 6 * job.config.guards.stall_minutes)  # at least ten beats before a stall
         self._stop_watching = group.watch_neighbour(self._node_lost) if job.plan.nodes > 1 else lambda: None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.job.vocabulary.folder, self.config.model.trust_remote_code)
+
+    def use_rate(self, rate: float) -> None:
+        """The rate that a search has chosen."""
+        self.plan = self.plan.with_rate(rate)
+        self.job = self.job.replace(plan=self.plan)
+
+    def seed_dropout(self, step: int) -> None:
+        """That is the only randomness in a step, so no generator needs saving."""
+        if self.config.lora.dropout:
+            torch.manual_seed(hash((self.config.train.seed, step, self.group.rank)))
 
     def guard_is_on(self, name: str) -> bool:
         return name not in self.config.guards.skip

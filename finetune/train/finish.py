@@ -1,4 +1,4 @@
-"""Save the model and read it back. Once it is saved, only a verdict that it is wrong takes it away."""
+"""Save the model and read it back. Once it is saved, only a check that finds it broken takes it away."""
 
 from __future__ import annotations
 
@@ -29,16 +29,25 @@ from finetune.model.weights.load import Keys
 from finetune.plan.schema import INFERENCE_KERNELS, Execution
 from finetune.run.model_card import describe_model
 from finetune.train import samples
+from finetune.train.assessment import Assessed
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
 from finetune.train.samples import fits_whole, stays_sharded
 
 
-def finish(context: Context, engine: Engine, first_answers: samples.Answers | None = None) -> None:
+def saved_step(context: Context, engine: Engine) -> int:
+    """Once the loop has ended: the step whose weights the engine holds."""
+    progress = engine.progress
+    return progress.best_step if context.config.eval.keep_best and progress.best_step else progress.step
+
+
+def finish(
+    context: Context, engine: Engine, first_answers: samples.Answers | None = None, assessed: Assessed | None = None
+) -> None:
     """`first_answers` are from `samples.before_training`."""
     engine.round_for_saving()
     if stays_sharded(context.plan):
-        _finish_on_shards(context, engine, first_answers)
+        _finish_on_shards(context, engine, first_answers, assessed)
         return
     network = engine.network
     execution = network.execution
@@ -54,20 +63,22 @@ def finish(context: Context, engine: Engine, first_answers: samples.Answers | No
     if not context.group.is_main:
         return
     with _saving(context):
-        _save(context, engine, state)
+        _save(context, engine, state, assessed)
         del state
         with _keeping_the_model(context, "it could not be run"):
             engine.release()
             _run_saved(context, execution, probe, in_memory, first_answers)
 
 
-def _finish_on_shards(context: Context, engine: Engine, first_answers: samples.Answers | None) -> None:
+def _finish_on_shards(
+    context: Context, engine: Engine, first_answers: samples.Answers | None, assessed: Assessed | None
+) -> None:
     """No rank can load the saved model, so its files are held against the shards, and those give the samples."""
     state = engine.collect()
     context.report_peak_memory()
     if context.group.is_main:
         with _saving(context):
-            _save(context, engine, state)
+            _save(context, engine, state, assessed)
     del state
     context.group.all_reduce_max(0)  # the others wait here, so that nothing below can cost the model
     with _keeping_the_model(context, "it gave no sample answers"):
@@ -85,16 +96,17 @@ def _saving(context: Context) -> Iterator[None]:
             raise
 
 
-def _save(context: Context, engine: Engine, state: dict[str, Tensor]) -> None:
+def _save(context: Context, engine: Engine, state: dict[str, Tensor], assessed: Assessed | None) -> None:
     job, folder = context.job, context.folder.model
-    _write(context, engine, state)
+    _write(context, engine, state, assessed)
     with _keeping_the_model(context, "its files could not be checked"):
         context.enforce(check_files(folder, state, job.files.folder, context.heartbeat))
         context.enforce(check_keys(folder, job.files.folder, job.config.model.trust_remote_code))
 
 
-def _write(context: Context, engine: Engine, state: dict[str, Tensor]) -> None:
-    job, progress = context.job, engine.progress
+def _write(context: Context, engine: Engine, state: dict[str, Tensor], assessed: Assessed | None) -> None:
+    job = context.job
+    verdict, calibration = assessed or (None, None)
     with atomic(context.folder.model) as folder, context.beating_while_growing(folder):
         stop_ids = write_model(
             folder,
@@ -106,7 +118,7 @@ def _write(context: Context, engine: Engine, state: dict[str, Tensor]) -> None:
             context.plan.precision.compute,
             job.config.model.trust_remote_code,
         )
-        describe_model(folder, job, stop_ids, (job.config.eval.keep_best and progress.best_step) or progress.step)
+        describe_model(folder, job, stop_ids, saved_step(context, engine), verdict, calibration)
 
 
 @contextmanager

@@ -28,6 +28,8 @@ from finetune.train.save_state import load_checkpoint, save_checkpoint
 # This many values of each tensor show whether the first update changes it.
 _VALUES_WATCHED = 4096
 _SMALL_CHECKPOINT_GIB = 4
+# A smaller rise in the held-out loss can come from one row. The later weights, whose rate has decayed, then win.
+_OVERFIT_NATS = 0.05
 
 
 class Loop:
@@ -42,7 +44,7 @@ class Loop:
         self.engine = source.engine
         self.steps = plan.steps
         self.steps_per_epoch = plan.steps_per_epoch
-        self.lr_at = schedule(self.config.train, self.config.learning_rate, plan.steps)
+        self.lr_at = schedule(self.config.train, plan.learning_rate, plan.steps)
         self._track = track
         self._saved_at = time.monotonic()
         self._saved_step = self.engine.progress.step
@@ -81,8 +83,7 @@ class Loop:
         started = time.perf_counter()
         examples = self.source.order.step(step)
         lr = self.lr_at(step)
-        if self.config.lora.dropout:  # the only randomness in a step, so that no generator needs saving
-            torch.manual_seed(hash((self.config.train.seed, step, self.group.rank)))
+        self.context.seed_dropout(step)
         weights_before = None
         if self._must_see_weights_move and lr > 0:
             weights_before = self._sample_weights()
@@ -106,19 +107,22 @@ class Loop:
             return False
         progress = self.engine.progress
         progress.owes_evaluation = True
-        measured = self.source.evaluate()
+        measured = self.source.evaluation_at(progress.step).means
         progress.owes_evaluation = False
         self._log(progress.step, {f"eval_{name}": value for name, value in measured.items()})
         if progress.step == 0:
             return False
 
         best_so_far = math.inf if progress.best_loss is None else progress.best_loss
-        if not measured["loss"] < best_so_far:
+        if measured["loss"] < best_so_far:
+            progress.best_loss = measured["loss"]
+            progress.evaluations_since_best = 0
+        else:
             progress.evaluations_since_best += 1
-            return False
+            is_near_best = self.config.eval.keep_best == "auto" and measured["loss"] < best_so_far + _OVERFIT_NATS
+            if not is_near_best:
+                return False
         progress.best_step = progress.step
-        progress.best_loss = measured["loss"]
-        progress.evaluations_since_best = 0
         return True
 
     def save(self) -> None:
@@ -130,7 +134,8 @@ class Loop:
         state = {
             "layout": checkpoints.optimizer_layout(self.config.train.optimizer, self.context.plan),
             "job": self.context.job.id,
-            "keeps_best": self.config.eval.keep_best,
+            "peak_lr": self.context.plan.learning_rate,
+            "keeps_best": bool(self.config.eval.keep_best),
         }
         save_checkpoint(self.engine, self._checkpoint(progress.step), state, folder.metrics_file)
         if self.group.is_main:

@@ -86,7 +86,7 @@ def try_saving(context: Context, engine: Engine) -> None:
 def _heaviest_passes(context: Context, engine: Engine) -> Iterator[tuple[Pack, LossFunction, float]]:
     """Packs that every rank runs, each with its loss function and denominator."""
     execution, objective = engine.network.execution, context.objective
-    share = math.ceil(context.config.train.batch_size / context.group.size)
+    share = math.ceil(context.config.batch_size / context.group.size)
     rows = [objective.row(example) for example in longest_of(context.examples, share)]
     heaviest = max(pack_all(rows, execution.packing), key=lambda pack: len(pack.ids))
     examples = [row.sequences[0] for row in heaviest.rows]

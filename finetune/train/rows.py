@@ -10,19 +10,23 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from finetune.common.findings import Finding
-from finetune.data.examples import Example, Examples, Order
+from finetune.data.examples import Example, Examples, Order, Row
 from finetune.guards.watchdog import check_first_margin
 from finetune.messages import events
-from finetune.model.log_probs import LogProbs, Loss
+from finetune.model.log_probs import LogProbs, Loss, LossFunction
 from finetune.objectives.base import Objective
 from finetune.run.reference import read_reference, write_reference
+from finetune.scoring.verdict import ByRow, mean_of
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
 
@@ -30,6 +34,13 @@ from finetune.train.engines.base import Engine, StepResult
 _ROWS_AT_ONCE = 128
 _SECONDS_BETWEEN_SAVES = 120
 _SECONDS_BETWEEN_LINES = 20
+
+
+class Evaluated(NamedTuple):
+    """The `loss` and the metrics on some held-out examples, by name."""
+
+    means: dict[str, float]
+    by_row: dict[str, ByRow]
 
 
 class RowSource:
@@ -46,7 +57,8 @@ class RowSource:
         """This runs before the model is loaded, so it is the place for whatever can fail early."""
         self.context = context
         self.objective = context.objective
-        self.order = Order(context.examples, context.config.train.batch_size, context.config.train.seed)
+        self.order = Order(context.examples, context.config.batch_size, context.config.train.seed)
+        self._evaluations: dict[int, Evaluated] = {}
 
     def attach(self, engine: Engine) -> None:
         """Keep the engine, whose weights are still those of before step 1."""
@@ -57,7 +69,7 @@ class RowSource:
         context = self.context
         examples = longest_of(context.held_out if len(context.held_out) else context.examples, 1)
         cache_ref_logprobs(self.engine, self.objective, self.objective.needs_ref_logprobs(examples))
-        loss = evaluate_on(self.engine, self.objective, [examples])["loss"]
+        loss = evaluate_on(self.engine, self.objective, [examples]).means["loss"]
         self.objective.ref_logprobs.clear()
         if not math.isfinite(loss):
             context.enforce(
@@ -76,10 +88,48 @@ class RowSource:
         """Return what the objective's guards find in this step."""
         return list(self.objective.check(step, result.metrics, self.engine.progress.watchdog))
 
-    def evaluate(self) -> dict[str, float]:
-        """The `loss` and the metrics on the held-out examples."""
-        batches = self.context.held_out.batches(self.context.config.train.batch_size)
+    def evaluation_at(self, step: int) -> Evaluated:
+        """The weights must be those after that step. The loop and the verdict both ask, and one pass serves both."""
+        if step not in self._evaluations:
+            self._evaluations[step] = self.evaluate()
+        return self._evaluations[step]
+
+    def evaluate(self) -> Evaluated:
+        batches = self.context.held_out.batches(self.context.config.batch_size)
         return evaluate_on(self.engine, self.objective, batches)
+
+
+class LabelledRows(RowSource):
+    """A classifier's rows. Each one's loss is logged as it is trained, since a wrong label stays hard to learn."""
+
+    def train(self, step: int, examples: Sequence[Example], lr: float) -> tuple[StepResult, int]:
+        context = self.context
+        places = {id(example): place for place, example in enumerate(examples)}
+        log_probs: dict[int, Tensor] = {}
+
+        def recording(found: LogProbs[Example]) -> Loss:
+            for row, (tokens,) in found.by_row():
+                log_probs[places[id(row)]] = tokens.detach().sum()
+            return self.objective.loss(found)
+
+        result = train_on(self.engine, self.objective, examples, lr, recording)
+        everyones = _gathered(self.engine, log_probs)
+        if context.group.is_main and context.job.mode == "train":
+            context.folder.append_label_losses(step, [-everyones[place] for place in range(len(examples))])
+        return result, sum(example.tokens for example in examples)
+
+    def hardest(self, count: int) -> dict[int, float]:
+        """The mean losses of the hardest examples, by position. The run's first quarter finds every row hard."""
+        context = self.context
+        losses: dict[int, list[float]] = defaultdict(list)
+        last_step = self.engine.progress.step
+        logged = context.folder.label_losses() if context.group.is_main else {}
+        for step in range(last_step // 4 + 1, last_step + 1):
+            for position, loss in zip(self.order.positions(step), logged.get(step, ()), strict=False):
+                losses[position].append(loss)
+        means = {position: fmean(each) for position, each in losses.items() if math.isfinite(sum(each))}
+        hardest = sorted(means, key=means.__getitem__, reverse=True)[:count]
+        return context.group.all_gather_object({position: means[position] for position in hardest})[0]
 
 
 class RowsWithReference(RowSource):
@@ -118,7 +168,7 @@ class RowsWithReference(RowSource):
     def _chunks(self) -> Iterator[tuple[float, Sequence[Example]]]:
         """Yield the fraction done and the examples to score. Step 1 is alone, so that it is packed as in training."""
         context = self.context
-        batch_size = context.config.train.batch_size
+        batch_size = context.config.batch_size
         assert context.plan.steps and context.plan.steps_per_epoch
         steps = context.plan.steps
         if not context.config.traits.extra_passes:  # later epochs then need the same sequences as the first
@@ -137,31 +187,46 @@ class RowsWithReference(RowSource):
                 chunk = []
 
 
-def train_on(engine: Engine, objective: Objective[Any], examples: Sequence[Example], lr: float) -> StepResult:
+def train_on(
+    engine: Engine, objective: Objective[Any], examples: Sequence[Example], lr: float, loss: LossFunction | None = None
+) -> StepResult:
     """Examples become rows, rows become packs, and the engine makes one update of them."""
     rows = _rows_of(engine, objective, examples)
     packs = engine.local_packs(rows)
-    return engine.step(packs, objective.loss, objective.denominator(rows), lr, objective.metrics)
+    return engine.step(packs, loss or objective.loss, objective.denominator(rows), lr, objective.metrics)
 
 
-def evaluate_on(engine: Engine, objective: Objective[Any], batches: Iterable[Sequence[Example]]) -> dict[str, float]:
-    """Sum the `loss` and the metrics over the batches, and divide them by the batches' total denominator."""
-    names = ("loss", *objective.metrics)
-    sums = torch.zeros(len(names), device=engine.group.device)
-    denominator = 0.0
+def evaluate_on(engine: Engine, objective: Objective[Any], batches: Iterable[Sequence[Example]]) -> Evaluated:
+    """A mean is the sum over all rows, divided by their total denominator."""
+    sums: dict[int, Tensor] = {}  # by a row's number: its loss, and then each metric
+    numbers: dict[int, int] = {}  # of the batch's rows, by their `id`
+    denominators: list[float] = []
+
+    def row_by_row(log_probs: LogProbs[Any]) -> Loss:
+        for row, sequences in log_probs.by_row():
+            tokens = torch.cat(sequences)
+            loss = objective.loss(LogProbs([row], tokens, tokens.sum()))
+            sums[numbers[id(row)]] = torch.stack([loss.value, *(loss.metrics[name] for name in objective.metrics)])
+        return Loss(-log_probs.total)
+
     for examples in batches:
         rows = _rows_of(engine, objective, examples)
-        denominator += objective.denominator(rows)
-        sums += engine.evaluate(engine.local_packs(rows), objective.loss, objective.metrics)
-    totals = engine.group.all_reduce(sums).tolist()
-    return {name: total / denominator for name, total in zip(names, totals, strict=True)}
+        numbers = {id(row): number for number, row in enumerate(rows, len(denominators))}
+        denominators += [objective.denominator([row]) for row in rows]
+        engine.evaluate(engine.local_packs(rows), row_by_row)
+
+    everyones = _gathered(engine, sums)
+    by_row = {}
+    for place, name in enumerate(("loss", *objective.metrics)):
+        by_row[name] = [(everyones[number][place], denominator) for number, denominator in enumerate(denominators)]
+    return Evaluated({name: mean_of(rows) for name, rows in by_row.items()}, by_row)
 
 
 def cache_ref_logprobs(engine: Engine, objective: Objective[Any], examples: Sequence[Example]) -> None:
     """Let the model as it now stands be the reference for those of these examples that have none."""
     known = objective.ref_logprobs
     lacking = [example for example in examples if any(sequence.key not in known for sequence in example.sequences)]
-    for key, logprob in _logprobs_of(engine, lacking).items():
+    for key, logprob in logprobs_of(engine, lacking).items():
         known.setdefault(key, logprob)
 
 
@@ -171,27 +236,29 @@ def longest_of(examples: Examples, count: int) -> list[Example]:
 
 
 def _rows_of(engine: Engine, objective: Objective[Any], examples: Sequence[Example]) -> list[Any]:
-    logprobs = _logprobs_of(engine, objective.needs_logprobs(examples))
+    logprobs = logprobs_of(engine, objective.needs_logprobs(examples))
     return objective.rows(examples, logprobs)
 
 
-def _logprobs_of(engine: Engine, examples: Sequence[Example]) -> dict[int, float]:
+def logprobs_of(engine: Engine, rows: Sequence[Row]) -> dict[int, float]:
     """Each sequence's summed log-probability, by its key."""
-    if not examples:
+    if not rows:
         return {}
-    keys: list[int] = []
-    sums: list[torch.Tensor] = []
+    sums: dict[int, Tensor] = {}
 
-    def record(log_probs: LogProbs[Example]) -> Loss:
-        keys.extend(sequence.key for row in log_probs.rows for sequence in row.sequences)
-        sums.append(log_probs.by_sequence()[0])
+    def record(log_probs: LogProbs[Row]) -> Loss:
+        keys = [sequence.key for row in log_probs.rows for sequence in row.sequences]
+        sums.update(zip(keys, log_probs.by_sequence()[0], strict=True))
         return Loss(-log_probs.total)
 
-    engine.evaluate(engine.local_packs(examples), record)
-    local = {}
-    if sums:
-        local = dict(zip(keys, torch.cat(sums).tolist(), strict=True))
-    everyones: dict[int, float] = {}
-    for found in engine.group.all_gather_object(local):
+    engine.evaluate(engine.local_packs(rows), record)
+    return _gathered(engine, sums)
+
+
+def _gathered(engine: Engine, local: dict[int, Tensor]) -> dict[int, Any]:
+    """Every rank's entries, as plain numbers or lists, in one copy from the device."""
+    values = torch.stack(list(local.values())).tolist() if local else []
+    everyones: dict[int, Any] = {}
+    for found in engine.group.all_gather_object(dict(zip(local, values, strict=True))):
         everyones.update(found)
     return everyones

@@ -18,7 +18,6 @@ from finetune.common.errors import ScoringError
 from finetune.common.findings import Finding
 from finetune.data.examples import Example, Samples
 from finetune.data.packs import Pack, idle_pack
-from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.guards.proof import prove_sampler
 from finetune.guards.rewards import LosingSample, StepRewards, check_groups, differs
 from finetune.inference.replies import Replies
@@ -31,9 +30,10 @@ from finetune.model.save import stop_ids_of
 from finetune.objectives.grpo import Group, Grpo, advantages_of
 from finetune.run import sample_log
 from finetune.scoring.rewards import Rewards
+from finetune.scoring.verdict import ByRow
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
-from finetune.train.rows import RowSource
+from finetune.train.rows import Evaluated, RowSource
 
 # The rehearsal gives up on finding a group with differing rewards after this many prompts.
 _PROMPTS_TRIED = 48
@@ -54,12 +54,11 @@ class SampledRows(RowSource):
         context = self.context
         config = context.config
         vocabulary = context.job.vocabulary
-        tokenizer = load_tokenizer(vocabulary.folder, config.model.trust_remote_code)
         self.sampler = Sampler(engine.network, stop_ids_of(engine.network.base, vocabulary))
         self._reward_sampler = RewardSampler(
             config,
             self.sampler,
-            Replies(tokenizer, context.job.chat_prompting),
+            Replies(context.tokenizer, context.job.chat_prompting),
             self._rewards,
             steps=context.plan.steps or 0,
             steps_per_epoch=context.plan.steps_per_epoch or 1,
@@ -120,13 +119,19 @@ class SampledRows(RowSource):
         findings = watch.findings(context.config, step, is_last, context.job.is_chat, score_again)
         return [*super().check(step, result), *findings]
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Evaluated:
         """The held-out prompts always get the same random numbers. The loss is the negative reward."""
         prompts = list(self.context.held_out)
         count = self._reward_sampler.held_out_count(len(prompts))
-        measured = measure(self.sample(prompts, 0, count))
+        groups = self.sample(prompts, 0, count)
+        measured = measure(groups)
         shown = {name: measured[name] for name in ("reward", "reward_std", "length")}
-        return {"loss": -measured["reward"], **shown}
+        rewards: ByRow = []
+        for group in _rewards_of(groups):
+            known = [reward for reward in group if reward is not None]
+            rewards.append((sum(known), len(known)))
+        losses = [(-total, samples) for total, samples in rewards]
+        return Evaluated({"loss": -measured["reward"], **shown}, {"loss": losses, "reward": rewards})
 
     def sample(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         """A group of `count` scored samples for each prompt, on every rank."""

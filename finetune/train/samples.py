@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.inference.replies import Replies, frame_of, without_frame
 from finetune.messages import events
 from finetune.model.build import release
@@ -24,6 +24,7 @@ from finetune.train.context import Context
 Answers = list[list[int]]
 
 _SAMPLE_TOKENS = 48
+_SMALLEST_PACK = 2048
 _TEXT_PROMPT_TOKENS = 24
 
 
@@ -35,6 +36,22 @@ def fits_whole(plan: Plan) -> bool:
 def stays_sharded(plan: Plan) -> bool:
     """Whether no rank loads the whole model at the end."""
     return plan.sharding.weights and (plan.method == "qlora" or not fits_whole(plan))
+
+
+@contextmanager
+def room_to_sample(context: Context, network: Network) -> Iterator[None]:
+    """Between steps the cache takes the place of a pass's activations, and shares what the plan has left over."""
+    plan = context.plan
+    execution = network.execution
+    step_tokens = context.config.batch_size * plan.workload.longest
+    pack_tokens = min(execution.pack_tokens, max(step_tokens, _SMALLEST_PACK))
+    spare = max(plan.memory.usable_gib - plan.memory.required_gib, 0) * GIB
+    cache_bytes = row_bytes(network.facts, BYTES[plan.precision.compute], pack_tokens) + int(spare / 4)
+    network.configure(execution.replace(pack_tokens=pack_tokens, cache_bytes=cache_bytes, dense_bytes=int(spare / 4)))
+    try:
+        yield
+    finally:
+        network.configure(execution)
 
 
 def rehearse(context: Context, network: Network) -> None:
@@ -90,14 +107,12 @@ def _examples(context: Context) -> list[tuple[list[int], list[int]]]:
 def _answer(context: Context, network: Network, on_shards: bool = False, tokens: int = _SAMPLE_TOKENS) -> Answers:
     if not (requests := [Request(prompt, tokens) for prompt, _ in _examples(context)]):
         return []
-    execution, stop_ids = network.execution, stop_ids_of(network.base, context.job.vocabulary)
-    room = row_bytes(network.facts, BYTES[context.plan.precision.compute], execution.pack_tokens)
-    network.configure(execution.replace(cache_bytes=room, dense_bytes=0))
+    stop_ids = stop_ids_of(network.base, context.job.vocabulary)
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
     sampler = Sampler(network, () if on_shards else stop_ids)
     sampler.retries_after_oom = not on_shards
-    completions = sampler.sample(requests, lambda *_: context.heartbeat())
-    network.configure(execution)
+    with room_to_sample(context, network):
+        completions = sampler.sample(requests, lambda *_: context.heartbeat())
     return [list(itertools.takewhile(lambda token: token not in stop_ids, each.ids)) for each in completions]
 
 
@@ -105,7 +120,7 @@ def _tell(context: Context, before: Answers, after: Answers) -> None:
     if not after:
         return
     job = context.job
-    tokenizer = load_tokenizer(job.vocabulary.folder, job.config.model.trust_remote_code)
+    tokenizer = context.tokenizer
     frame = frame_of(tokenizer, job.prompting) if job.is_chat else ("", "")
     replies = Replies(tokenizer, job.chat_prompting)
     for (prompt, expected), old, new in zip(_examples(context), before, after, strict=True):

@@ -34,14 +34,16 @@ from finetune.model.weights.shards import Checkpoint, tensor_names
 from finetune.plan.targets import active_adapter_values, adapter_shape
 from finetune.plan.work import pack_flops
 from finetune.train import rehearsal, samples
+from finetune.train.assessment import Assessment
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine
 from finetune.train.engines.ddp import ReplicatedEngine
-from finetune.train.finish import finish
+from finetune.train.finish import finish, saved_step
 from finetune.train.loop import Loop
-from finetune.train.rows import RowSource, RowsWithReference
+from finetune.train.rows import LabelledRows, RowSource, RowsWithReference
 from finetune.train.sampled_rows import SampledRows
 from finetune.train.save_state import load_checkpoint
+from finetune.train.search import search_rate
 from finetune.train.trackers import Status, Trackers
 
 
@@ -65,6 +67,8 @@ def source_for(context: Context) -> RowSource:
         return SampledRows(context)
     if traits.reference_passes:
         return RowsWithReference(context)
+    if context.job.labels:
+        return LabelledRows(context)
     return RowSource(context)
 
 
@@ -97,6 +101,9 @@ def _train(context: Context, source: RowSource) -> int:
     engine = source.engine
     first_answers = samples.before_training(context, engine.network)
     source.start()
+    assessment = Assessment(source)
+    if context.config.train.lr == "search":
+        context.use_rate(search_rate(source))
     has_resumed = load_checkpoint(engine, context.job.resume)
     if has_resumed and context.config.eval.keep_best:
         best = context.group.all_gather_object(context.job.best)[0]
@@ -111,8 +118,9 @@ def _train(context: Context, source: RowSource) -> int:
             context.end_collectives()
             status = "stopped"
         else:
+            assessed = assessment.finish(saved_step(context, engine))
             context.enter("saving")
-            finish(context, engine, first_answers)
+            finish(context, engine, first_answers, assessed)
             status = "finished"
     finally:
         trackers.close(status)

@@ -77,7 +77,8 @@ class Trackers:
         tree = config.as_recipe()
         for source in (tree["data"], *tree["data"]["mix"]):
             source |= {key: f"(text {digest(source[key])[:8]})" for key in _PRIVATE if source[key]}
-        settings = flatten(tree, "") | {"train.lr": config.learning_rate, "model.name": self._context.plan.model}
+        plan = self._context.plan
+        settings = flatten(tree, "") | {"train.lr": plan.learning_rate, "model.name": plan.model}
         left_out = ("model.shape", "cards", "launch.", "slurm.", "track.")
         return {key: redact(str(value)) for key, value in settings.items() if not key.startswith(left_out)}
 

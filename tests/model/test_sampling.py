@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import finetune
-from finetune.evaluation.evaluate import token_scores
 from finetune.guards.proof import prove_sampler
 from finetune.model.sampling import caches
 from finetune.model.sampling.choice import Request, choose
 from finetune.model.sampling.sampler import Sampler
+from finetune.model.sampling.scores import token_scores
 from finetune.plan.sampling import row_bytes
 from tests.reference import plain_twin
 from tests.support import curve, engine_for, settings, tiny

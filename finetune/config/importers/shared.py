@@ -97,6 +97,9 @@ def carry_evaluation(account: Account) -> None:
         account.carry("evals_per_epoch", "eval.per_epoch")
     if has_held_out:
         account.carry("load_best_model_at_end", "eval.keep_best")
+        account.recipe.setdefault("eval.keep_best", False)
+    else:
+        account.recipe["data.eval_fraction"] = 0  # unlike ours, their default holds nothing out
     for key in (
         ("early_stopping_patience", "early_stopping_steps")
         if account.recipe.keys() & {"eval.every", "eval.per_epoch"}

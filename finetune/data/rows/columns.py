@@ -40,6 +40,10 @@ CHOSEN += ("chosen_messages",)
 REJECTED: tuple[str, ...] = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k")
 REJECTED += ("rejected_messages", "rejected_responses")
 _TEXTS = ("text", "content", "document")
+# With no column of answers, one of the first beside one of the second makes a classifier.
+_CLASSIFIED = (*_TEXTS, "sentence", "utterance", "message", "review", "comment", "question", "query", "input")
+LABELS = ("label", "category", "intent", "class", "sentiment", "topic", "label_text", "label_name")
+_LONGEST_LABEL = 100
 # Too vague to be chosen unasked, but good enough to order a suggestion.
 _LIKELY_PROMPTS = (
     *_PROMPTS,
@@ -213,6 +217,12 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     if not needs_answers and (text := usual("text", _TEXTS, response)):
         return Columns(prompts=(text,), response=response) if response or source.system else Columns(text=text)
 
+    if not (source.names_columns or response) and _have_labels(rows, found):
+        texts = [found[name] for name in _CLASSIFIED if name in found]
+        labels = [found[name] for name in LABELS if name in found]
+        if len(texts) == len(labels) == 1:
+            return Columns(prompts=(texts[0],), response=labels[0])
+
     content = [name for key, name in found.items() if not _METADATA.fullmatch(key)]
     if len(content) == 1 and not source.names_columns and not _has_a_source_text(rows, found, content[0]):
         if _holds_turns(rows, content[0]):
@@ -225,6 +235,14 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     columns = listing([repr(name[:60]) for name in found.values()])
     what = f"It is not clear which columns of {file} {'to learn from' if needs_answers else 'hold the prompts'}."
     raise DataError(what, _advice(rows, source, needs_answers), f"its columns are {columns}")
+
+
+def _have_labels(rows: Sequence[dict[str, Any]], found: dict[str, str]) -> bool:
+    """Whether the rows have a text to classify, and a short single value that says its class."""
+    if not (found.keys() & set(_CLASSIFIED) and found.keys() & set(LABELS)):
+        return False
+    values = [row.get(found[name]) for name in LABELS if name in found for row in rows]
+    return not any(isinstance(value, dict | list) or len(str(value)) > _LONGEST_LABEL for value in values)
 
 
 def _has_a_source_text(rows: Sequence[dict[str, Any]], found: dict[str, str], other: str) -> bool:

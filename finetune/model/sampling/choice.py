@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ class Request:
     """The only source of its randomness."""
     drawn: int = 0
     """For an answer that is taken up again: how many of the prompt's last tokens are its own."""
+    allowed: Callable[[Sequence[int]], Sequence[int]] | None = None
+    """From the answer so far to the only tokens that may come next."""
 
 
 def stream_of(request: Request, vocabulary: int) -> np.random.PCG64:
@@ -52,6 +55,30 @@ def choose(logits: Tensor, requests: Sequence[Request], streams: Sequence[np.ran
         if any(is_greedy):
             tokens = torch.where(tokens.new_tensor(is_greedy).bool(), logits.argmax(-1), tokens)
     return tokens, probs.gather(1, tokens[:, None])[:, 0].log()
+
+
+class Restricted(NamedTuple):
+    logits: Tensor
+    """[rows, vocabulary], with minus infinity for each token that is not allowed."""
+    options: list[dict[int, float]]
+    """For each row: the log-probability that the model itself gives to each allowed token."""
+    favourites: list[int]
+    """For each row: its likeliest token, allowed or not."""
+
+
+def restrict(logits: Tensor, allowed: Sequence[Sequence[int] | None]) -> Restricted:
+    """A row whose entry is None may take any token, and has no options."""
+    rows = [row for row, tokens in enumerate(allowed) for _ in tokens or ()]
+    columns = [token for tokens in allowed for token in tokens or ()]
+    is_free = torch.tensor([tokens is None for tokens in allowed], device=logits.device)
+    masked = torch.where(is_free[:, None], logits, -math.inf)
+    masked[rows, columns] = logits[rows, columns]
+
+    log_probs = logits[rows, columns].float() - logits.float().logsumexp(-1)[rows]
+    options: list[dict[int, float]] = [{} for _ in allowed]
+    for row, token, log_prob in zip(rows, columns, log_probs.tolist(), strict=True):
+        options[row][token] = log_prob
+    return Restricted(masked, options, logits.argmax(-1).tolist())
 
 
 def _nucleus(probs: Tensor, top_p: list[float]) -> Tensor:

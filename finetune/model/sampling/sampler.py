@@ -17,12 +17,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from finetune.common.errors import FinetuneError, is_out_of_memory
 from finetune.model.kernels.attention import without_cudnn
 from finetune.model.network import Network
 from finetune.model.sampling.caches import OwnCache, PackedCache
-from finetune.model.sampling.choice import Request, choose, stream_of
+from finetune.model.sampling.choice import Request, choose, restrict, stream_of
 from finetune.model.sampling.linears import prepared_linears
 from finetune.plan.hardware import SCAN_PACKAGES
 from finetune.plan.sampling import row_bytes, rows_that_fit
@@ -35,6 +36,10 @@ class Completion:
     log_probs: list[float] = field(default_factory=list)
     has_stopped: bool = False
     """False if it was cut off by its limit or by the model's context."""
+    options: list[dict[int, float]] = field(default_factory=list)
+    """Under `Request.allowed`: at each token, the log-probability of every one that was allowed."""
+    was_forced: bool = False
+    """Whether, at some token, the model's likeliest one was not allowed."""
 
     @property
     def text_ids(self) -> list[int]:
@@ -181,6 +186,8 @@ class Sampler:
             logits = cache.start()  # [rows, vocabulary]
             streams = {sequence: stream_of(request, logits.shape[1]) for sequence, request in requests.items()}
             while True:
+                if any(sequence.request.allowed for sequence in batch):
+                    logits = _restricted(logits, batch)
                 tokens, log_probs = choose(
                     logits, [requests[each] for each in batch], [streams[each] for each in batch]
                 )
@@ -195,6 +202,18 @@ class Sampler:
                     batch = [batch[row] for row in rows]
                     tokens = tokens[rows]
                 logits = cache.advance(tokens)
+
+
+def _restricted(logits: Tensor, batch: list[_Sequence]) -> Tensor:
+    """The logits of the allowed tokens alone. Each completion notes what the model made of those."""
+    allowed = [each.request.allowed(each.completion.ids) if each.request.allowed else None for each in batch]
+    restricted = restrict(logits, allowed)
+    for sequence, options, favourite in zip(batch, restricted.options, restricted.favourites, strict=True):
+        if options:
+            completion = sequence.completion
+            completion.options[len(completion.ids) :] = [options]  # a token is tried again if memory runs out
+            completion.was_forced |= favourite not in options
+    return restricted.logits
 
 
 def _filling_gaps(rows: list[int]) -> list[int]:

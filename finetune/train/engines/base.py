@@ -127,17 +127,13 @@ class Engine(ABC):
         return sums
 
     @torch.no_grad()
-    def evaluate(self, packs: Iterable[Pack], loss_fn: LossFunction, metrics: Sequence[str] = ()) -> Tensor:
-        """This rank's sums over its packs: the loss, and then each named metric. Under `lockstep`, a collective."""
+    def evaluate(self, packs: Iterable[Pack], loss_fn: LossFunction) -> None:
+        """Forward passes alone. `loss_fn` keeps what it needs of each. Under `lockstep`, a collective."""
         self.network.eval()
-        sums = torch.zeros(1 + len(metrics), device=self.group.device)
         for pack in packs:
-            result = self.forward(pack, loss_fn)
-            if pack.rows:
-                sums += torch.stack([result.loss, *(result.metrics[name] for name in metrics)])
+            self.forward(pack, loss_fn)
             self.heartbeat()
         self.network.train()
-        return sums
 
     # Rehearsing.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from finetune.common.lifeline import die_with_parent
-from finetune.messages.events import Sampled, Warned
+from finetune.messages.events import Assessed, Sampled, Searched, Warned
 from finetune.messages.job import Job
 from finetune.model.kernels.compiled import Region
 from finetune.model.weights.load import shape_of
@@ -56,7 +56,13 @@ def run_whole(job, group):
     run_rank(context)
     events = context.mailbox.collect()
     samples = [[event.before, event.after] for event in events if isinstance(event, Sampled)]
-    return {"warnings": [str(event.finding) for event in events if isinstance(event, Warned)], "samples": samples}
+    found = {"warnings": [str(event.finding) for event in events if isinstance(event, Warned)], "samples": samples}
+    searches = [event for event in events if isinstance(event, Searched)]
+    found["trials"] = {trial.lr: trial.loss for search in searches for trial in search.trials}
+    for event in events:
+        if isinstance(event, Assessed):
+            found |= {"verdict": event.verdict.model_dump(), "doubted": [row.origin for row in event.doubted]}
+    return found
 
 
 def run_case(job, case, group):

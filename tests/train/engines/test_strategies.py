@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from finetune.common.hub import weight_files
 from finetune.data.examples import Order
 from finetune.launch.settings import environment
-from finetune.messages.events import Sampled
+from finetune.messages.events import Assessed, Sampled, Searched
 from finetune.prepare.topology import Topology
 from finetune.run import sample_log
 from finetune.run.checkpoints import optimizer_layout
@@ -38,6 +38,7 @@ from tests.support import (
     settings,
     steps_of,
     take_reference,
+    tickets_csv,
     tiny,
 )
 
@@ -118,12 +119,15 @@ SIBLINGS = (
     "fused-full",
 )
 STORED_4BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+LABELLED = {"data.path": str(tickets_csv()), "data.eval_fraction": 0.1, "guards.skip": "rehearsal"}
 # Whole runs. The third step has one prompt for two ranks, and under zero2 some steps have no pass to make.
 WHOLE = {
     "grpo-ddp": ("ddp-lora8bit", grpo(rollout__kl=0.1, data__eval_fraction=0.1, train__batch_size=3)),
     "grpo-zero2": ("zero2-full", grpo(train__batch_size=1, train__max_steps=6, guards__skip="rehearsal")),
     "grpo-zero2-kl": ("zero2-qlora", grpo(rollout__kl=0.1, guards__skip="rehearsal")),
     "samples": ("zero3-qlora", {"eval.samples": 2, "guards.skip": "rehearsal", "train.lr": 1e-2}),
+    "labels-search": ("ddp-lora", LABELLED | {"train.lr": "search", "train.max_steps": 12}),
+    "labels-search-on-shards": ("zero3-full", LABELLED | {"train.lr": "search", "train.max_steps": 6}),
 }
 LOADED = {"zero3-qlora": None, "zero3_offload-qlora": STORED_4BIT, "zero3-experts-qlora": None}
 UNREHEARSED = {"guards.skip": "rehearsal"}
@@ -336,8 +340,19 @@ def test_two_ranks_sample_what_one_does(group, label):
     assert [line.get("eval_reward") for line in two.metrics()] == [
         line.get("eval_reward") for line in context.folder.metrics()
     ]
-    expected = [[event.before, event.after] for event in context.mailbox.collect() if isinstance(event, Sampled)]
+    events = context.mailbox.collect()
+    expected = [[event.before, event.after] for event in events if isinstance(event, Sampled)]
     assert group(label)["samples"] == expected and all(before != after for before, after in expected)
+    (assessed,) = (event for event in events if isinstance(event, Assessed))
+    found = group(label)["verdict"]
+    assert (found["status"], found["metric"]) == (assessed.verdict.status, assessed.verdict.metric)
+    assert [found["score"], found["forgetting"]] == pytest.approx(
+        [assessed.verdict.score, assessed.verdict.forgetting], abs=1e-3
+    )
+    assert group(label)["doubted"] == [row.origin for row in assessed.doubted]
+    searched = {f"{t.lr}": t.loss for event in events if isinstance(event, Searched) for t in event.trials}
+    assert group(label)["trials"] == pytest.approx(searched, rel=1e-3)
+    assert bool(searched) == ("search" in label)
     assert label != "grpo-zero2" or 0 in [norm for _, norm in steps_of(two.metrics())]
 
 

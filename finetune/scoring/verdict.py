@@ -1,0 +1,239 @@
+"""Whether a run has given a better model: from the held-out rows' scores, before and after, to a status and a sentence.
+
+The two models are scored on the same rows, so they are compared row by row. That shows a difference with far fewer
+rows than two separate intervals would need.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from finetune.common.display import count
+from finetune.config.values import Stored
+
+Status = Literal["learned", "undertrained", "no_gain", "worse", "unmeasured"]
+ByRow = list[tuple[float, float]]
+"""Each row's sum and its denominator, such as its loss and its tokens. The score is the ratio of their totals."""
+
+_FEWEST_ROWS = 10
+# With fewer rows than this, a large gain that could still be chance is a reason to measure more.
+_FEW_ROWS, _LARGE_GAIN = 30, 0.2
+# A difference must exceed this share of the base's score to count, however certain it is.
+_NEGLIGIBLE = 0.01
+# `worse` fails the run, so it needs a 99% interval, which is this much wider.
+_WIDER = 1.31
+_WELL_FORMED = 0.9
+_NEARLY_PERFECT = 0.95
+# A loss that falls in step with a linearly decaying rate has a quarter of its fall ahead at half time.
+_STILL_TO_FALL = 0.12
+# Held-out data that gains less than this share of what the training data gains shows memorizing.
+_GENERALIZES = 0.6
+
+# Student's t at 97.5%, by the degrees of freedom. From 6 on, a series in `_half_width` is close enough.
+_T_QUANTILES = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
+
+_SHARES = ("accuracy", "exact_fields", "preference_accuracy")
+_WELL_FORMED_IS = {"accuracy": "free answers are labels", "exact_fields": "answers are valid JSON"}
+
+
+class Scores(Stored):
+    """One model on the held-out rows, and on general text."""
+
+    general_loss: float | None
+    metric: str = "loss"
+    by_row: ByRow = []  # noqa: RUF012 (pydantic copies it)
+    loss_by_row: ByRow = []  # noqa: RUF012
+    well_formed: float | None = None
+    """The share of its greedy answers that are valid JSON, or that are labels without being made to."""
+
+
+class Verdict(Stored):
+    status: Status
+    sentence: str
+    metric: str | None = None
+    rows: int = 0
+    score: float | None = None
+    interval: tuple[float, float] | None = None
+    """The 95% interval of `score`."""
+    base_score: float | None = None
+    commonest_score: float | None = None
+    """For a classifier: the accuracy of always answering with the commonest label."""
+    well_formed: float | None = None
+    forgetting: float | None = None
+    """How far the loss on general text has risen, in nats a token."""
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    """The keys to change for the next run, if one is advised."""
+    advice: str = ""
+    """The command to try next."""
+
+    def lines(self) -> list[str]:
+        """The sentence, and then the figures in words."""
+        lines = [self.sentence]
+        if self.metric and self.score is not None:
+            lines.append(self._score_in_words(self.metric))
+        if self.metric and self.well_formed is not None:
+            lines.append(f"{self.well_formed:.0%} of its {_WELL_FORMED_IS[self.metric]}.")
+        if self.forgetting is not None:
+            lines.append(f"Forgetting: its loss on general text has moved by {self.forgetting:+.2f} a token.")
+        return lines
+
+    def command(self, run: str, show_data: str) -> str:
+        """What to try next where no setting needs to change."""
+        if self.status == "unmeasured":
+            return f"finetune eval {run} data.path=FILE"
+        if self.status != "learned":
+            return show_data
+        if self.metric in _WELL_FORMED_IS:
+            return f"finetune predict {run} data.path=FILE --to predictions.csv"
+        return f'finetune generate {run} "Your prompt"'
+
+    def _score_in_words(self, metric: str) -> str:
+        def shown(value: float | None) -> str:
+            return "not finite" if value is None else format(value, ".1%" if metric in _SHARES else ".3f")
+
+        text = f"Held-out {metric.replace('_', ' ')}: {shown(self.score)} on {count(self.rows, 'row')}"
+        if self.interval:
+            text += f" (95% interval {shown(self.interval[0])} to {shown(self.interval[1])})"
+        text += f". The base gets {shown(self.base_score)}"
+        if self.commonest_score is not None:
+            text += f", and the commonest label {shown(self.commonest_score)}"
+        return f"{text}."
+
+
+def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow | None = None) -> Verdict:
+    """`curve` has the training loss of each step up to the saved one. `commonest` scores the commonest label."""
+    forgetting = None
+    if base.general_loss is not None and tuned.general_loss is not None:
+        forgetting = tuned.general_loss - base.general_loss
+    if not tuned.by_row:
+        sentence = "No rows were held out, so it is not known whether the model has learned."
+        return Verdict(status="unmeasured", sentence=sentence, forgetting=forgetting)
+    status, sentence = _judge(base, tuned, curve, commonest)
+    return Verdict(
+        status=status,
+        sentence=sentence,
+        metric=tuned.metric,
+        rows=len(tuned.by_row),
+        score=finite(mean_of(tuned.by_row)),
+        interval=interval_of(tuned.by_row, is_share=tuned.metric in _SHARES),
+        base_score=finite(mean_of(base.by_row)),
+        commonest_score=mean_of(commonest) if commonest else None,
+        well_formed=tuned.well_formed,
+        forgetting=forgetting,
+    )
+
+
+def _judge(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow | None) -> tuple[Status, str]:
+    rows = len(tuned.by_row)
+    too_few = f"With {count(rows, 'held-out row')}, there are too few to tell whether the model has learned."
+    worse = "The model is measurably worse than its base on rows that it has not seen."
+    if rows < _FEWEST_ROWS:
+        return "unmeasured", too_few
+    if not math.isfinite(mean_of(tuned.by_row) - mean_of(base.by_row)):
+        return "unmeasured", "The held-out rows got no finite score, so it is not known whether the model has learned."
+
+    loss_gain = _Gain.of(base.loss_by_row, tuned.loss_by_row, lower_is_better=True)
+    gain = _Gain.of(base.by_row, tuned.by_row, lower_is_better=tuned.metric == "loss")
+    if tuned.well_formed is not None and tuned.well_formed < _WELL_FORMED:
+        # Its score then says little, since it has not even learned what an answer looks like.
+        has_lost_form = tuned.well_formed < (base.well_formed or 0) and gain.is_loss
+        if loss_gain.is_loss or has_lost_form:
+            return "worse", worse
+        return "undertrained", "The model is undertrained: it has not yet learned the form of the answers."
+    if gain.is_loss:
+        return "worse", worse
+
+    rival = "its base"
+    if commonest and mean_of(commonest) >= mean_of(base.by_row):
+        rival = "always giving the commonest label"
+        gain = _Gain.of(commonest, tuned.by_row, lower_is_better=False)
+    is_share = tuned.metric in _SHARES
+    has_room = not (is_share and mean_of(tuned.by_row) >= _NEARLY_PERFECT)
+    if has_room and _is_still_falling(curve, mean_of(base.loss_by_row), loss_gain.mean):
+        return "undertrained", "The model is undertrained: it was still improving fast when the run ended."
+    if gain.is_gain:
+        return "learned", f"The model has learned: on rows that it has not seen, it does better than {rival}."
+    scale = 1 if is_share else abs(mean_of(base.by_row))
+    if rows < _FEW_ROWS and abs(gain.mean) > _LARGE_GAIN * scale:
+        return "unmeasured", too_few
+    return "no_gain", f"On rows that it has not seen, the model does not do measurably better than {rival}."
+
+
+def _is_still_falling(curve: Sequence[float], first_loss: float, held_out_fall: float) -> bool:
+    """Whether the training loss still fell steeply in the run's second half, with the held-out loss following it."""
+    size = len(curve) // 5
+    if size < 2:  # too few steps to have come to rest
+        return held_out_fall > 0
+    middle = curve[2 * size : 3 * size]
+    last = curve[-size:]
+    late_fall = statistics.fmean(middle) - statistics.fmean(last)
+    whole_fall = first_loss - statistics.fmean(last)
+    noise = math.sqrt((statistics.variance(middle) + statistics.variance(last)) / size)
+    is_steep = late_fall > max(_STILL_TO_FALL * whole_fall, 2 * noise)
+    return is_steep and held_out_fall > max(_GENERALIZES * whole_fall, 0)
+
+
+# The statistics.
+
+
+class _Gain(NamedTuple):
+    mean: float
+    half_width: float
+    """Of its 95% interval."""
+    negligible: float
+
+    @classmethod
+    def of(cls, before: ByRow, after: ByRow, lower_is_better: bool) -> _Gain:
+        difference = mean_of(after) - mean_of(before)
+        half_width = _half_width(_deviations(after) - _deviations(before))
+        return cls(-difference if lower_is_better else difference, half_width, _NEGLIGIBLE * abs(mean_of(before)))
+
+    @property
+    def is_gain(self) -> bool:
+        return self.mean > max(self.half_width, self.negligible)
+
+    @property
+    def is_loss(self) -> bool:
+        return -self.mean > max(_WIDER * self.half_width, self.negligible)
+
+
+def mean_of(by_row: ByRow) -> float:
+    denominator = sum(weight for _, weight in by_row)
+    return sum(value for value, _ in by_row) / denominator if denominator else math.nan
+
+
+def interval_of(by_row: ByRow, is_share: bool) -> tuple[float, float] | None:
+    """At 95%: Wilson's for a share, which holds near 0 and 1 too, and otherwise Student's."""
+    mean = mean_of(by_row)
+    rows = len(by_row)
+    if rows < 2 or not math.isfinite(mean):
+        return None
+    if not is_share:
+        half_width = _half_width(_deviations(by_row))
+        return mean - half_width, mean + half_width
+    z = 1.96
+    centre = (mean + z**2 / (2 * rows)) / (1 + z**2 / rows)
+    half_width = z * math.sqrt(mean * (1 - mean) / rows + z**2 / (4 * rows**2)) / (1 + z**2 / rows)
+    return min(max(centre - half_width, 0), mean), max(min(centre + half_width, 1), mean)
+
+
+def _deviations(by_row: ByRow) -> np.ndarray:
+    """How far each row pulls the score from its value. A row counts once, however many tokens it has."""
+    values, weights = np.array(by_row).T
+    deviations: np.ndarray = (values - mean_of(by_row) * weights) / weights.mean()
+    return deviations
+
+
+def _half_width(deviations: np.ndarray) -> float:
+    freedom = len(deviations) - 1
+    quantile = _T_QUANTILES.get(freedom, 1.96 + 2.372 / freedom + 3.2 / freedom**2)
+    return quantile * float(deviations.std(ddof=1)) / math.sqrt(len(deviations))
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

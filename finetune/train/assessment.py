@@ -1,0 +1,239 @@
+"""Score the model before step 1 and after the last, for the verdict. All that runs the model here is a collective.
+
+The loop's own evaluations give the loss, a preference's accuracy and the reward. Labels and JSON need answers as well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from finetune.common.files import digest
+from finetune.common.stored import cached_record, write_record
+from finetune.data.examples import Example
+from finetune.data.labels import right_answer
+from finetune.guards.proof import prove_sampler
+from finetune.inference.replies import Replies
+from finetune.messages import events
+from finetune.model.sampling.choice import Request
+from finetune.model.sampling.sampler import Sampler
+from finetune.model.sampling.scores import Classified, LabelTree
+from finetune.model.save import stop_ids_of
+from finetune.plan.defaults import settings_to_try
+from finetune.run import metrics
+from finetune.scoring.checks import exact_fields, valid_json
+from finetune.scoring.classification import Calibration, Doubted, LabelReport, Outcome
+from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict
+from finetune.train.rows import LabelledRows, RowSource, logprobs_of
+from finetune.train.samples import room_to_sample
+
+T = TypeVar("T")
+
+# Model-written passages on no task in particular, with a blank line after each.
+_GENERAL_TEXT = Path(__file__).with_name("general_text.txt")
+# An answer costs about half of what training on its row does, and both models answer. One for every twenty rows that
+# are trained on keeps that under a tenth of the run.
+_TRAINED_ROWS_PER_ANSWER = 20
+_FEWEST_ANSWERS = 60
+_REASONING_TOKENS = 256
+_DOUBTED_SHOWN = 10
+
+
+class Assessed(NamedTuple):
+    verdict: Verdict
+    calibration: Calibration
+
+
+class Assessment:
+    def __init__(self, source: RowSource) -> None:
+        """This scores the base, so the model must still be as it was before step 1."""
+        self._source = source
+        self._engine = source.engine
+        self._context = context = source.context
+        assert context.plan.steps
+        answers = max(context.plan.steps * context.config.batch_size // _TRAINED_ROWS_PER_ANSWER, _FEWEST_ANSWERS)
+        self._asked = list(context.held_out.sample(answers).with_references())
+        self._classified: list[Classified] = []
+        self._base = self._stored_or_scored_base()
+
+    def finish(self, step: int) -> Assessed:
+        """Score the model, whose weights are those of this step, and tell the parent the verdict."""
+        context = self._context
+        tuned = self._score(step)
+        commonest = None
+        calibration = Calibration()
+        report = None
+        if self._classified:
+            right = [right_answer(example) for example in self._asked]
+            commonest = [(float(label == context.job.labels[0].name), 1.0) for label in right]
+            calibration, report = _calibrated(right, self._classified)
+
+        verdict = give_verdict(self._base, tuned, self._curve(step), commonest)
+        if context.config.miniature:
+            verdict = Verdict(status="unmeasured", sentence="A miniature has random weights, so it is not judged.")
+        verdict = verdict.replace(settings=settings_to_try(verdict, context.config, context.plan))
+        context.tell(events.Assessed(verdict, report, self._doubted()))
+        return Assessed(verdict, calibration)
+
+    def _stored_or_scored_base(self) -> Scores:
+        context = self._context
+        path = context.folder.path / "base_scores.json"
+        key = digest(context.job.id, len(context.held_out), context.plan.sharding.weights)
+        stored = None
+        if context.group.is_main:
+            stored = cached_record(path, lambda record: Scores.model_validate(record[key]))
+        if known := context.group.all_gather_object(stored)[0]:
+            return known
+        if len(context.held_out):
+            context.enter("scoring")
+        scores = self._score(0)
+        if context.group.is_main:
+            write_record(path, {key: scores.model_dump()})
+        return scores
+
+    def _score(self, step: int) -> Scores:
+        context = self._context
+        scores = Scores(general_loss=self._general_loss())
+        if not self._asked:
+            return scores
+        by_row = self._source.evaluation_at(step).by_row
+        metric, logged_as = context.objective.judged_by
+        scores = scores.replace(metric=metric, by_row=by_row[logged_as], loss_by_row=by_row["loss"])
+        if self._can_classify:
+            return scores.replace(**self._score_labels(is_base=step == 0))
+        if self._answers_are_json and self._sampler:
+            return scores.replace(**self._score_json(self._sampler))
+        return scores
+
+    def _general_loss(self) -> float | None:
+        context = self._context
+        network = self._engine.network
+        examples = []
+        for passage in _GENERAL_TEXT.read_text(encoding="utf-8").split("\n\n"):
+            ids = np.array(context.tokenizer.encode(passage))[: context.plan.facts.context]
+            examples.append(Example(ids, np.arange(len(ids)) > 0))
+        temperature = network.temperature
+        network.temperature = 1
+        log_prob = sum(logprobs_of(self._engine, examples).values())
+        network.temperature = temperature
+        return finite(-log_prob / sum(example.supervised_tokens for example in examples))
+
+    def _curve(self, step: int) -> list[float]:
+        """The training loss up to a step. A reward takes its place, negated as in the held-out loss."""
+        context = self._context
+        lines = metrics.read(context.folder.metrics_file)[0] if context.group.is_main else []
+        curve = []
+        for line in lines:
+            name, sign = ("reward", -1) if "reward" in line else ("loss", 1)
+            if line["step"] <= step and line.get(name) is not None:
+                curve.append(sign * line[name])
+        return context.group.all_gather_object(curve)[0]
+
+    # Answers.
+
+    @cached_property
+    def _sampler(self) -> Sampler | None:
+        """None if the model cannot decode here. On shards, each token would gather every weight."""
+        context = self._context
+        network = self._engine.network
+        if context.plan.sharding.weights:
+            return None
+        sampler = Sampler(network, stop_ids_of(network.base, context.job.vocabulary))
+        findings = list(prove_sampler(sampler, context.examples[0], context.plan.precision.compute, context.group.any))
+        return None if any(finding.fatal for finding in findings) else sampler
+
+    def _shared_out(self, answer: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example]) -> list[T]:
+        """Each rank answers its share, and all of them get every answer."""
+        group = self._context.group
+        with room_to_sample(self._context, self._engine.network):
+            by_rank = group.all_gather_object(answer(examples[group.rank :: group.size]))
+        return [by_rank[index % group.size][index // group.size] for index in range(len(examples))]
+
+    # JSON.
+
+    @cached_property
+    def _answers_are_json(self) -> bool:
+        if self._context.config.traits.rows != "examples":
+            return False
+        return all(example.reference and valid_json(right_answer(example), None) for example in self._asked)
+
+    def _score_json(self, sampler: Sampler) -> dict[str, Any]:
+        context = self._context
+        replies = Replies(context.tokenizer, context.job.chat_prompting)
+        slack = _REASONING_TOKENS if context.job.prompting.has_reasoning else 8
+
+        def answer(examples: Sequence[Example]) -> list[str]:
+            pairs = [example.last_answer() for example in examples]
+            requests = [Request(prompt, len(right) * 5 // 4 + slack) for prompt, right in pairs]
+            completions = sampler.sample(requests, lambda *_: context.heartbeat())
+            return [replies.read(pair[0], each).content for pair, each in zip(pairs, completions, strict=True)]
+
+        texts = self._shared_out(answer, self._asked)
+        shares = [exact_fields(text, right_answer(example)) for text, example in zip(texts, self._asked, strict=True)]
+        return {
+            "metric": "exact_fields",
+            "by_row": [(share, 1.0) for share in shares],
+            "well_formed": sum(valid_json(text, None) for text in texts) / len(texts),
+        }
+
+    # Labels.
+
+    @property
+    def _can_classify(self) -> bool:
+        return bool(self._context.job.labels) and all(example.reference for example in self._asked)
+
+    def _score_labels(self, is_base: bool) -> dict[str, Any]:
+        self._classified = self._classify(self._asked, greedily=is_base)
+        pairs = zip(self._classified, self._asked, strict=True)
+        return {
+            "metric": "accuracy",
+            "by_row": [(float(found.label.name == right_answer(example)), 1.0) for found, example in pairs],
+            "well_formed": sum(found.free_label is not None for found in self._classified) / len(self._asked),
+        }
+
+    def _classify(self, examples: Sequence[Example], greedily: bool = False) -> list[Classified]:
+        context = self._context
+        tree = LabelTree(context.job.labels)
+        sampler = self._sampler
+
+        def prompts_of(examples: Sequence[Example]) -> list[list[int]]:
+            return [example.last_answer()[0] for example in examples]
+
+        if sampler is None:
+            return tree.score_all(self._engine.network, partial(logprobs_of, self._engine), prompts_of(examples))
+        return self._shared_out(
+            lambda share: tree.classify(sampler, prompts_of(share), lambda *_: context.heartbeat(), greedily), examples
+        )
+
+    def _doubted(self) -> list[Doubted]:
+        if not isinstance(self._source, LabelledRows):
+            return []
+        examples = self._context.examples
+        losses = self._source.hardest(_DOUBTED_SHOWN)
+        hardest = list(examples.select(examples.rows[list(losses)]).with_references()) if losses else []
+        doubted = []
+        for example, loss, found in zip(hardest, losses.values(), self._classify(hardest), strict=True):
+            assert example.reference
+            doubted.append(
+                Doubted(
+                    origin=example.origin,
+                    prompt=example.reference.text[-400:],
+                    label=right_answer(example),
+                    probability=math.exp(-loss),
+                    predicted=found.label.name,
+                )
+            )
+        return doubted
+
+
+def _calibrated(right: list[str], classified: list[Classified]) -> tuple[Calibration, LabelReport]:
+    pairs = list(zip(right, classified, strict=True))
+    are_right = [label == found.label.name for label, found in pairs]
+    calibration = Calibration.fit([found.log_odds for found in classified], are_right)
+    outcomes = [Outcome(label, found.label.name, calibration.confidence(found.log_odds)) for label, found in pairs]
+    return calibration, LabelReport.of(outcomes)
