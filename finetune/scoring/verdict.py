@@ -21,6 +21,8 @@ ByRow = list[tuple[float, float]]
 """Each row's sum and its denominator, such as its loss and its tokens. The score is the ratio of their totals."""
 
 _FEWEST_ROWS = 10
+# A row's loss says more than whether it is right, so fewer rows can show a gain in it.
+_FEWEST_FOR_LOSS = 5
 # With fewer rows than this, a large gain that could still be chance is a reason to measure more.
 _FEW_ROWS, _LARGE_GAIN = 30, 0.2
 # A difference must exceed this share of the base's score to count, however certain it is.
@@ -132,13 +134,15 @@ def _judge(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow
     rows = len(tuned.by_row)
     too_few = f"With {count(rows, 'held-out row')}, there are too few to tell whether the model has learned."
     worse = "The model is measurably worse than its base on rows that it has not seen."
-    if rows < _FEWEST_ROWS:
+    if rows < (_FEWEST_FOR_LOSS if tuned.metric == "loss" else _FEWEST_ROWS):
         return "unmeasured", too_few
     if not math.isfinite(mean_of(tuned.by_row) - mean_of(base.by_row)):
         return "unmeasured", "The held-out rows got no finite score, so it is not known whether the model has learned."
 
     loss_gain = _Gain.of(base.loss_by_row, tuned.loss_by_row, lower_is_better=True)
     gain = _Gain.of(base.by_row, tuned.by_row, lower_is_better=tuned.metric == "loss")
+    if rows < _FEWEST_ROWS and not gain.is_gain:
+        return "unmeasured", too_few
     if tuned.well_formed is not None and tuned.well_formed < _WELL_FORMED:
         # Its score then says little, since it has not even learned what an answer looks like.
         has_lost_form = tuned.well_formed < (base.well_formed or 0) and gain.is_loss

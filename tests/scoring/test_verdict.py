@@ -35,6 +35,8 @@ def labels(count, loss, well_formed=1.0):
         ("no_gain", losses(3), losses(3.01), [3] * 50),  # certain, and negligible
         ("worse", losses(3), losses(3.5, seed=1), FALLING),
         ("unmeasured", losses(3, rows=9), losses(9, rows=9), AT_REST),
+        ("unmeasured", losses(3, rows=4), losses(0.5, rows=4), AT_REST),
+        ("learned", losses(3, rows=6), losses(0.5, rows=6, seed=1), AT_REST),
         ("unmeasured", Scores(general_loss=1), Scores(general_loss=2), AT_REST),
         ("learned", labels(4, 3, 0), labels(36, 0.5), AT_REST),
         ("no_gain", labels(4, 3, 0), labels(21, 0.5), AT_REST),  # no better than the commonest label
