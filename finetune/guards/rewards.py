@@ -265,4 +265,4 @@ def _repetition(steps: list[StepRewards]) -> float:
 
 def _gentler(config: Config) -> str:
     kl = 2 * config.rollout.kl or 0.05
-    return f"Lower train.lr from {config.train.lr:g}, or set rollout.kl={kl:g}, which keeps the model near its start."
+    return f"Lower train.lr from {config.train.lr}, or set rollout.kl={kl:g}, which keeps the model near its start."

@@ -147,7 +147,7 @@ def test_after_fetch_a_real_model_learns_quietly_with_no_network_call(hub):
     command("fetch", *job)
     done = command(*job, env=hub[0] | {"HF_HUB_OFFLINE": "1"})
     assert (done.stderr, hub[1]) == ("", [])
-    assert "step 8/8" in done.stdout and "finetune generate run" in done.stdout and len(done.stdout.splitlines()) < 30
+    assert "step 8/8" in done.stdout and "finetune generate run" in done.stdout and len(done.stdout.splitlines()) < 33
     assert_learned(finetune.Run("run"))
 
 

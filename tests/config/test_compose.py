@@ -84,7 +84,7 @@ def test_quotes_meant_for_hydra_are_taken_off():
         ("data.text=a data.prompt=b", "data.text contradicts data.prompt"),
         ("data.eval_path=a data.eval_fraction=0.1", "contradicts"),
         ("strategy=single launch.processes=2", "contradicts"),
-        ("eval.keep_best=true", "needs held-out data"),
+        ("eval.keep_best=true data.eval_fraction=0", "needs held-out data"),
         ("quickstart", "key=value"),
     ],
 )
@@ -139,7 +139,7 @@ def test_a_recipe_that_stands_for_too_much_is_refused_unexpanded(text, cause):
 def test_a_later_key_drops_what_it_supersedes():
     assert typed("recipe=quickstart").model.shape
     assert typed("recipe=quickstart", "model.name=other").model.shape is None
-    assert typed("recipe=quickstart", "data.eval_path=test.csv").data.eval_fraction == 0
+    assert typed("recipe=quickstart", "data.eval_path=test.csv").data.eval_fraction == "auto"
     assert compose(recipe("lora: {r: 4}"), {"method": "full"}).method == "full"
 
 

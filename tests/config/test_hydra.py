@@ -82,7 +82,7 @@ def test_plus_sets_and_tilde_goes_back_to_the_default():
     config = typed(
         "recipe=quickstart", "+train.seed=1", "++train.epochs=2", "~train.lr", "~data", "~train.batch_size=8"
     )
-    assert config.train == typed("train.seed=1", "train.epochs=2").train and not config.data.eval_fraction
+    assert config.train == typed("train.seed=1", "train.epochs=2").train and config.data == typed().data
     assert typed("recipe=mistral7b_qlora_4x3080", "~model").model == typed().model
     assert (typed("lora.r=4", "~lora").lora.r, typed("~lora.r", "lora.r=4").lora.r) == (16, 4)
     assert compose("quickstart", {"~train.lr": None, "+lora.r": 2}).train.lr == "auto"

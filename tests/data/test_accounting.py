@@ -183,8 +183,7 @@ def test_the_header_is_the_first_line_and_no_row_is_taken_for_it(read):
     path = write(
         "rows.csv", "utterance,intent\nplay jazz,music\nwhat time is it,question\nsend it,text\nlamp off,lights\n"
     )
-    keys = refused(path, "'utterance', 'intent'")
-    assert read(path, data__prompt=keys["data.prompt"], data__response="intent").answers[0] == "music"
+    assert read(path).answers == ["music", "question", "text", "lights"]
     lines = ["The sea is calm tonight.", "The tide is full and fair.", "The moon lies on the straits."]
     for header in ([], ["Poem"]):
         assert [text[:-4] for text in read(write("rows.csv", "\n".join(header + lines))).texts] == lines

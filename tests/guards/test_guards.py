@@ -100,7 +100,7 @@ def test_healthy_runs_trip_nothing(method, seed, kind, precision):
 
 @pytest.mark.fires("learning_rate", "context_length")
 def test_settings_are_refused_before_any_weight_loads():
-    assert "train.lr=2e-4" in fires("learning_rate", finetune.UsageError, train__lr=10).fix
+    assert "train.lr=1e-3" in fires("learning_rate", finetune.UsageError, train__lr=10).fix
     assert "data.max_length=512" in fires("context_length", finetune.UsageError, data__max_length=513).fix
     assert not Path("run").exists()
     assert train(data__max_length=513, guards__skip="context_length").status == "finished"

@@ -167,7 +167,7 @@ def test_the_plan_counts_both_answers_and_the_reference_pass():
     sft, dpo, simpo = (plan(name, **{"train.recompute": "all"}) for name in ("sft", "dpo", "simpo"))
     assert dpo.fits and dpo.memory.activations_gib > 1.5 * sft.memory.activations_gib
     assert 0.7 < dpo.speed.tokens_per_second / simpo.speed.tokens_per_second < 0.9
-    assert (sft.published_learning_rate, dpo.published_learning_rate) == (2e-4, 1e-5)
+    assert (sft.learning_rate, dpo.learning_rate) == (2e-4, 1e-5)
     for key in ("preference.margin", "data.label", "train.router_loss"):
         with pytest.raises(finetune.ConfigError, match=f"{key} does not go with objective=dpo"):
             plan("dpo", **{key: 1 if key != "data.label" else "x"})
@@ -176,6 +176,7 @@ def test_the_plan_counts_both_answers_and_the_reference_pass():
 @pytest.mark.parametrize("good", [96, 55, 50, 4])
 def test_kto_balances_its_two_sides_as_its_paper_advises(good):
     rows = [{"prompt": f"Q{n}", "completion": "A", "label": n < good} for n in range(100)]
-    context = context_for(job_for(settings(objective="kto", data__path=write_jsonl("rows.jsonl", rows))))
+    path = write_jsonl("rows.jsonl", rows)
+    context = context_for(job_for(settings(objective="kto", data__path=path, data__eval_fraction=0)))
     weight = context.objective.undesirable_weight
     assert 1 - 1e-9 <= good / (weight * (100 - good)) <= 4 / 3 + 1e-9 and (weight == 1) == (good in (50, 55))

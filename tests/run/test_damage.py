@@ -88,7 +88,7 @@ def test_keeping_the_best_may_begin_on_resume_and_a_damaged_best_is_never_the_mo
     monkeypatch.setattr(
         rows, "evaluate_on", lambda *_: rows.Evaluated({"loss": (loss := next(losses))}, {"loss": [(loss, 1)]})
     )
-    stop_after(6, **keys)
+    stop_after(6, eval__keep_best=False, **keys)
     stop_after(7, eval__keep_best=True, **keys)
     assert "Step 3 was the best so far, but was not kept" in finetune.Run("run").summary["notes"][0]
     weights = Path("run/checkpoints/step-6/weights-00000.safetensors")

@@ -6,7 +6,7 @@ other layers than were planned. `experts_qlora*` also met a defect of bitsandbyt
 only with that defect.
 
 Release ec3c18f wrote `prompted`, whose rows have a system prompt and template options, and `continued`, which went on
-from it. It also wrote the two stopped runs in `misread/`, and the token cache of the second.
+from it. It also wrote the stopped runs in `defaults/` and `misread/`, and a token cache for one of those.
 """
 
 import re
@@ -202,3 +202,16 @@ def test_examples_that_no_key_brings_back_come_from_the_releases_cache_and_are_n
         finetune.train("recipe.yaml", overrides=keys)
     shutil.copytree("misread/tokens", "cache/tokens", dirs_exist_ok=True)
     assert_same_curve(steps_of(finetune.train("recipe.yaml", overrides=keys, quiet=True).metrics), expected)
+
+
+def test_a_run_with_no_settings_resumes_with_the_defaults_that_it_began_with(capsys):
+    keys = {"model.name": "base", "data.path": "defaults/rows.csv", "method": "lora", "lora.r": 2, "precision": "fp32"}
+    keys |= {"hardware": "cpu", "eval.samples": 0, "guards.skip": "rehearsal"}
+    (folder,) = Path("defaults/default_folders").rename("runs").iterdir()
+    expected = steps_of(finetune.Run(folder).metrics)
+    run = finetune.train(overrides=keys)
+    assert run.path == folder.absolute() and "Resuming after step 2" in capsys.readouterr().out
+    assert_same_curve(steps_of(run.metrics), expected)
+
+    todays = prepare(compose(None, keys | {"train.epochs": "auto"}), Topology()).job()
+    assert todays.output != run.path and todays.plan.steps > run.plan.steps == 4

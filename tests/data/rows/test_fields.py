@@ -113,8 +113,8 @@ def suggested(error):
 @pytest.mark.parametrize(
     "row",
     [
-        {"text": "Q\n\nC", "category": "A"},
-        {"Sentiment": "A", "Text": "Q\n\nC"},
+        {"text": "Q\n\nC", "summary": "A"},
+        {"Sentiment": "A", "Body": "Q\n\nC"},
         {"stars": "A", "what they wrote": "Q\n\nC{}"},
         {"id": "1", "frage": "Q\n\nC{}", "antwort": "A{}"},
         {"prompt": "Q", "instruction": "other", "input": "C", "output": "A"},

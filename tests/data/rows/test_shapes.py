@@ -52,7 +52,7 @@ def test_each_shape_gives_the_same_conversation(read, row, keys):
 @pytest.mark.parametrize(
     ("row", "keys", "expected"),
     [
-        ({"text": "x", "category": "y"}, {}, "(?s)'text', 'category'.*data.prompt=text data.response=category"),
+        ({"text": "x", "summary": "y"}, {}, "(?s)'text', 'summary'.*data.prompt=text data.response=summary"),
         ({"question": "x", "prompt": "y", "answer": "z"}, {}, "data.prompt=prompt or data.prompt=question"),
         (
             {"text": "x", "category": "y"},

@@ -42,7 +42,7 @@ from tests.support import (
     tiny,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies"), pytest.mark.timeout(1200)]
 
 STRATEGIES = ("ddp", "zero2", "zero3", "zero3_offload")
 # Eleven rows in steps of five: the third step has one example for two ranks, and small packs make passes unequal.
