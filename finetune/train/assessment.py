@@ -149,8 +149,10 @@ class Assessment:
 
     def _shared_out(self, answer: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example]) -> list[T]:
         """Each rank answers its share, and all of them get every answer."""
-        group = self._context.group
-        with room_to_sample(self._context, self._engine.network):
+        context = self._context
+        group = context.group
+        network = self._engine.network
+        with room_to_sample(context, network), network.base.register_forward_hook(lambda *_: context.heartbeat()):
             by_rank = group.all_gather_object(answer(examples[group.rank :: group.size]))
         return [by_rank[index % group.size][index // group.size] for index in range(len(examples))]
 
@@ -170,7 +172,7 @@ class Assessment:
         def answer(examples: Sequence[Example]) -> list[str]:
             pairs = [example.last_answer() for example in examples]
             requests = [Request(prompt, len(right) * 5 // 4 + slack) for prompt, right in pairs]
-            completions = sampler.sample(requests, lambda *_: context.heartbeat())
+            completions = sampler.sample(requests)
             return [replies.read(pair[0], each).content for pair, each in zip(pairs, completions, strict=True)]
 
         texts = self._shared_out(answer, self._asked)
@@ -206,9 +208,7 @@ class Assessment:
 
         if sampler is None:
             return tree.score_all(self._engine.network, partial(logprobs_of, self._engine), prompts_of(examples))
-        return self._shared_out(
-            lambda share: tree.classify(sampler, prompts_of(share), lambda *_: context.heartbeat(), greedily), examples
-        )
+        return self._shared_out(lambda share: tree.classify(sampler, prompts_of(share), greedily=greedily), examples)
 
     def _doubted(self) -> list[Doubted]:
         if not isinstance(self._source, LabelledRows):
