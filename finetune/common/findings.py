@@ -18,6 +18,7 @@ GUARDS: dict[str, tuple[str, str]] = {
     "unread_fields": ("data", "text in an unknown field of a turn or a content block, which would be left out"),
     "lost_characters": ("data", "characters that the tokenizer deletes, or turns into its unknown token"),
     "objective": ("data", "pairs, or answers that are labelled as bad, under `objective=sft`"),
+    "labels": ("data", "labels that differ only in letter case or spaces; warns of held-out ones that are not trained"),
     "one_sided": ("data", "warns when the longer answer is nearly always chosen, or every label is the same"),
     "control_tokens": ("data", "warns of control-token text, such as `</s>`, inside a cell; it stays text"),
     "duplicates": ("data", "warns when over a tenth of the examples repeat another"),

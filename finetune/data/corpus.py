@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from finetune.common.errors import ConfigError, DataError, listing, nearest
+from finetune.common.errors import ConfigError, DataError, nearest
+from finetune.common.findings import Finding
 from finetune.common.hub import ModelFiles
 from finetune.config.schema import Config, Source
 from finetune.data.checks import check_data, room_for
-from finetune.data.examples import Corpus, Part
-from finetune.data.labels import Label, find_labels
+from finetune.data.examples import Corpus, Integers, Part
+from finetune.data.labels import Label, check_labels, find_labels
 from finetune.data.report import DataReport, Reading, build_report
 from finetune.data.rows.splits import HELD_OUT, split_named
 from finetune.data.rows.tally import Tally
@@ -27,7 +28,6 @@ T = TypeVar("T")
 
 _USUAL_LENGTH = 2048
 _NO_LIMIT = 2**24
-_LABELS_SHOWN = 5
 _FEWEST_TO_SPLIT, _MOST_HELD_OUT = 50, 1000
 _COLUMN_KEYS = ("text", "prompt", "prompt_template", "response", "messages", "chosen", "rejected", "label")
 
@@ -51,6 +51,14 @@ class PreparedData:
     """Empty unless the answers are a closed set."""
 
 
+class Earlier(NamedTuple):
+    """What the model has been trained on already, if the job goes on from a run."""
+
+    labels: tuple[Label, ...] = ()
+    prompts: Sequence[int] | Integers = ()
+    """Their hashes."""
+
+
 def lengths_of(config: Config, context: int | None) -> Lengths:
     if config.data.max_length != "auto":
         return Lengths(config.data.max_length, config.data.max_length, context)
@@ -60,8 +68,10 @@ def lengths_of(config: Config, context: int | None) -> Lengths:
     return Lengths(most, min(_USUAL_LENGTH, most), context)
 
 
-def prepare_data(config: Config, files: ModelFiles, context: int | None) -> PreparedData:
-    """`context` is the most that the model reads, if it has a limit."""
+def prepare_data(
+    config: Config, files: ModelFiles, context: int | None, earlier: Earlier | None = None
+) -> PreparedData:
+    """`context` is the most that the model reads, if it has a limit. Data that is only scored has no `earlier`."""
     kind, lengths = config.traits.rows, lengths_of(config, context)
     data, setup = config.data, TokenizerSetup(files, config.model)
     notes: list[str] = []
@@ -110,13 +120,17 @@ def prepare_data(config: Config, files: ModelFiles, context: int | None) -> Prep
         notes.append("All rows share a system prompt, so it goes with the model.")
     _refuse_unknown_options(sources, setup)
     labels: tuple[Label, ...] = ()
-    if kind == "examples" and len(corpus.everything()) and not (prompting.has_tools or prompting.has_reasoning):
-        labels = find_labels(corpus.everything(), corpus.split()[0])
-    if labels:
-        names = listing([label.name for label in labels], _LABELS_SHOWN)
-        notes.append(f"The answers are {len(labels):,} labels, and predictions will be one of these: {names}.")
+    findings: list[Finding] = []
+    if earlier and kind == "examples" and len(corpus.everything()):
+        corpus = corpus.never_holding_out(earlier.prompts)
+        trained, held_out = corpus.split()
+        if not (prompting.has_tools or prompting.has_reasoning):
+            labels, note = find_labels(corpus.everything(), trained, earlier.labels)
+            notes += [note] if note else []
+            findings += check_labels(labels, held_out)
     report = build_report(corpus, readings, setup.vocabulary, lengths, notes)
-    report = report.replace(findings=tuple(check_data(config, corpus, report, readings, setup.vocabulary, lengths)))
+    findings = [*check_data(config, corpus, report, readings, setup.vocabulary, lengths), *findings]
+    report = report.replace(findings=tuple(findings))
     if not report.fatal(config):
         for reading, entry in zip(readings, entries, strict=True):
             _refuse_if_empty(entry, reading, lengths)

@@ -140,6 +140,15 @@ class Corpus(Frozen):
     seed: int
     taken_out: tuple[int, ...] = ()
     """The rows of `train` that `held_out` holds, where a stored run has fixed them."""
+    trained_before: tuple[int, ...] = ()
+    """Rows that `eval_fraction` would hold out, but that an earlier run has trained the model on."""
+
+    def never_holding_out(self, prompts: Sequence[int] | Integers) -> Corpus:
+        """Rows with these prompts would flatter the model that the job starts from, so they are trained on."""
+        if not (self.eval_fraction and len(prompts)):
+            return self
+        held_out = self.split()[1]
+        return self.replace(trained_before=tuple(held_out.rows[np.isin(held_out.column("prompt"), prompts)].tolist()))
 
     def everything(self) -> Examples:
         """Every kept example of the training sources, once, in file order."""
@@ -148,11 +157,9 @@ class Corpus(Frozen):
     def split(self) -> tuple[Examples, Examples]:
         everything = self.everything()
         rows = everything.rows
-        held = (
-            _held_out(everything, self.eval_fraction, self.seed)
-            if self.eval_fraction
-            else np.isin(rows, self.taken_out)
-        )
+        held = np.isin(rows, self.taken_out)
+        if self.eval_fraction:
+            held = _held_out(everything, self.eval_fraction, self.seed) & ~np.isin(rows, self.trained_before)
         evaluation = Examples((self.held_out,)) if self.held_out else everything.select(rows[held])
         return everything.select(_mixed(everything, rows[~held], self.seed)), evaluation
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.common.display import counting
-from finetune.common.errors import ConfigError, UsageError
+from finetune.common.display import count, counting
+from finetune.common.errors import ConfigError, UsageError, listing
 from finetune.config.schema import Config, Eval
 from finetune.config.values import METRICS, parse_scorer
 from finetune.data.examples import Example
@@ -98,6 +98,10 @@ def evaluate(
         }
     if gives_labels:
         scores["calibration_error"] = calibration_error(outcomes)
+        known = {label.name for label in tuned.saved.labels}
+        if unknown := [each.right for each in outcomes if each.right not in known]:
+            names = listing(sorted(set(unknown)), 5)
+            notes += (f"The answer of {count(len(unknown), 'row')} is none of the model's labels: {names}.",)
     result = Evaluation(examples=len(examples), trained_on=trained_on, predictions=None, notes=notes, **scores)
     prompts = [request.prompt for request, _, _ in asked]
     return record_evaluation(tuned, name, result, prompts, answers, by_row, outcomes)
@@ -205,9 +209,9 @@ class _Objective:
                 roller = RewardSampler(
                     config, sampler, self._tuned.replies, self._rewards, heartbeat=partial(advance, 0)
                 )
-                groups, count = [], roller.held_out_count(len(examples))
+                groups, samples = [], roller.held_out_count(len(examples))
                 for batch in _batches(examples, _EXAMPLES_PER_PASS):
-                    groups += roller.sample(batch, 0, count)
+                    groups += roller.sample(batch, 0, samples)
                     advance(len(batch))
             return {"reward": measure(groups)["reward"]}
         batches = _batches(examples, config.batch_size)

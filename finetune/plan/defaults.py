@@ -30,7 +30,8 @@ LENGTH_EXPONENT = 0.3
 _MOST_EVALUATIONS = 8
 # A default split is scored on a tenth as many examples as the run trains on, but on at least this many.
 _FEWEST_SCORED = 32
-_FEWEST_STEPS_TO_SEARCH = 6
+# A third of this is one step for each of three trials.
+_FEWEST_STEPS_TO_SEARCH = 9
 HIGHEST_RATE = 1e-2
 """Any higher one destroys a model."""
 

@@ -15,7 +15,7 @@ from finetune.common.errors import ConfigError, DataError, listing
 from finetune.config.compose import compose
 from finetune.config.schema import Source
 from finetune.data.read.records import Doubt, Malformed, Record, Row, Unread, canonical
-from finetune.data.rows.columns import Columns
+from finetune.data.rows.columns import Columns, classified_column
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
 from finetune.data.rows.preferences import recognise_for
@@ -62,6 +62,9 @@ class Questions:
         if not any(f"data.{key}" in given for key in _PROMPT_KEYS):
             self._source = compose(None, given | {f"data.{key}": getattr(trained, key) for key in _PROMPT_KEYS}).data
             self._known = frozenset(folder.record().columns)
+            was_found_beside_labels = folder.config().traits.rows == "examples" and not data.mix
+            if was_found_beside_labels and not self._source.names_columns:  # which this file need not have
+                self._source = self._source.replace(prompt=classified_column(self._known))
         self._source = self._source.replace(ignore=self._given.ignore or trained.ignore)
         self._skipped_guards = folder.config().guards.skip
         self.notes: dict[str, None] = {}

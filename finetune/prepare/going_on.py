@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from finetune.common.errors import ConfigError, UsageError, listing
+from finetune.common.errors import ConfigError, Damaged, UsageError, listing
 from finetune.common.files import read_json
 from finetune.common.findings import Finding
 from finetune.common.hub import ModelFiles
 from finetune.common.stored import DESCRIPTION, read_record
 from finetune.config.command import as_words
 from finetune.config.schema import Config, Lora
-from finetune.data.labels import Label
+from finetune.data.corpus import Earlier
 from finetune.data.tokens.prompting import Prompting
 from finetune.inference.run import Run
+from finetune.run.folder import RunFolder
 from finetune.run.migration import open_run
 from finetune.run.model_card import SavedModel
 
@@ -146,24 +148,28 @@ def with_earlier_habits(prompting: Prompting, files: ModelFiles) -> Prompting:
     )
 
 
-def with_earlier_labels(labels: tuple[Label, ...], files: ModelFiles) -> tuple[Label, ...]:
-    """A classifier that goes on with rows of only some labels may still give the others."""
-    description = (files.adapter or files.folder) / DESCRIPTION
-    if not (labels and description.exists()):
-        return labels
-    names = {label.name for label in labels}
-    earlier = read_record(description, "Restore it.", SavedModel.model_validate).labels
-    stop_id = labels[0].ids[-1]  # under another template, the earlier tokens are of no use
-    return *labels, *(each.replace(rows=0) for each in earlier if each.name not in names and each.ids[-1] == stop_id)
+def earlier_training(files: ModelFiles) -> Earlier:
+    model = files.adapter or files.folder
+    if not (model / DESCRIPTION).exists():
+        return Earlier()
+    saved, run = _description_and_run(model)
+    trained = None
+    with suppress(Damaged):  # the model is of use without it
+        trained = run.trained() if run else None
+    return Earlier(saved.labels, trained.prompts if trained else ())
 
 
 def _prompting_of(model: Path) -> Prompting:
-    """Only its description is read, since the weights of a model on the Hub are not here yet."""
+    saved, run = _description_and_run(model)
+    return run.prompting() if run else saved.prompting  # a run may know more than its model's description
+
+
+def _description_and_run(model: Path) -> tuple[SavedModel, RunFolder | None]:
+    """Only its description is read, since the weights of a model on the Hub are not here yet. An export has no run."""
     saved = read_record(model / DESCRIPTION, "Restore it.", SavedModel.model_validate)
     run = open_run(model.parent.parent if model.parent.name == "models" else model.parent)
-    if (run.path / "job.json").exists() and saved.job in (None, run.record().job):
-        return run.prompting()  # a run may know more than its model's description
-    return saved.prompting
+    is_its_run = (run.path / "job.json").exists() and saved.job in (None, run.record().job)
+    return saved, run if is_its_run else None
 
 
 def differences_from_earlier_run(config: Config) -> list[str]:

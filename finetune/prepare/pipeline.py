@@ -43,9 +43,9 @@ from finetune.prepare.going_on import (
     check_adapter,
     continuing,
     differences_from_earlier_run,
+    earlier_training,
     inherited_settings,
     with_earlier_habits,
-    with_earlier_labels,
 )
 from finetune.prepare.model_source import (
     assumed_workload,
@@ -101,7 +101,7 @@ class Prepared:
             is_templated=self.data.is_templated,
             began_in_0_1=self.run_of_0_1 is not None,
             prompting=with_earlier_habits(self.data.prompting, self.files),
-            labels=with_earlier_labels(self.data.labels, self.files),
+            labels=self.data.labels,
             chat_template=self.data.setup.template,
             columns=self.data.columns,
             reward_models=self.reward_models,
@@ -115,6 +115,8 @@ class Prepared:
             return self.run_of_0_1.record().identity
         identity = _identity(self.requested, self.problem.config, self.files, self.reward_models) | self.inherited
         identity |= {"data.max_length": self.plan.workload.max_length, "data.path (content)": self.data.content}
+        if trained_before := self.data.corpus.trained_before:
+            identity["data.eval_fraction (less the rows that model.name was trained on)"] = len(trained_before)
         if self.data.has_overlong_rows:
             identity["data.overlong"] = self.problem.config.data.overlong_rows
         return identity | ({OPTIONS_COLUMN: True} if self.data.has_options_column else {})
@@ -230,7 +232,7 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
 
     def read(settings: dict[str, Any]) -> tuple[Config, ModelFiles, PreparedData]:
         whole = config.updated(settings) if settings else config
-        return whole, files, prepare_data(whole, files, context_of(files.folder))
+        return whole, files, prepare_data(whole, files, context_of(files.folder), earlier_training(files))
 
     try:
         with suppress(PlainText):

@@ -80,8 +80,8 @@ class Doubted(Stored):
     label: str
     probability: float
     """That it gave to the label, before the steps that trained on this row."""
-    predicted: str
-    """By the finished model, which may have memorized the label."""
+    other_label: str
+    """The one that the finished model would give in its place."""
 
 
 class LabelReport(Stored):

@@ -53,6 +53,9 @@ class Scores(Stored):
     well_formed: float | None = None
     """The share of its greedy answers that are valid JSON, or that are labels without being made to."""
 
+    def by_loss(self) -> Scores:
+        return self.replace(metric="loss", by_row=self.loss_by_row, well_formed=None)
+
 
 class Verdict(Stored):
     status: Status
@@ -107,8 +110,13 @@ class Verdict(Stored):
         return f"{text}."
 
 
-def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow | None = None) -> Verdict:
-    """`curve` has the training loss of each step up to the saved one. `commonest` scores the commonest label."""
+def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest: ByRow | None = None) -> Verdict:
+    """`curve` has each step's training loss, and is None if the run has gone back to earlier weights.
+
+    `commonest` scores the commonest label.
+    """
+    if base.metric != tuned.metric:  # one of them could not answer
+        base, tuned, commonest = base.by_loss(), tuned.by_loss(), None
     forgetting = None
     if base.general_loss is not None and tuned.general_loss is not None:
         forgetting = tuned.general_loss - base.general_loss
@@ -130,7 +138,7 @@ def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float], commonest:
     )
 
 
-def _judge(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow | None) -> tuple[Status, str]:
+def _judge(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest: ByRow | None) -> tuple[Status, str]:
     rows = len(tuned.by_row)
     too_few = f"With {count(rows, 'held-out row')}, there are too few to tell whether the model has learned."
     worse = "The model is measurably worse than its base on rows that it has not seen."
@@ -148,38 +156,45 @@ def _judge(base: Scores, tuned: Scores, curve: Sequence[float], commonest: ByRow
         has_lost_form = tuned.well_formed < (base.well_formed or 0) and gain.is_loss
         if loss_gain.is_loss or has_lost_form:
             return "worse", worse
-        return "undertrained", "The model is undertrained: it has not yet learned the form of the answers."
+        if curve is not None:
+            return "undertrained", "The model is undertrained: it has not yet learned the form of the answers."
     if gain.is_loss:
         return "worse", worse
 
-    rival = "its base"
+    rival, rival_rows = "its base", base.by_row
     if commonest and mean_of(commonest) >= mean_of(base.by_row):
-        rival = "always giving the commonest label"
+        rival, rival_rows = "always giving the commonest label", commonest
         gain = _Gain.of(commonest, tuned.by_row, lower_is_better=False)
     is_share = tuned.metric in _SHARES
     has_room = not (is_share and mean_of(tuned.by_row) >= _NEARLY_PERFECT)
-    if has_room and _is_still_falling(curve, mean_of(base.loss_by_row), loss_gain.mean):
+    if has_room and curve is not None and _is_still_falling(curve, mean_of(base.loss_by_row), loss_gain):
         return "undertrained", "The model is undertrained: it was still improving fast when the run ended."
     if gain.is_gain:
         return "learned", f"The model has learned: on rows that it has not seen, it does better than {rival}."
+
+    perfect = [(weight, weight) for _, weight in rival_rows]
+    if is_share and not _Gain.of(rival_rows, perfect, lower_is_better=False).is_gain:
+        return "unmeasured", f"The held-out rows are too few or too easy for even a perfect model to beat {rival}."
     scale = 1 if is_share else abs(mean_of(base.by_row))
     if rows < _FEW_ROWS and abs(gain.mean) > _LARGE_GAIN * scale:
         return "unmeasured", too_few
     return "no_gain", f"On rows that it has not seen, the model does not do measurably better than {rival}."
 
 
-def _is_still_falling(curve: Sequence[float], first_loss: float, held_out_fall: float) -> bool:
+def _is_still_falling(curve: Sequence[float], first_loss: float, held_out: _Gain) -> bool:
     """Whether the training loss still fell steeply in the run's second half, with the held-out loss following it."""
+    if not held_out.is_gain:
+        return False
     size = len(curve) // 5
     if size < 2:  # too few steps to have come to rest
-        return held_out_fall > 0
+        return True
     middle = curve[2 * size : 3 * size]
     last = curve[-size:]
     late_fall = statistics.fmean(middle) - statistics.fmean(last)
     whole_fall = first_loss - statistics.fmean(last)
     noise = math.sqrt((statistics.variance(middle) + statistics.variance(last)) / size)
     is_steep = late_fall > max(_STILL_TO_FALL * whole_fall, 2 * noise)
-    return is_steep and held_out_fall > max(_GENERALIZES * whole_fall, 0)
+    return is_steep and held_out.mean > _GENERALIZES * whole_fall
 
 
 # The statistics.

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from finetune.common.files import digest
+from finetune.common.files import digest, redact
+from finetune.common.findings import Finding
 from finetune.common.stored import cached_record, write_record
 from finetune.data.examples import Example
 from finetune.data.labels import right_answer
@@ -22,7 +24,7 @@ from finetune.inference.replies import Replies
 from finetune.messages import events
 from finetune.model.sampling.choice import Request
 from finetune.model.sampling.sampler import Sampler
-from finetune.model.sampling.scores import Classified, LabelTree
+from finetune.model.sampling.scores import Classified, LabelTree, Prompt, classify, classify_on_shards
 from finetune.model.save import stop_ids_of
 from finetune.plan.defaults import settings_to_try
 from finetune.run import metrics
@@ -32,6 +34,7 @@ from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict
 from finetune.train.rows import LabelledRows, RowSource, logprobs_of
 from finetune.train.samples import room_to_sample
 
+Q = TypeVar("Q")
 T = TypeVar("T")
 
 # Model-written passages on no task in particular, with a blank line after each.
@@ -68,7 +71,7 @@ class Assessment:
         commonest = None
         calibration = Calibration()
         report = None
-        if self._classified:
+        if tuned.metric == "accuracy":
             right = [right_answer(example) for example in self._asked]
             commonest = [(float(label == context.job.labels[0].name), 1.0) for label in right]
             calibration, report = _calibrated(right, self._classified)
@@ -77,7 +80,10 @@ class Assessment:
         if context.config.miniature:
             verdict = Verdict(status="unmeasured", sentence="A miniature has random weights, so it is not judged.")
         verdict = verdict.replace(settings=settings_to_try(verdict, context.config, context.plan))
-        context.tell(events.Assessed(verdict, report, self._doubted()))
+        doubted = []
+        with suppress(_CannotAnswer):
+            doubted = self._doubted()
+        context.tell(events.Assessed(verdict, report, doubted))
         return Assessed(verdict, calibration)
 
     def _stored_or_scored_base(self) -> Scores:
@@ -104,10 +110,11 @@ class Assessment:
         by_row = self._source.evaluation_at(step).by_row
         metric, logged_as = context.objective.judged_by
         scores = scores.replace(metric=metric, by_row=by_row[logged_as], loss_by_row=by_row["loss"])
-        if self._can_classify:
-            return scores.replace(**self._score_labels(is_base=step == 0))
-        if self._answers_are_json and self._sampler:
-            return scores.replace(**self._score_json(self._sampler))
+        with suppress(_CannotAnswer):
+            if self._can_classify:
+                return scores.replace(**self._score_labels(is_base=step == 0))
+            if self._answers_are_json and self._sampler:
+                return scores.replace(**self._score_json(self._sampler))
         return scores
 
     def _general_loss(self) -> float | None:
@@ -123,14 +130,16 @@ class Assessment:
         network.temperature = temperature
         return finite(-log_prob / sum(example.supervised_tokens for example in examples))
 
-    def _curve(self, step: int) -> list[float]:
-        """The training loss up to a step. A reward takes its place, negated as in the held-out loss."""
+    def _curve(self, step: int) -> list[float] | None:
+        """The training loss, unless the run went on past this step. A reward stands in for it, negated."""
         context = self._context
+        if step < self._engine.progress.step:
+            return None
         lines = metrics.read(context.folder.metrics_file)[0] if context.group.is_main else []
         curve = []
         for line in lines:
             name, sign = ("reward", -1) if "reward" in line else ("loss", 1)
-            if line["step"] <= step and line.get(name) is not None:
+            if line.get(name) is not None:
                 curve.append(sign * line[name])
         return context.group.all_gather_object(curve)[0]
 
@@ -147,14 +156,25 @@ class Assessment:
         findings = list(prove_sampler(sampler, context.examples[0], context.plan.precision.compute, context.group.any))
         return None if any(finding.fatal for finding in findings) else sampler
 
-    def _shared_out(self, answer: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example]) -> list[T]:
+    def _shared_out(self, answer: Callable[[Sequence[Q]], list[T]], asked: Sequence[Q]) -> list[T]:
         """Each rank answers its share, and all of them get every answer."""
         context = self._context
         group = context.group
         network = self._engine.network
-        with room_to_sample(context, network), network.base.register_forward_hook(lambda *_: context.heartbeat()):
-            by_rank = group.all_gather_object(answer(examples[group.rank :: group.size]))
-        return [by_rank[index % group.size][index // group.size] for index in range(len(examples))]
+        answers: list[T] = []
+        failure = ""
+        try:
+            with room_to_sample(context, network), network.base.register_forward_hook(lambda *_: context.heartbeat()):
+                answers = answer(asked[group.rank :: group.size])
+        except Exception as error:  # such as running out of memory, which says nothing about the model
+            failure = redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
+        if failures := [each for each in group.all_gather_object(failure) if each]:
+            fix = "Once the run has ended, finetune eval scores the answers."
+            what = "The model could not answer the held-out rows here, so the verdict leaves its answers out."
+            context.enforce([Finding("verdict", what, failures[0], fix, fatal=False)])
+            raise _CannotAnswer
+        by_rank = group.all_gather_object(answers)
+        return [by_rank[index % group.size][index // group.size] for index in range(len(asked))]
 
     # JSON.
 
@@ -190,7 +210,9 @@ class Assessment:
         return bool(self._context.job.labels) and all(example.reference for example in self._asked)
 
     def _score_labels(self, is_base: bool) -> dict[str, Any]:
-        self._classified = self._classify(self._asked, greedily=is_base)
+        tree = LabelTree(self._context.job.labels)
+        asked = [(example.last_answer()[0], tree) for example in self._asked]
+        self._classified = self._classify(asked, greedily=is_base)
         pairs = zip(self._classified, self._asked, strict=True)
         return {
             "metric": "accuracy",
@@ -198,26 +220,26 @@ class Assessment:
             "well_formed": sum(found.free_label is not None for found in self._classified) / len(self._asked),
         }
 
-    def _classify(self, examples: Sequence[Example], greedily: bool = False) -> list[Classified]:
-        context = self._context
-        tree = LabelTree(context.job.labels)
+    def _classify(self, asked: Sequence[tuple[Prompt, LabelTree]], greedily: bool = False) -> list[Classified]:
         sampler = self._sampler
-
-        def prompts_of(examples: Sequence[Example]) -> list[list[int]]:
-            return [example.last_answer()[0] for example in examples]
-
         if sampler is None:
-            return tree.score_all(self._engine.network, partial(logprobs_of, self._engine), prompts_of(examples))
-        return self._shared_out(lambda share: tree.classify(sampler, prompts_of(share), greedily=greedily), examples)
+            return classify_on_shards(self._engine.network, partial(logprobs_of, self._engine), asked)
+        return self._shared_out(partial(classify, sampler, greedily=greedily), asked)
 
     def _doubted(self) -> list[Doubted]:
         if not isinstance(self._source, LabelledRows):
             return []
         examples = self._context.examples
         losses = self._source.hardest(_DOUBTED_SHOWN)
-        hardest = list(examples.select(examples.rows[list(losses)]).with_references()) if losses else []
+        if not losses:
+            return []
+        hardest = list(examples.select(examples.rows[list(losses)]).with_references())
+        asked = []
+        for example in hardest:
+            others = [label for label in self._context.job.labels if label.name != right_answer(example)]
+            asked.append((example.last_answer()[0], LabelTree(others)))
         doubted = []
-        for example, loss, found in zip(hardest, losses.values(), self._classify(hardest), strict=True):
+        for example, loss, other in zip(hardest, losses.values(), self._classify(asked, greedily=True), strict=True):
             assert example.reference
             doubted.append(
                 Doubted(
@@ -225,10 +247,14 @@ class Assessment:
                     prompt=example.reference.text[-400:],
                     label=right_answer(example),
                     probability=math.exp(-loss),
-                    predicted=found.label.name,
+                    other_label=other.label.name,
                 )
             )
         return doubted
+
+
+class _CannotAnswer(Exception):
+    """Raised on every rank, if answering has failed on any."""
 
 
 def _calibrated(right: list[str], classified: list[Classified]) -> tuple[Calibration, LabelReport]:

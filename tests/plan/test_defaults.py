@@ -100,6 +100,16 @@ def listed(row, rng):
         pytest.param(rows_of(lambda row, _: {"id": row, "text": f"a {row}", "label": row % 2 == 0}), 2, id="true"),
         pytest.param(rows_of(lambda row, _: {"prompt": f"a {row}", "response": NAMES[row % 3]}), 3, id="unnamed"),
         pytest.param(rows_of(listed), 6, id="a prompt that lists the labels"),
+        pytest.param(
+            [row | {"label": 1} for row in rows_of(lambda row, _: {"text": f"a {row}", "label_text": NAMES[row % 3]})],
+            3,
+            id="in words too",
+        ),
+        pytest.param(rows_of(lambda row, rng: {"text": f"a {row}", "label": rng.randrange(50) / 10}), 0, id="scores"),
+        pytest.param(
+            rows_of(lambda row, _: {"text": f"N{row % 40} in {row}", "label": f"N{row % 40}"}), 0, id="copied"
+        ),
+        pytest.param(rows_of(lambda row, rng: {"text": row, "label": ", ".join(rng.sample("abc", 2))}), 0, id="lists"),
         pytest.param(rows_of(sums), 0, id="numbers"),
         pytest.param(rows_of(named), 0, id="names from the prompt"),
         pytest.param(rows_of(lambda row, _: {"q": f"Port {row}?", "a": f"Town{row % 30}"}), 0, id="many names"),
@@ -108,6 +118,27 @@ def listed(row, rng):
 )
 def test_which_answers_are_labels(rows, count):
     assert len(job_on(rows).labels) == count
+
+
+@pytest.mark.parametrize("keys", [{"data.prompt_template": "Sort: {text}"}, {"data.response": "category"}])
+def test_one_key_does_not_make_the_other_necessary(keys):
+    assert len(job_on(tickets(), **keys).labels) == 4
+
+
+@pytest.mark.fires("labels")
+def test_labels_that_are_spelt_in_two_ways_are_refused():
+    shouted = [row | {"category": row["category"].upper()} for row in tickets(20, seed=1)]
+    with pytest.raises(finetune.DataError, match="'CASH' and 'Cash'"):
+        job_on(tickets() + shouted)
+    with pytest.raises(finetune.DataError, match="'CASH' and 'Cash'"):
+        job_on(tickets(), **{"data.eval_path": write_csv("test.csv", shouted)})
+
+
+def test_a_column_of_labels_that_is_not_taken_for_one_says_why():
+    path = write_csv("rows.csv", [*tickets(), {"text": "hm", "category": "ask the captain about it " * 12}])
+    assert "rows.csv:122 has a long one" in " ".join(
+        finetune.data(data=path, overrides={"model.name": str(tiny())}).notes
+    )
 
 
 def test_two_columns_that_could_be_the_label_are_not_guessed_at():

@@ -31,7 +31,10 @@ def labels(count, loss, well_formed=1.0):
         ("learned", losses(3), losses(0.5, seed=1), AT_REST),
         ("undertrained", losses(3), losses(1.1, seed=1), FALLING),
         ("learned", losses(3), losses(2.5, seed=1), FALLING),  # only the training loss goes on falling
+        ("learned", losses(3), losses(1.1, seed=1), None),  # it went back to these weights
         ("no_gain", losses(3), losses(3, seed=1), [3] * 50),
+        ("no_gain", losses(3), losses(2.999), [3] * 4),
+        ("unmeasured", labels(38, 3), labels(40, 0.5), AT_REST),  # even a perfect score is within chance
         ("no_gain", losses(3), losses(3.01), [3] * 50),  # certain, and negligible
         ("worse", losses(3), losses(3.5, seed=1), FALLING),
         ("unmeasured", losses(3, rows=9), losses(9, rows=9), AT_REST),

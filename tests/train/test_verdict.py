@@ -11,7 +11,7 @@ import torch
 
 import finetune
 from finetune.cli.main import main
-from tests.support import INTENTS, steps_of, tickets, tickets_csv, tiny, write_csv
+from tests.support import INTENTS, job_for, settings, steps_of, tickets, tickets_csv, tiny, write_csv
 from tests.trained import train
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -34,8 +34,6 @@ def test_a_classifier_from_its_verdict_to_its_server():
     from openai import OpenAI
 
     rows = tickets()
-    for row in rows[:12]:
-        row["text"] = "7" + row["text"]
     wrong = rows[:3]
     for row in wrong:
         row["category"] = next(label for label in INTENTS if label != row["category"])
@@ -50,7 +48,7 @@ def test_a_classifier_from_its_verdict_to_its_server():
     assert {row["prompt"] for row in run.summary["doubted"][: len(trained_wrong)]} == trained_wrong != set()
 
     new = tickets(20, seed=1)
-    answers = predicted(run, [{"text": row["text"]} for row in new])
+    answers = predicted(run, [{"user": "Ann", "Text": row["text"]} for row in new])
     assert [row["prediction"] for row in answers] == [row["category"] for row in new]
     assert all(0.5 < float(row["confidence"]) <= 1 for row in answers)
 
@@ -66,12 +64,24 @@ def test_a_classifier_from_its_verdict_to_its_server():
         assert message.confidence == pytest.approx(float(answers[0]["confidence"]), abs=1e-3)
         assert "".join(chunk.choices[0].delta.content for chunk in create(**ask, stream=True)) == message.content
 
-    # Rows of two labels do not take the other two away.
-    more = [row for row in tickets(seed=2) if row["category"] in ("card", "Cash")]
-    later = train(model__name="run", method="full", data__path=write_csv("more.csv", more), output="later")
-    assert {label["name"] for label in json.loads((later.model_path / "finetune.json").read_text())["labels"]} == {
-        *INTENTS
-    }
+    # A few more rows of two labels keep all four, and another task keeps none. Trained rows are never held out.
+    def going_on(rows):
+        return job_for(settings(model__name="run", method="full", data__path=write_csv("more.csv", rows)))
+
+    more = [row for row in tickets(20, seed=2) if row["category"] in ("card", "Cash")]
+    assert {label.name for label in going_on(more).labels} == {*INTENTS}
+    assert len(going_on([{"text": row, "label": "ab"[row % 2]} for row in range(30)]).labels) == 2
+    held_out = going_on(rows + tickets(seed=3)).corpus.split()[1].with_references()
+    unseen = {row["text"] for row in tickets(seed=3)} | {each.reference.text for each in run._folder.held_out()}
+    assert set() != {each.reference.text for each in held_out} <= unseen
+
+
+def test_a_failure_to_answer_does_not_cost_the_model(monkeypatch):
+    from finetune.model.sampling import scores
+
+    monkeypatch.setattr(scores, "_score_rivals", lambda *_: 1 / 0)
+    run = classifier(train__max_steps=5)
+    assert run.verdict.metric == "loss" and "ZeroDivisionError" in run.summary["findings"][-1]["evidence"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -217,11 +217,8 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     if not needs_answers and (text := usual("text", _TEXTS, response)):
         return Columns(prompts=(text,), response=response) if response or source.system else Columns(text=text)
 
-    if not (source.names_columns or response) and _have_labels(rows, found):
-        texts = [found[name] for name in _CLASSIFIED if name in found]
-        labels = [found[name] for name in LABELS if name in found]
-        if len(texts) == len(labels) == 1:
-            return Columns(prompts=(texts[0],), response=labels[0])
+    if columns_of_classifier := _of_classifier(rows, found, source, prompts):
+        return replace(columns_of_classifier, placeholders=placeholders)
 
     content = [name for key, name in found.items() if not _METADATA.fullmatch(key)]
     if len(content) == 1 and not source.names_columns and not _has_a_source_text(rows, found, content[0]):
@@ -237,12 +234,35 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     raise DataError(what, _advice(rows, source, needs_answers), f"its columns are {columns}")
 
 
-def _have_labels(rows: Sequence[dict[str, Any]], found: dict[str, str]) -> bool:
-    """Whether the rows have a text to classify, and a short single value that says its class."""
-    if not (found.keys() & set(_CLASSIFIED) and found.keys() & set(LABELS)):
-        return False
-    values = [row.get(found[name]) for name in LABELS if name in found for row in rows]
-    return not any(isinstance(value, dict | list) or len(str(value)) > _LONGEST_LABEL for value in values)
+def _of_classifier(
+    rows: Sequence[dict[str, Any]], found: dict[str, str], source: Source, prompts: tuple[str, ...]
+) -> Columns | None:
+    """For a file with no usual column of answers: a text, and a short single value that says its class."""
+    label = _label_among([canonical(source.response)] if source.response else found)
+    if label is None or (found.keys() & set(_RESPONSES) and not source.response):
+        return None
+    values = [row.get(found[label]) for row in rows]
+    are_short = 2 * sum(len(str(value)) <= _LONGEST_LABEL for value in values) > len(values)
+    if not are_short or any(isinstance(value, dict | list) for value in values) or label in map(canonical, prompts):
+        return None
+    if source.prompt or source.prompt_template:
+        return Columns(prompts=prompts, template=source.prompt_template, response=found[label])
+    text = classified_column(found)
+    return Columns(prompts=(found[text],), response=found[label]) if text else None
+
+
+def classified_column(names: Collection[str]) -> str | None:
+    """Of a classifier's columns, by their canonical names: the one that holds the text, if that is clear."""
+    texts = [name for name in _CLASSIFIED if name in names]
+    others = {"prompt", "instruction", "problem", *_MESSAGES, *_RESPONSES}
+    return texts[0] if len(texts) == 1 and others.isdisjoint(names) and set(LABELS) & set(names) else None
+
+
+def _label_among(names: Collection[str]) -> str | None:
+    labels = [name for name in LABELS if name in names]
+    if labels in (["label", "label_text"], ["label", "label_name"]):  # a number, and the same in words
+        return labels[1]
+    return labels[0] if len(labels) == 1 else None
 
 
 def _has_a_source_text(rows: Sequence[dict[str, Any]], found: dict[str, str], other: str) -> bool:

@@ -65,6 +65,10 @@ class Classified(NamedTuple):
     """What greedy decoding writes by itself, or None if that is no label."""
 
 
+Listener = Callable[[int, Classified], object]
+"""Hears of each prompt's index and result, as soon as that is known."""
+
+
 class _Branch(NamedTuple):
     log_prob: float
     labels: list[Label]
@@ -105,61 +109,14 @@ class LabelTree:
                 self._below[(*path, token)].append(label)
 
     def classify(
-        self,
-        sampler: Sampler,
-        prompts: Sequence[Prompt],
-        listen: Callable[[int, Classified], object] = lambda *_: None,
-        greedily: bool = False,
+        self, sampler: Sampler, prompts: Sequence[Prompt], listen: Listener = lambda *_: None, greedily: bool = False
     ) -> list[Classified]:
-        """`listen` hears of each prompt's index and result as soon as that is known.
+        return classify(sampler, [(prompt, self) for prompt in prompts], listen, greedily)
 
-        `greedily` stops after the walk. That is for a model which has not learned the labels: it finds all of them
-        unlikely, so all would be scored, and it would choose the shortest.
-        """
-        searches: dict[int, _Search] = {}
-        undecided: list[int] = []
-
-        def hear(index: int, completion: Completion, has_ended: bool) -> bool:
-            if not has_ended and self._allowed_after(completion.ids):
-                return False
-            searches[index] = self._walked(prompts[index], completion)
-            if searches[index].rivals() and not greedily:
-                undecided.append(index)
-            else:
-                listen(index, searches[index].result())
-            return True
-
-        def score(rows: Sequence[Row]) -> dict[int, float]:
-            return {key: tokens.sum().item() for key, tokens in token_scores(sampler.network, rows).items()}
-
-        with sampler.ready():
-            sampler.sample([Request(prompt, self.depth, allowed=self._allowed_after) for prompt in prompts], hear)
-            for start in range(0, len(undecided), _PROMPTS_AT_ONCE):
-                indices = undecided[start : start + _PROMPTS_AT_ONCE]
-                _score_rivals(sampler.network, score, [searches[index] for index in indices])
-                for index in indices:
-                    listen(index, searches[index].result())
-        return [searches[index].result() for index in range(len(prompts))]
-
-    def score_all(self, network: Network, score: Score, prompts: Sequence[Prompt]) -> list[Classified]:
-        """The same labels without the walk, for a model on shards, where each decoded token gathers every weight."""
-        results = []
-        for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-            searches = [
-                _Search(prompt, [_Branch(0, self.labels)]) for prompt in prompts[start : start + _PROMPTS_AT_ONCE]
-            ]
-            _score_rivals(network, score, searches)
-            for search in searches:
-                result = search.result()
-                # With over half of the probability, each of its tokens is the likeliest.
-                is_free = search.scores[result.label] > math.log(0.5)
-                results.append(result._replace(free_label=result.label if is_free else None))
-        return results
-
-    def _allowed_after(self, ids: Sequence[int]) -> list[int]:
+    def allowed_after(self, ids: Sequence[int]) -> list[int]:
         return self._next_tokens.get(tuple(ids), [])
 
-    def _walked(self, prompt: Prompt, completion: Completion) -> _Search:
+    def walked(self, prompt: Prompt, completion: Completion) -> _Search:
         search = _Search(prompt, [])
         path: tuple[int, ...] = ()
         log_prob = 0.0
@@ -174,6 +131,58 @@ class LabelTree:
         if not completion.was_forced:
             search.free_label = reached[0]
         return search
+
+
+def classify(
+    sampler: Sampler,
+    asked: Sequence[tuple[Prompt, LabelTree]],
+    listen: Listener = lambda *_: None,
+    greedily: bool = False,
+) -> list[Classified]:
+    """For each prompt, the likeliest label of its tree.
+
+    `greedily` stops after the walk. That is for a model which has not learned the labels: it finds all of them
+    unlikely, so all would be scored, and it would choose the shortest.
+    """
+    searches: dict[int, _Search] = {}
+    undecided: list[int] = []
+
+    def hear(index: int, completion: Completion, has_ended: bool) -> bool:
+        prompt, tree = asked[index]
+        if not has_ended and tree.allowed_after(completion.ids):
+            return False
+        searches[index] = tree.walked(prompt, completion)
+        if searches[index].rivals() and not greedily:
+            undecided.append(index)
+        else:
+            listen(index, searches[index].result())
+        return True
+
+    def score(rows: Sequence[Row]) -> dict[int, float]:
+        return {key: tokens.sum().item() for key, tokens in token_scores(sampler.network, rows).items()}
+
+    with sampler.ready():
+        sampler.sample([Request(prompt, tree.depth, allowed=tree.allowed_after) for prompt, tree in asked], hear)
+        for start in range(0, len(undecided), _PROMPTS_AT_ONCE):
+            indices = undecided[start : start + _PROMPTS_AT_ONCE]
+            _score_rivals(sampler.network, score, [searches[index] for index in indices])
+            for index in indices:
+                listen(index, searches[index].result())
+    return [searches[index].result() for index in range(len(asked))]
+
+
+def classify_on_shards(network: Network, score: Score, asked: Sequence[tuple[Prompt, LabelTree]]) -> list[Classified]:
+    """The same labels, by scoring every one. Each token of a walk would gather all of the weights."""
+    results = []
+    for start in range(0, len(asked), _PROMPTS_AT_ONCE):
+        searches = [_Search(prompt, [_Branch(0, tree.labels)]) for prompt, tree in asked[start:][:_PROMPTS_AT_ONCE]]
+        _score_rivals(network, score, searches)
+        for search in searches:
+            result = search.result()
+            # With over half of the probability, each of its tokens is the likeliest.
+            is_free = search.scores[result.label] > math.log(0.5)
+            results.append(result._replace(free_label=result.label if is_free else None))
+    return results
 
 
 def _score_rivals(network: Network, score: Score, searches: Sequence[_Search]) -> None:

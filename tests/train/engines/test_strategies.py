@@ -127,7 +127,7 @@ WHOLE = {
     "grpo-zero2-kl": ("zero2-qlora", grpo(rollout__kl=0.1, guards__skip="rehearsal")),
     "samples": ("zero3-qlora", {"eval.samples": 2, "guards.skip": "rehearsal", "train.lr": 1e-2}),
     "labels-search": ("ddp-lora", LABELLED | {"train.lr": "search", "train.max_steps": 12}),
-    "labels-search-on-shards": ("zero3-full", LABELLED | {"train.lr": "search", "train.max_steps": 6}),
+    "labels-search-on-shards": ("zero3-full", LABELLED | {"train.lr": "search", "train.max_steps": 9}),
 }
 LOADED = {"zero3-qlora": None, "zero3_offload-qlora": STORED_4BIT, "zero3-experts-qlora": None}
 UNREHEARSED = {"guards.skip": "rehearsal"}
