@@ -84,7 +84,7 @@ class Verdict(Stored):
         if self.metric and self.well_formed is not None:
             lines.append(f"{self.well_formed:.0%} of its {_WELL_FORMED_IS[self.metric]}.")
         if self.forgetting is not None:
-            lines.append(f"Forgetting: its loss on general text has moved by {self.forgetting:+.2f} a token.")
+            lines.append(f"Forgetting: its loss on general text has moved by {self.forgetting:+z.2f} a token.")
         return lines
 
     def command(self, run: str, show_data: str) -> str:

@@ -164,7 +164,8 @@ class Assessment:
         answers: list[T] = []
         failure = ""
         try:
-            with room_to_sample(context, network), network.base.register_forward_hook(lambda *_: context.heartbeat()):
+            beating = network.base.register_forward_hook(lambda *_: context.heartbeat())
+            with beating, room_to_sample(context, network, may_fail=True):
                 answers = answer(asked[group.rank :: group.size])
         except Exception as error:  # such as running out of memory, which says nothing about the model
             failure = redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]

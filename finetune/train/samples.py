@@ -39,13 +39,16 @@ def stays_sharded(plan: Plan) -> bool:
 
 
 @contextmanager
-def room_to_sample(context: Context, network: Network) -> Iterator[None]:
-    """Between steps the cache takes the place of a pass's activations, and shares what the plan has left over."""
+def room_to_sample(context: Context, network: Network, may_fail: bool) -> Iterator[None]:
+    """Between steps the cache takes the place of a pass's activations.
+
+    Work that `may_fail` at no cost to the run also takes some of the memory that the plan has left over.
+    """
     plan = context.plan
     execution = network.execution
     step_tokens = context.config.batch_size * plan.workload.longest
     pack_tokens = min(execution.pack_tokens, max(step_tokens, _SMALLEST_PACK))
-    spare = max(plan.memory.usable_gib - plan.memory.required_gib, 0) * GIB
+    spare = max(plan.memory.usable_gib - plan.memory.required_gib, 0) * GIB if may_fail else 0
     cache_bytes = row_bytes(network.facts, BYTES[plan.precision.compute], pack_tokens) + int(spare / 4)
     network.configure(execution.replace(pack_tokens=pack_tokens, cache_bytes=cache_bytes, dense_bytes=int(spare / 4)))
     try:
@@ -80,7 +83,7 @@ def from_shards(context: Context, network: Network, before: Answers | None) -> N
 
 def from_saved(context: Context, network: Network, before: Answers | None, load_base: Callable[[], Any]) -> None:
     """Report the answers of the saved model, which has been loaded again."""
-    after = _answer(context, network)
+    after = _answer(context, network, may_fail=True)
     if not after:
         return
     if before is None and context.plan.method == "full":
@@ -88,7 +91,7 @@ def from_saved(context: Context, network: Network, before: Answers | None, load_
         before = _answer(context, Network(load_base(), network.facts, network.execution, network.device))
     elif before is None:
         with network.model.disable_adapter():
-            before = _answer(context, network)
+            before = _answer(context, network, may_fail=True)
     _tell(context, before, after)
 
 
@@ -104,14 +107,16 @@ def _examples(context: Context) -> list[tuple[list[int], list[int]]]:
     ]
 
 
-def _answer(context: Context, network: Network, on_shards: bool = False, tokens: int = _SAMPLE_TOKENS) -> Answers:
+def _answer(
+    context: Context, network: Network, on_shards: bool = False, tokens: int = _SAMPLE_TOKENS, may_fail: bool = False
+) -> Answers:
     if not (requests := [Request(prompt, tokens) for prompt, _ in _examples(context)]):
         return []
     stop_ids = stop_ids_of(network.base, context.job.vocabulary)
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
     sampler = Sampler(network, () if on_shards else stop_ids)
     sampler.retries_after_oom = not on_shards
-    with room_to_sample(context, network):
+    with room_to_sample(context, network, may_fail):
         completions = sampler.sample(requests, lambda *_: context.heartbeat())
     return [list(itertools.takewhile(lambda token: token not in stop_ids, each.ids)) for each in completions]
 

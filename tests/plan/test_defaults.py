@@ -21,7 +21,8 @@ def free_rows(count):
 
 
 @pytest.mark.parametrize(
-    ("rows", "held_out", "epochs", "batch_size"), [(49, 0, 4, 4), (50, 5, 4, 4), (300, 30, 4, 8), (10_010, 1000, 1, 16)]
+    ("rows", "held_out", "epochs", "batch_size"),
+    [(49, 0, 4, 4), (50, 5, 4, 4), (300, 30, 4, 8), pytest.param(10_010, 1000, 1, 16, marks=pytest.mark.slow)],
 )
 def test_the_defaults_follow_the_number_of_examples(rows, held_out, epochs, batch_size):
     job = job_on(free_rows(rows))
