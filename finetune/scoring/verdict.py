@@ -99,7 +99,9 @@ class Verdict(Stored):
 
     def _score_in_words(self, metric: str) -> str:
         def shown(value: float | None) -> str:
-            return "not finite" if value is None else format(value, ".1%" if metric in _SHARES else ".3f")
+            if value is None:
+                return "not finite"
+            return f"{value:.1%}" if metric in _SHARES else f"{value:.3f}"
 
         text = f"Held-out {metric.replace('_', ' ')}: {shown(self.score)} on {count(self.rows, 'row')}"
         if self.interval:
