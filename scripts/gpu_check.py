@@ -53,27 +53,27 @@ def experts(miniature):
 
 
 def decoding(miniature):
-    """Tokens a second from a 7B shape in 4 bits, for one stream and for many."""
+    """Tokens a second from a 7B shape with an adapter, for one stream and for many, with and without CUDA graphs."""
     from finetune.inference.tuned import Tuned
-    from finetune.model.sampling.choice import Request
+    from finetune.model.sampling.linears import Copies
+    from finetune.model.sampling.speed import decoding_speed
     from finetune.run.folder import RunFolder
 
-    keys = job("mistral7b", miniature, length=256, method="qlora")
-    keys |= {
-        "train.max_steps": 1,
-        "train.kernels": "plain",
-        "guards.skip": "rehearsal,saved_model",
-        "output": "decoding",
-    }
-    train(keys)
-    with Tuned(RunFolder(Path("decoding"))).sampling() as sampler:  # which proves it against the training pass
-        yield {"uses_our_cache": sampler.uses_packed_cache, "passed": sampler.uses_packed_cache}
-        sampler.stop_ids = frozenset()
-        for rows in (1, 1, 16, 128):  # the first is a warm-up
-            requests = [Request([5 + row] * 64, 8 if miniature else 64, 1, seed=(row,)) for row in range(rows)]
-            started = time.perf_counter()
-            tokens = sum(len(each.ids) for each in sampler.sample(requests))
-            yield {f"tokens_per_second_of_{rows}": tokens / (time.perf_counter() - started)}
+    for method in ("qlora", "lora"):
+        keys = job("mistral7b", miniature, length=256, method=method)
+        train(keys | {"train.max_steps": 1, "train.kernels": "plain", "guards.skip": "rehearsal,saved_model", "output": method})
+        tuned = Tuned(RunFolder(Path(method)))
+        with tuned.loaded() as model:
+            room = tuned.room(rows=128)
+            sampler = tuned.proven_sampler(model, room)
+            switches = {name: getattr(sampler, name) for name in ("uses_pages", "joins_blocks", "uses_graphs")}
+            yield {f"{method}_fast_paths": switches, "passed": miniature or all(switches.values())}
+            # A small card has no room for copies of the weights.
+            for name, copies, graphs in (("", room.dense_bytes, 1), ("_no_copies", 0, 1), ("_no_graphs", room.dense_bytes, 0)):
+                sampler.uses_graphs = bool(graphs and switches["uses_graphs"])
+                with sampler.ready(Copies(sampler.network.dtype, copies)):
+                    speeds = {rows: decoding_speed(sampler, rows, 128) for rows in (1, 16, 128)}
+                yield {f"{method}{name}_tokens_per_second": speeds}
 
 
 def kernels(_miniature):

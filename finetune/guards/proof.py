@@ -21,7 +21,7 @@ from finetune.data.packs import MIN_PREFIX, Pack, make_pack, pack_all
 from finetune.model.kernels import attention, registry
 from finetune.model.network import Network
 from finetune.model.probe import Outputs, input_gradients
-from finetune.model.sampling.choice import Request
+from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.plan.schema import Execution
 
@@ -202,8 +202,12 @@ class _Proof:
 
 # For the median difference of a token's log-probability, in the worst sample. Rounding stays well below these.
 _TOLERANCE = {"fp32": 2e-3, "fp16": 0.1, "bf16": 0.4}
+# Each with its title. Where one needs another, it comes first.
 _SWITCHES = {
-    "uses_packed_cache": "Our key-value cache",
+    "uses_graphs": "Decoding as a CUDA graph",
+    "joins_blocks": "The joined form of the blocks",
+    "uses_triton": "Decoding with our Triton kernels",
+    "uses_pages": "Our key-value cache",
     "uses_scan_packages": "Sampling through the installed scan kernels",
     "mixes_lengths": "Sampling for unequal prompts at once",
 }
@@ -214,15 +218,26 @@ def prove_sampler(
 ) -> Iterator[Finding]:
     """Leaves the sampler with those of its fast paths that pass."""
     evidence = _disagreement(sampler, source, compute)
-    for switch, title in _SWITCHES.items():
+    switched_off = {}
+    for switch in _SWITCHES:
         if getattr(sampler, switch) and anywhere(bool(evidence)):
             setattr(sampler, switch, False)
-            what = f"{title} does not give what the training pass does, so it is switched off."
-            yield Finding("fast_paths", what, evidence or "on another rank", "None is needed; it is slower.", False)
+            switched_off[switch] = evidence or "on another rank"
             evidence = _disagreement(sampler, source, compute)
     if anywhere(bool(evidence)):
         what = "The sampler's log-probabilities are not the trainer's."
         yield Finding("sampler", what, evidence or "on another rank", "Try precision=fp32, or another model.")
+        return
+    # The last one was at fault. Those before it may only have been tried first.
+    for switch in reversed(list(switched_off)[:-1]):
+        setattr(sampler, switch, True)
+        if anywhere(bool(_disagreement(sampler, source, compute))):
+            setattr(sampler, switch, False)
+        else:
+            del switched_off[switch]
+    for switch, evidence in switched_off.items():
+        what = f"{_SWITCHES[switch]} does not give what the training pass does, so it is switched off."
+        yield Finding("fast_paths", what, evidence, "None is needed; it is slower.", False)
 
 
 @torch.no_grad()
@@ -230,9 +245,10 @@ def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
     """On prompts of unequal length with a common start, of which two are equal, and whose samples end in turn."""
     network, ids = sampler.network, np.resize(source.ids[-64:], MIN_PREFIX + 12).tolist()
     prompts = [ids, ids, ids[: MIN_PREFIX + 2] + ids[:3]]
-    requests = [Request(prompt, 5 + place, network.temperature, seed=(place,)) for place, prompt in enumerate(prompts)]
+    lengths = (4, 6, 13)  # the last sample is alone for most of its tokens, and one row has code of its own
+    requests = [Request(prompts[place], lengths[place], network.temperature, seed=(place,)) for place in range(3)]
     execution = network.execution
-    # One batch, whose prompts a hybrid runs one at a time.
+    # One batch, whose prompts a hybrid runs one at a time. It lasts long enough for a graph to be replayed.
     network.configure(execution.replace(cache_bytes=sys.maxsize, pack_tokens=100))
     try:
         completions = sampler.sample(requests)

@@ -11,8 +11,9 @@ from finetune.data.tokens.replies import Reply
 from finetune.inference.options import Decoding
 from finetune.inference.replies import ReplyStream
 from finetune.inference.tuned import Tuned
-from finetune.model.sampling.choice import Request
-from finetune.model.sampling.sampler import Completion, Sampler
+from finetune.model.sampling.generation import Request
+from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.sampler import Sampler
 
 
 def chat(tuned: Tuned, prompts: Iterable[str], decoding: Decoding) -> None:

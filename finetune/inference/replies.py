@@ -12,7 +12,7 @@ from finetune.data.rows.prompts import Question
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.replies import Call, Reply, ReplyParser
-from finetune.model.sampling.sampler import Completion
+from finetune.model.sampling.generation import Completion
 from finetune.scoring.functions import Answer
 
 # A character takes at most four bytes, and so at most four tokens.

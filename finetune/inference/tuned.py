@@ -23,31 +23,33 @@ from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.text import TextEncoder
-from finetune.data.tokens.tokenizer import load_tokenizer
+from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
 from finetune.guards.proof import probe_examples, prove_fast_paths, prove_sampler
 from finetune.inference.options import Decoding
 from finetune.inference.replies import Replies, frame_of, without_frame
-from finetune.model.build import load_saved, release
+from finetune.model.build import load_saved, release, twin_of, with_adapter
 from finetune.model.devices import free_bytes
 from finetune.model.families.structure import find_blocks, load_config, outline, silence_libraries
 from finetune.model.network import Network
 from finetune.model.probe import observe
 from finetune.model.read_facts import read_facts
-from finetune.model.sampling.choice import Request
+from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import Classified, LabelTree
 from finetune.model.save import greedy
 from finetune.model.weights import format1
+from finetune.plan.facts import Facts
 from finetune.plan.hardware import detect
 from finetune.plan.kernels import attention_kernel, scan_kernels
 from finetune.plan.precision import plan_precision, runnable_dtype
-from finetune.plan.sampling import MOST_ROWS, sampling_room, spread_blocks
+from finetune.plan.sampling import MOST_ROWS, Room, sampling_room, spread_blocks
 from finetune.plan.schema import INFERENCE_KERNELS
 from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
 
 _PROBE = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
-_PACK_TOKENS, _USUAL_LENGTH = 4096, 1024
+_PACK_TOKENS = 4096
+USUAL_LENGTH = 1024
 _SHARE_OF_FREE = 0.7
 
 
@@ -97,18 +99,26 @@ class Tuned:
 
     def load(self, tuned: bool = True, towers: bool = False, as_started: bool = False) -> Any:
         """As it was trained: a QLoRA adapter sits on 4-bit weights. `as_started` is the model before step 1."""
+        vocabulary = self.saved.vocabulary
+        if tuned and not self.is_adapter:
+            return self._load(self.folder.model, None, vocabulary.replace(new_ids=()), towers)
         earlier = self._earlier_adapter() if as_started else None
-        vocabulary, whole = self.saved.vocabulary, tuned and not self.is_adapter
+        return self._load(self.base_files().folder, self.adapter if tuned else earlier, vocabulary, towers)
+
+    def load_bare(self) -> Any:
+        """The base without any run's tokens or adapter, for `load_on`."""
+        return self._load(self.base_files().folder, None, None, towers=False)
+
+    def load_on(self, bare: Any, tuned: bool = True) -> Any:
+        """What `load` gives, sharing the weights of `bare`."""
+        vocabulary = self.saved.vocabulary
+        adapter = self.adapter if tuned else None
+        return with_adapter(twin_of(bare, vocabulary), adapter, vocabulary, self.precision, self.device)[0]
+
+    def _load(self, folder: Path, adapter: Path | None, vocabulary: Vocabulary | None, towers: bool) -> Any:
+        trusted = self.config.model.trust_remote_code
         model, _ = load_saved(
-            self.folder.model if whole else self.base_files().folder,
-            self.adapter if tuned and self.is_adapter else earlier,
-            vocabulary.replace(new_ids=()) if whole else vocabulary,
-            self.plan.facts,
-            self.precision,
-            self.device,
-            self.config.model.trust_remote_code,
-            towers,
-            self._spread,
+            folder, adapter, vocabulary, self.plan.facts, self.precision, self.device, trusted, towers, self._spread
         )
         inner = model.get_base_model() if hasattr(model, "peft_config") else model
         inner.generation_config = greedy(inner.generation_config, self.saved.stop_ids)
@@ -142,33 +152,49 @@ class Tuned:
     def sampling(self, tuned: bool = True, as_started: bool = False, rows: int = MOST_ROWS) -> Iterator[Sampler]:
         """The model with our kernels and our sampler, as far as each proves itself here. `rows` are decoded at once."""
         with self.loaded(tuned, as_started) as model:
-            network, compute = self._network(model, rows), self.precision.compute
-            ids = np.array(self.tokenizer.encode(_PROBE, add_special_tokens=False))
-            source = Example(ids, np.arange(len(ids)) > 0)
-            with torch.no_grad():
-                network.calibrate(network)
-                probe = probe_examples(source, network.facts.context)
-                list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
-            sampler = Sampler(network.eval(), self.saved.stop_ids)
-            enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
+            sampler = self.proven_sampler(model, self.room(rows))
             with sampler.ready():
                 yield sampler
 
-    def _network(self, model: Any, rows: int) -> Network:
-        # A stored plan may be for the language model alone, and may lack what later releases read off a model.
-        facts = read_facts(
-            self.base_files().folder if self.is_adapter else self.folder.model, self.config.model.trust_remote_code
-        )
-        facts = facts.replace(blocks=find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model))
-        # Spread out, the cache is spread too; but what passes through, and the dense weights, may all be on one card.
-        free = min(map(free_bytes, {self.device, *self._spread}))
-        pack_tokens = max(self.plan.execution.pack_tokens, _PACK_TOKENS)
-        room = sampling_room(facts, self.precision, _SHARE_OF_FREE * free, rows, _USUAL_LENGTH, pack_tokens)
+    def proven_sampler(self, model: Any, room: Room) -> Sampler:
+        network = self._network(model, room)
+        compute = self.precision.compute
+        ids = np.array(self.tokenizer.encode(_PROBE, add_special_tokens=False))
+        source = Example(ids, np.arange(len(ids)) > 0)
+        with torch.no_grad():
+            network.calibrate(network)
+            probe = probe_examples(source, network.facts.context)
+            list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
+        sampler = Sampler(network.eval(), self.saved.stop_ids)
+        enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
+        return sampler
+
+    def room(self, rows: int) -> Room:
+        """What sampling may take, now that the weights are loaded."""
+        # Spread out, the cache is spread too; but what passes through, and the copied weights, may all be on one card.
+        spare = _SHARE_OF_FREE * min(map(free_bytes, {self.device, *self._spread}))
+        room = sampling_room(self._facts, self.precision, spare, rows, USUAL_LENGTH, self._pack_tokens)
+        # The cache takes only what it needs, so longer texts may have the rest.
+        return room._replace(cache_bytes=room.cache_bytes + int(max(spare - room.size, 0)))
+
+    @cached_property
+    def _facts(self) -> Facts:
+        """A stored plan may be for the language model alone, and may lack what later releases read off a model."""
+        folder = self.base_files().folder if self.is_adapter else self.folder.model
+        return read_facts(folder, self.config.model.trust_remote_code)
+
+    @property
+    def _pack_tokens(self) -> int:
+        return max(self.plan.execution.pack_tokens, _PACK_TOKENS)
+
+    def _network(self, model: Any, room: Room) -> Network:
+        blocks = find_blocks(model.get_base_model() if hasattr(model, "peft_config") else model)
+        facts = self._facts.replace(blocks=blocks)
         kernels = (*INFERENCE_KERNELS, *scan_kernels(facts, self.hardware, self.precision))
         execution = self.plan.execution.with_kernels(kernels).replace(
             recompute=0,
             keep_attention=False,
-            pack_tokens=pack_tokens,
+            pack_tokens=self._pack_tokens,
             attention=attention_kernel(facts, self.hardware, self.precision),
             share_prefix=not facts.unpackable,
             cache_bytes=room.cache_bytes,

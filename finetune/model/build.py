@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import hashlib
 import re
@@ -23,7 +24,15 @@ from finetune.model.families import structure
 from finetune.model.kernels import experts
 from finetune.model.network import Network
 from finetune.model.weights.format1 import stored_name
-from finetune.model.weights.load import Keys, add_tokens, cast_parameters, gathered, load_base, shape_of
+from finetune.model.weights.load import (
+    Keys,
+    add_tokens,
+    cast_parameters,
+    gathered,
+    load_base,
+    per_layer_embeddings,
+    shape_of,
+)
 from finetune.model.weights.quantized import showing_dense_experts, side_tensors
 from finetune.model.weights.shards import Checkpoint, saved_name
 from finetune.plan.facts import Facts
@@ -55,7 +64,7 @@ def build_network(
 def load_saved(
     folder: Path,
     adapter: Path | None,
-    vocabulary: Vocabulary,
+    vocabulary: Vocabulary | None,
     facts: Facts,
     precision: Precision,
     device: torch.device,
@@ -71,7 +80,17 @@ def load_saved(
     model, keys = load_base(folder, facts, precision, device, trust_remote_code, towers, device_map=device_map)
     if spread:
         devices.relay_between_blocks(model, device, spread)
-    add_tokens(model, vocabulary)
+    model, adapter_keys = with_adapter(model, adapter, vocabulary, precision, device)
+    return model, adapter_keys or keys
+
+
+def with_adapter(
+    model: Any, adapter: Path | None, vocabulary: Vocabulary | None, precision: Precision, device: torch.device
+) -> tuple[Any, Keys | None]:
+    """A base with a run's new tokens and its adapter, and how the adapter's keys line up."""
+    keys = None
+    if vocabulary:
+        add_tokens(model, vocabulary)
     if adapter:
         from peft import PeftModel
 
@@ -87,6 +106,17 @@ def load_saved(
         tied = {name for name in stored if name.endswith("trainable_tokens_delta")}  # one tensor has two keys
         keys = Keys(sorted(wanted - stored), sorted(stored - wanted - tied))
     return model.eval(), keys
+
+
+def twin_of(model: Any, vocabulary: Vocabulary) -> Any:
+    """Modules of its own on the same weights. It has its own tables of tokens if the vocabulary will change them."""
+    shared = [*model.parameters(), *(tensor for module in model.modules() for tensor in side_tensors(module))]
+    memo = {id(tensor): tensor for tensor in shared}
+    if vocabulary.new_ids or vocabulary.trained_ids:
+        for table in (model.get_input_embeddings(), model.get_output_embeddings(), *per_layer_embeddings(model)):
+            for parameter in table.parameters():
+                memo.pop(id(parameter), None)
+    return copy.deepcopy(model, memo)
 
 
 def release(model: nn.Module) -> None:

@@ -103,6 +103,11 @@ class Network(nn.Module):
     def head(self) -> Any:
         return self.base.get_output_embeddings()
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that it computes in."""
+        return next(self.base.get_input_embeddings().parameters()).dtype  # type: ignore[no-any-return]
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 

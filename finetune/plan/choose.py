@@ -22,7 +22,7 @@ from finetune.plan.kernels import (
 from finetune.plan.memory import MemoryModel
 from finetune.plan.precision import BYTES, Precision, plan_precision
 from finetune.plan.problem import Problem
-from finetune.plan.sampling import rows_that_fit
+from finetune.plan.sampling import cached_length, rows_that_fit
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, SPEED_ERROR, Execution, Memory, Plan, Speed, in_order
 from finetune.plan.speed import SpeedModel, best_known_rates, listed_rates
 from finetune.plan.targets import lora_targets, trainable_parameters
@@ -330,9 +330,12 @@ def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str
         adapted = ", ".join(tensor.name for tensor in lora_targets(config, facts).experts)
         reasons["experts"] = f"adapted: {adapted}" if adapted else "frozen; lora.targets=all-linear,experts adapts them"
     if execution.cache_bytes:
-        rows = rows_that_fit(facts, BYTES[precision.compute], problem.workload.longest, execution.cache_bytes)
-        dense = f"; {execution.dense_bytes / GIB:.1f} GiB of weights stay dequantized" * bool(execution.dense_bytes)
-        reasons["sampling"] = f"{rows:,} samples at a time{dense}"
+        new_tokens = config.rollout.max_tokens
+        length = cached_length(facts, problem.workload.longest - new_tokens, new_tokens, config.sequences)
+        rows = rows_that_fit(facts, BYTES[precision.compute], length, execution.cache_bytes)
+        reasons["sampling"] = f"{rows:,} samples at a time"
+        if execution.dense_bytes:
+            reasons["sampling"] += f"; {execution.dense_bytes / GIB:.1f} GiB for copies of weights that decode faster"
     if facts.tower_parameters:
         reasons["towers"] = "the vision and audio encoders are not loaded, and are saved as they were"
     if facts.stored_as:

@@ -14,7 +14,7 @@ from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
 from finetune.plan.hardware import CONTEXT_GIB, GIB
 from finetune.plan.precision import BYTES
-from finetune.plan.sampling import Room, sampling_room
+from finetune.plan.sampling import Room, cached_length, sampling_room
 from finetune.plan.schema import Execution, Memory
 from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
 from finetune.plan.targets import lora_targets
@@ -92,7 +92,8 @@ class MemoryModel(ActivationModel):
         prompt = self.workload.longest - self.config.rollout.max_tokens
         prefill = max(prompt, min(pack_tokens, self.examples_per_rank * prompt))
         rows = self.examples_per_rank * self.config.sequences
-        return sampling_room(self.facts, self.precision, spare, rows, self.workload.longest, prefill)
+        length = cached_length(self.facts, prompt, self.config.rollout.max_tokens, self.config.sequences)
+        return sampling_room(self.facts, self.precision, spare, rows, length, prefill)
 
     def fits_recomputing(self, execution: Execution) -> tuple[int, ...]:
         """For each smaller number of recomputed layers, the most tokens that need no more than the heaviest pass."""

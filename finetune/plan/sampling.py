@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from finetune.common.errors import UsageError
-from finetune.plan.facts import Facts
+from finetune.plan.facts import SIBLINGS, Facts
 from finetune.plan.hardware import CONTEXT_GIB, GIB, Hardware
 from finetune.plan.kernels import scan_cost
 from finetune.plan.precision import BYTES, Precision
@@ -16,6 +16,8 @@ from finetune.plan.sizes import FP32_BYTES, bytes_per_weight, whole_weights_byte
 
 # Rows that are decoded together. Beyond this a step is bound by arithmetic, and gains nothing.
 MOST_ROWS = 256
+JOINED_4BIT_BYTES = 0.5 + 4 / 64
+"""For each weight of 4-bit matrices that are joined into one, whose scales are in fp32."""
 _CONVOLUTION_WIDTH = 4
 # Copies of one layer's recurrent state that its update makes.
 _STATES_IN_FLIGHT = 3
@@ -24,21 +26,25 @@ _STATES_IN_FLIGHT = 3
 class Room(NamedTuple):
     cache_bytes: int
     dense_bytes: int
-    """For quantized weights that are dequantized once, and not for each token."""
+    """For copies of weights that decode faster: dequantized, joined, or with the adapter added in."""
     size: float
     """Of both, with all that passes through."""
 
 
+def token_bytes(facts: Facts, value_bytes: int) -> int:
+    """One token's keys and values."""
+    layers = [(each.count, 2 * each.keys * value_bytes) for each in facts.attention]
+    # One layer more, since a cache grows by copying a layer at a time.
+    return sum(count * size for count, size in layers) + max((size for _, size in layers), default=0)
+
+
 def row_bytes(facts: Facts, value_bytes: int, length: int) -> int:
     """What one sequence holds while it is decoded: its keys and values, its recurrent states and its logits."""
-    layers = [(each.count, 2 * each.keys * value_bytes) for each in facts.attention]
-    # One layer more for the copy on its way in, or for a model's own cache, which grows by copying.
-    per_token = sum(count * size for count, size in layers) + max((size for _, size in layers), default=0)
     states = 0
     if mixers := facts.mixers:
         state = mixers.values * mixers.key_dim * FP32_BYTES + _CONVOLUTION_WIDTH * mixers.channels * value_bytes
         states = (mixers.count + _STATES_IN_FLIGHT) * state
-    return length * per_token + states + facts.vocabulary * (value_bytes + 3 * FP32_BYTES)
+    return length * token_bytes(facts, value_bytes) + states + facts.vocabulary * (value_bytes + 3 * FP32_BYTES)
 
 
 def rows_that_fit(facts: Facts, value_bytes: int, length: int, room: float) -> int:
@@ -54,14 +60,29 @@ def sampling_room(facts: Facts, precision: Precision, spare: float, rows: int, l
     value = BYTES[precision.compute]
     passing: float = prefill * (6 * facts.hidden + 3 * facts.active_mlp_width) * value
     passing += scan_cost(facts.mixers, prefill, prefill).peak_bytes
-    dense = 0.0
     if precision.method in ("qlora", "lora8bit"):
-        passing += (facts.largest_linear + facts.fused_experts // facts.layers) * value
-        dense = (facts.quantizable - facts.fused_experts) * value
+        passing += (2 * facts.largest_linear + facts.fused_experts // facts.layers) * value  # gate and up are joined
     rows = min(rows, rows_that_fit(facts, value, length, spare - passing))
     cache = rows * row_bytes(facts, value, length)
-    dense = max(min(dense, spare - passing - cache), 0)
+    dense = max(min(_copies_bytes(facts, precision), spare - passing - cache), 0)
     return Room(cache, int(dense), passing + cache + dense)
+
+
+def _copies_bytes(facts: Facts, precision: Precision) -> float:
+    """Of all that `model/sampling/linears.py` would make."""
+    value = BYTES[precision.compute]
+    is_quantized = precision.method in ("qlora", "lora8bit")
+    folds = precision.compute == "fp32" and precision.method != "full"
+    siblings = tuple(name for names in SIBLINGS[:2] for name in names)
+    joined = sum(linear.size for linear in facts.linears if linear.role == "dense" and linear.name.endswith(siblings))
+    copied = sum(linear.size for linear in facts.linears) if is_quantized or folds else joined
+    return copied * value + (joined * JOINED_4BIT_BYTES if precision.method == "qlora" else 0)
+
+
+def cached_length(facts: Facts, prompt: int, new_tokens: int, samples: int) -> int:
+    """What each of a prompt's samples adds to the cache. Pages are shared, and a model's own cache is not."""
+    has_pages = not (facts.unpackable or facts.mixers)
+    return new_tokens + (math.ceil(prompt / samples) if has_pages else prompt)
 
 
 # Where each block of a model goes outside training, when it does not fit one card.

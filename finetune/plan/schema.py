@@ -72,7 +72,7 @@ class Execution(Stored):
     cache_bytes: int = 0
     """In sampling, the room for all that the sequences hold. One sequence is always allowed."""
     dense_bytes: int = 0
-    """In sampling, the room for weights that are dequantized once."""
+    """In sampling, the room for copies of weights that decode faster."""
 
     def with_kernels(self, names: Iterable[str]) -> Execution:
         return self.replace(kernels=in_order(names))

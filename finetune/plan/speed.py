@@ -17,7 +17,7 @@ from finetune.data.packs import Packing, shard
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
-from finetune.plan.sampling import rows_that_fit
+from finetune.plan.sampling import cached_length, rows_that_fit
 from finetune.plan.schema import Execution, Speed
 from finetune.plan.sizes import whole_weights_bytes
 from finetune.plan.targets import trainable_parameters
@@ -172,11 +172,12 @@ class SpeedModel:
         prefill = work.inference(Pass(prompts * prompt, prompts, prompts * attended_values(facts, prompt), prompts))
 
         value_bytes = BYTES[self.precision.compute]
-        at_once = rows_that_fit(facts, value_bytes, prompt + new_tokens, execution.cache_bytes)
+        length = cached_length(facts, prompt, new_tokens, config.sequences)
+        at_once = rows_that_fit(facts, value_bytes, length, execution.cache_bytes)
         batches = math.ceil(prompts * config.sequences / at_once)
         rows = prompts * config.sequences / batches
         cached = rows * (prompt + new_tokens / 2) * sum(2 * each.count * each.keys for each in facts.attention)
-        still_quantized = 1 - execution.dense_bytes / max(facts.quantizable * value_bytes, 1)
+        still_quantized = max(1 - execution.dense_bytes / max(facts.quantizable * value_bytes, 1), 0)
         token = [Work("elementwise", bytes=cached * value_bytes)]
         for each in work.inference(Pass(rows, rows, 0, 1)):
             share = still_quantized if each.kind == "dequantizing" else 1

@@ -35,7 +35,8 @@ from finetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from finetune.inference.tuned import Tuned
-    from finetune.model.sampling.sampler import Completion, Sampler
+    from finetune.model.sampling.generation import Completion
+    from finetune.model.sampling.sampler import Sampler
     from finetune.model.sampling.scores import Classified
 
 _FORMAT = 2

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from finetune.inference.replies import Delta, ReplyStream
-from finetune.model.sampling.choice import Request
-from finetune.model.sampling.sampler import Completion, Sampler
+from finetune.model.sampling.generation import Request
+from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import Classified, LabelTree
 
 MOST_AT_ONCE, MOST_WAITING = 32, 64

@@ -22,7 +22,7 @@ from finetune.data.labels import right_answer
 from finetune.guards.proof import prove_sampler
 from finetune.inference.replies import Replies
 from finetune.messages import events
-from finetune.model.sampling.choice import Request
+from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import Classified, LabelTree, Prompt, classify, classify_on_shards
 from finetune.model.save import stop_ids_of

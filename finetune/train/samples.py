@@ -11,8 +11,9 @@ from finetune.inference.replies import Replies, frame_of, without_frame
 from finetune.messages import events
 from finetune.model.build import release
 from finetune.model.network import Network
-from finetune.model.sampling.choice import Request
-from finetune.model.sampling.sampler import Completion, Sampler
+from finetune.model.sampling.generation import Request
+from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.sampler import Sampler
 from finetune.model.save import stop_ids_of
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import BYTES
@@ -116,6 +117,7 @@ def _answer(
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
     sampler = Sampler(network, () if on_shards else stop_ids)
     sampler.retries_after_oom = not on_shards
+    sampler.uses_triton = False  # a few short answers would not repay compiling and proving it
     with room_to_sample(context, network, may_fail):
         completions = sampler.sample(requests, lambda *_: context.heartbeat())
     return [list(itertools.takewhile(lambda token: token not in stop_ids, each.ids)) for each in completions]

@@ -26,7 +26,7 @@ from finetune.model.kernels import (
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.products import LoraProducts
 from finetune.model.kernels.tiled import _TiledAttention
-from finetune.model.sampling.choice import Request
+from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, in_order
 from finetune.train.stages import get_ready

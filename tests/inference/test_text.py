@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.inference.replies import TextStream
-from finetune.model.sampling.sampler import Completion
+from finetune.model.sampling.generation import Completion
 from finetune.model.weights.random_init import stand_in_tokenizer
 
 TOKENIZER = stand_in_tokenizer()

@@ -87,12 +87,36 @@ def test_a_stopped_run_resumes_and_is_served(method):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("llama", "qlora"), ("gpt2", "lora8bit"), ("gpt_oss", "lora"), ("qwen3_5", "lora")]
+    ("kind", "method"),
+    [("llama", "qlora"), ("qwen3", "full"), ("gpt2", "lora8bit"), ("gpt_oss", "lora"), ("qwen3_5", "lora")],
 )
 def test_the_sampler_proves_itself_and_a_run_learns_from_rewards(kind, method, inline):
     keys = support.grpo(method=method, precision="auto", rollout__kl=0.1, output="run")
     run = finetune.train(overrides=settings(kind) | keys | ON_GPU, quiet=True)
     assert run.status == "finished" and "fast_paths" not in [found["guard"] for found in run.summary["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [("qwen3", "qlora"), ("mistral", "lora"), ("gemma2", "full"), ("gpt2", "lora8bit"), ("qwen3_moe", "qlora")],
+)
+def test_decoding_as_a_graph_gives_what_plain_decoding_does(kind, method, monkeypatch):
+    import torch
+
+    from finetune.model.sampling.generation import Request
+    from finetune.model.sampling.sampler import Sampler
+
+    monkeypatch.setattr("finetune.model.sampling.pages._FEWEST", 64)  # so that the cache moves
+    network = engine_for(settings(kind, method=method, precision="fp32") | ON_GPU)[1].network
+    network.configure(network.execution.replace(cache_bytes=10**9, dense_bytes=10**5))
+    requests = [Request(list(range(20, 21 + 7 * row)), 5 + 8 * row, 1, seed=(row,)) for row in range(7)]
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(graph), replay(graph)))
+    plain = Sampler(network, ())
+    plain.uses_triton = plain.joins_blocks = False
+    for found, expected in zip(Sampler(network, ()).sample(requests), plain.sample(requests), strict=True):
+        assert found.ids == expected.ids and found.log_probs == pytest.approx(expected.log_probs, abs=2e-3)
+    assert len(set(replays)) > 1
 
 
 def test_a_model_that_is_spread_over_two_cards_answers_as_on_one(inline, monkeypatch):

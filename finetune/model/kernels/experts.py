@@ -69,9 +69,15 @@ def adapters_of(wrapper: Any) -> dict[str, Any]:
     return {module.parameter_name: module for module in wrapper.modules() if hasattr(module, "parameter_name")}
 
 
-def factors(adapter: Any) -> tuple[Tensor, Tensor]:
-    """[experts, rank, inputs] and [experts, rank, outputs], from peft's layout, with the rank padded by zeros."""
+def unpadded_factors(adapter: Any) -> tuple[Tensor, Tensor]:
+    """[experts, rank, inputs] and [experts, rank, outputs], as views of peft's layout."""
     lora_A = adapter.lora_A["default"].weight.unflatten(0, (adapter.num_experts, -1))
     lora_B = adapter.lora_B["default"].weight.unflatten(1, (-1, adapter.num_experts)).permute(2, 1, 0)
+    return lora_A, lora_B
+
+
+def factors(adapter: Any) -> tuple[Tensor, Tensor]:
+    """The same for a grouped product, with the rank padded by zeros."""
+    lora_A, lora_B = unpadded_factors(adapter)
     padding = (0, 0, 0, -lora_A.shape[1] % _ALIGNMENT)
     return functional.pad(lora_A, padding).contiguous(), functional.pad(lora_B, padding).contiguous()

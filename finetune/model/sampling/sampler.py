@@ -1,8 +1,5 @@
 """Many prompts to their completions, for training on rewards and for every verb that answers.
 
-Requests are decoded in batches, each of as many rows as the cache has room for. A row leaves its batch when it ends. If
-memory runs out all the same, the answers under way go on in smaller batches.
-
 transformers' continuous batching is not used: it draws all rows from one generator, so a sample would depend on
 its batch.
 """
@@ -10,214 +7,140 @@ its batch.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 from finetune.common.errors import FinetuneError, is_out_of_memory
 from finetune.model.kernels.attention import without_cudnn
 from finetune.model.network import Network
-from finetune.model.sampling.caches import OwnCache, PackedCache
-from finetune.model.sampling.choice import Request, choose, restrict, stream_of
-from finetune.model.sampling.linears import prepared_linears
+from finetune.model.sampling.batches import Batch, OwnBatch, PagedBatch, needs_own_rope
+from finetune.model.sampling.blocks import JoinedBlocks, Shape, block_shapes
+from finetune.model.sampling.choice import next_tokens
+from finetune.model.sampling.generation import Completion, Generation, Request
+from finetune.model.sampling.linears import Copies, prepared_layers
+from finetune.model.sampling.passes import Passes
 from finetune.plan.hardware import SCAN_PACKAGES
-from finetune.plan.sampling import row_bytes, rows_that_fit
-
-
-@dataclass
-class Completion:
-    ids: list[int] = field(default_factory=list)
-    """With the stop token, if there was one."""
-    log_probs: list[float] = field(default_factory=list)
-    has_stopped: bool = False
-    """False if it was cut off by its limit or by the model's context."""
-    options: list[dict[int, float]] = field(default_factory=list)
-    """Under `Request.allowed`: at each token, the log-probability of every one that was allowed."""
-    was_forced: bool = False
-    """Whether, at some token, the model's likeliest one was not allowed."""
-
-    @property
-    def text_ids(self) -> list[int]:
-        return self.ids[:-1] if self.has_stopped else self.ids
-
 
 Listener = Callable[[int, Completion, bool], bool | None]
 """Hears of each token: its request's index, the completion so far, and whether that has ended. True ends it."""
-
-
-@dataclass(eq=False)
-class _Sequence:
-    """A request that is being answered."""
-
-    index: int
-    request: Request
-    limit: int
-    completion: Completion = field(default_factory=Completion)
-    has_ended: bool = False
-
-    def rest(self) -> Request:
-        """What is still to do. Its random numbers go on from where they were."""
-        request = self.request
-        ids = self.completion.ids
-        return replace(request, prompt=[*request.prompt, *ids], drawn=request.drawn + len(ids))
-
-    def add(self, token: int, log_prob: float, is_stop: bool, listen: Listener | None) -> None:
-        completion = self.completion
-        completion.ids.append(token)
-        completion.log_probs.append(log_prob)
-        completion.has_stopped = is_stop
-        self.has_ended = is_stop or len(completion.ids) == self.limit
-        if listen and listen(self.index, completion, self.has_ended):
-            self.has_ended = True
 
 
 class Sampler:
     def __init__(self, network: Network, stop_ids: Collection[int]) -> None:
         self.network = network
         self.stop_ids = frozenset(stop_ids)
-        self.uses_packed_cache = network.execution.attention != "model" and not network.facts.mixers
-        """`prove_sampler` switches this and the next two off if the result disagrees with the training pass."""
-        self.mixes_lengths = True
-        """Whether prompts of unequal length share a batch, which a model that ignores its mask cannot allow."""
+        # The fast paths. `prove_sampler` switches off any whose result disagrees with the training pass.
+        self.uses_pages = network.execution.attention != "model" and not network.facts.mixers
+        """Otherwise the model's own code keeps its cache."""
+        self.joins_blocks = self.uses_pages
+        self.uses_triton = self.uses_pages and network.device.type == "cuda" and find_spec("triton") is not None
+        self.uses_graphs = self.uses_triton
         self.uses_scan_packages = any(name in SCAN_PACKAGES for name in network.execution.kernels)
         """Whether a hybrid's own code calls fla and its like."""
+        self.mixes_lengths = True
+        """Whether prompts of unequal length share the model's own cache, which one that ignores its mask cannot allow."""
         self.retries_after_oom = True
         """Whether it goes on after running out of memory. Ranks that sample in lockstep cannot."""
-        self._share_of_room = 1.0
-        self._is_ready = False
+        self._paged: PagedBatch | None = None
+        self._own: OwnBatch | None = None
 
     @contextmanager
-    def ready(self) -> Iterator[None]:
-        """Around several calls of `sample`, between which no weight changes, so that they are prepared once."""
-        if self._is_ready:
+    def ready(self, copies: Copies | None = None, reserved_tokens: int = 0) -> Iterator[None]:
+        """Inside, no weight may change. They are prepared once, and the cache lasts from one request to the next."""
+        if self._own:
             yield
             return
         network = self.network
         execution = network.execution
         was_training = network.training
-        attention = execution.attention if self.uses_packed_cache else "model"
+        attention = execution.attention if self.uses_pages else "model"
         sampling = execution.uncompiled().replace(recompute=0, attention=attention)
         if not self.uses_scan_packages:
             sampling = sampling.with_kernels(name for name in sampling.kernels if name not in SCAN_PACKAGES)
         network.configure(sampling)
-        self._is_ready = True
         try:
-            with prepared_linears(network.eval().base, execution.dense_bytes), without_cudnn():
+            network.eval()
+            copies = copies or Copies(network.dtype, execution.dense_bytes)
+            shapes = self._block_shapes if self.uses_pages and self.joins_blocks else None
+            joined = JoinedBlocks(network, shapes, copies) if shapes else None
+            if self.uses_pages:
+                self._paged = PagedBatch(network, Passes(network, joined, self.uses_triton, self.uses_graphs))
+                self._paged.reserve(reserved_tokens)
+            self._own = OwnBatch(network, self.mixes_lengths, is_beside_pages=self.uses_pages)
+            with prepared_layers(network.base, copies, joined.layers if joined else ()), without_cudnn():
                 yield
         finally:
-            self._is_ready = False
+            self._paged = self._own = None
             network.configure(execution)
             network.train(was_training)
 
-    def sample(self, requests: Sequence[Request], listen: Listener | None = None) -> list[Completion]:
-        sequences = [_Sequence(index, request, self._limit(request)) for index, request in enumerate(requests)]
+    def sample(self, requests: Sequence[Request], listen: Listener = lambda *_: None) -> list[Completion]:
         # From the longest prompts down, with equal ones together.
-        ordered = sorted(sequences, key=lambda sequence: (-len(sequence.request.prompt), list(sequence.request.prompt)))
-        waiting = deque(sequence for sequence in ordered if sequence.limit > 0)
-        with self.ready(), torch.no_grad():  # `no_grad` is per thread, so `ready` cannot enter it for a server
-            while waiting:
-                batch = self._next_batch(waiting)
-                if not self._decode_within_memory(batch, listen):
-                    waiting.extendleft(sequence for sequence in reversed(batch) if not sequence.has_ended)
-        return [sequence.completion for sequence in sequences]
+        order = sorted(range(len(requests)), key=lambda at: (-len(requests[at].prompt), list(requests[at].prompt)))
+        with self.ready():
+            generations = {index: self.submit(requests[index], partial(listen, index)) for index in order}
+            for generation in generations.values():
+                while not generation.has_ended:
+                    self.step()
+            self.step()  # the last rows let go of their memory
+        return [generations[index].completion for index in range(len(requests))]
 
-    def _limit(self, request: Request) -> int:
+    # One request and one pass at a time, as a server needs them. These work only inside `ready`.
+
+    def submit(self, request: Request, listen: Callable[[Completion, bool], bool | None]) -> Generation:
         room = (self.network.facts.context or math.inf) - len(request.prompt)
-        return int(min(request.max_tokens, room))
+        generation = Generation(request, int(min(request.max_tokens, room)), listen)
+        batch = self._own if self._paged is None or needs_own_rope(self.network, generation) else self._paged
+        assert batch
+        batch.add(generation)
+        return generation
 
-    def _needs_own_rope(self, sequence: _Sequence) -> bool:
-        """LongRoPE takes its frequencies from a batch's longest row, so a long row goes only with equal prompts."""
-        return len(sequence.request.prompt) + sequence.limit > (self.network.facts.rope_threshold or math.inf)
+    @property
+    def is_busy(self) -> bool:
+        return any(batch.is_busy for batch in self._batches)
 
-    def _next_batch(self, waiting: deque[_Sequence]) -> list[_Sequence]:
-        room = self._share_of_room * self.network.execution.cache_bytes
-        first = waiting.popleft()
-        batch = [first]
-        new_tokens = first.limit
-        while waiting:
-            sequence = waiting[0]
-            new_tokens = max(new_tokens, sequence.limit)
-            columns = len(first.request.prompt) + new_tokens
-            if len(batch) >= rows_that_fit(self.network.facts, self._value_bytes, columns, room):
-                break
-            has_own_rope = self._needs_own_rope(first) or self._needs_own_rope(sequence)
-            must_be_equal = has_own_rope or not self.mixes_lengths
-            if must_be_equal and first.rest().prompt != sequence.rest().prompt:
-                break
-            batch.append(waiting.popleft())
-        return batch
+    def step(self) -> None:
+        """Give a token to each row that is under way. If this raises, every request has been dropped."""
+        try:
+            for batch in self._batches:
+                if batch.is_busy:
+                    self._advance(batch)
+        except BaseException:
+            for batch in self._batches:
+                batch.clear()
+            raise
+
+    @property
+    def _batches(self) -> list[Batch]:
+        return [batch for batch in (self._paged, self._own) if batch]
 
     @cached_property
-    def _value_bytes(self) -> int:
-        return int(next(self.network.base.get_input_embeddings().parameters()).element_size())
+    def _block_shapes(self) -> list[Shape] | None:
+        return block_shapes(self.network)
 
-    def _decode_within_memory(self, batch: list[_Sequence], listen: Listener | None) -> bool:
-        """False if memory ran out. All later batches then get half of what this one was taken to need."""
+    def _advance(self, batch: Batch) -> None:
         try:
-            self._decode(batch, listen)
-            return True
+            drawn = self._draw(batch)
         except (RuntimeError, MemoryError) as error:
             if not (self.retries_after_oom and is_out_of_memory(f"{type(error).__name__}: {error}")):
                 raise
-            if len(batch) == 1:
-                length = len(batch[0].rest().prompt)
-                what = f"There is not enough memory to go on from {length:,} tokens, even for one answer at a time."
-                raise FinetuneError(what, "Free some memory, or use a shorter prompt or answer.") from None
-        # Out here the error is gone, and with it the frames that held the batch's tensors.
-        torch.cuda.empty_cache()
-        columns = len(batch[0].request.prompt) + max(sequence.limit for sequence in batch)
-        needed = len(batch) * row_bytes(self.network.facts, self._value_bytes, columns)
-        self._share_of_room = needed / 2 / self.network.execution.cache_bytes
-        return False
+            drawn = None
+        if drawn is None:
+            # Out here the error is gone, and with it the frames that held the batch's tensors.
+            if not batch.shrink():
+                what = f"There is not enough memory to go on from {batch.longest():,} tokens, even for one answer at a time."
+                raise FinetuneError(what, "Free some memory, or use a shorter prompt or answer.")
+            torch.cuda.empty_cache()
+        for row, (token, log_prob) in drawn or ():
+            row.add(token, log_prob, token in self.stop_ids)
 
-    def _decode(self, batch: list[_Sequence], listen: Listener | None) -> None:
-        is_packed = self.uses_packed_cache and not self._needs_own_rope(batch[0])
-        with self.network.attending_by_itself(self.uses_packed_cache and not is_packed):
-            requests = {sequence: sequence.rest() for sequence in batch}
-            prompts = [request.prompt for request in requests.values()]
-            new_tokens = max(sequence.limit - len(sequence.completion.ids) for sequence in batch)
-            cache_class = PackedCache if is_packed else OwnCache
-            cache = cache_class(self.network, prompts, new_tokens)
-            logits = cache.start()  # [rows, vocabulary]
-            streams = {sequence: stream_of(request, logits.shape[1]) for sequence, request in requests.items()}
-            while True:
-                if any(sequence.request.allowed for sequence in batch):
-                    logits = _restricted(logits, batch)
-                tokens, log_probs = choose(
-                    logits, [requests[each] for each in batch], [streams[each] for each in batch]
-                )
-                for sequence, token, log_prob in zip(batch, tokens.tolist(), log_probs.tolist(), strict=True):
-                    sequence.add(token, log_prob, token in self.stop_ids, listen)
-                going_on = [row for row, sequence in enumerate(batch) if not sequence.has_ended]
-                if not going_on:
-                    return
-                if len(going_on) < len(batch):
-                    rows = _filling_gaps(going_on)
-                    cache.keep(rows)
-                    batch = [batch[row] for row in rows]
-                    tokens = tokens[rows]
-                logits = cache.advance(tokens)
-
-
-def _restricted(logits: Tensor, batch: list[_Sequence]) -> Tensor:
-    """The logits of the allowed tokens alone. Each completion notes what the model made of those."""
-    allowed = [each.request.allowed(each.completion.ids) if each.request.allowed else None for each in batch]
-    restricted = restrict(logits, allowed)
-    for sequence, options, favourite in zip(batch, restricted.options, restricted.favourites, strict=True):
-        if options:
-            completion = sequence.completion
-            completion.options[len(completion.ids) :] = [options]  # a token is tried again if memory runs out
-            completion.was_forced |= favourite not in options
-    return restricted.logits
-
-
-def _filling_gaps(rows: list[int]) -> list[int]:
-    """These rows in the order that moves fewest: the last ones take the places of those that have left."""
-    staying = set(rows)
-    moving = [row for row in rows if row >= len(rows)]
-    return [row if row in staying else moving.pop() for row in range(len(rows))]
+    @torch.inference_mode()
+    def _draw(self, batch: Batch) -> list[tuple[Generation, tuple[int, float]]]:
+        rows, logits = batch.step() or ([], None)
+        if logits is None or not rows:
+            return []
+        return list(zip(rows, next_tokens(logits, rows), strict=True))

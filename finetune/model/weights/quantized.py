@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -141,6 +141,15 @@ class _Dense4bit(nn.Module):
     def forward(self, packed: Tensor) -> Tensor:
         return bnb.functional.dequantize_4bit(packed.data, self.state)  # type: ignore[no-any-return]
 
+    def only(self, packed: Tensor, chosen: Tensor) -> Tensor:
+        state = self.state
+        blocks, rest = divmod(self.shape[1:].numel(), state.blocksize)
+        if rest:  # a block then spans two experts
+            return self(packed)[chosen]  # type: ignore[no-any-return]
+        data = packed.data.view(-1).view(torch.uint8).view(self.shape[0], -1)[chosen]
+        scales = _block_scales(state, chosen[:, None] * blocks + torch.arange(blocks, device=chosen.device))
+        return _with_plain_scales(data, scales, (len(chosen), *self.shape[1:]), state).dense()
+
 
 class _Dense8bit(nn.Module):
     def __init__(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
@@ -149,6 +158,19 @@ class _Dense8bit(nn.Module):
 
     def forward(self, packed: Tensor) -> Tensor:
         return _from_int8(packed, self.scales, self.dtype).view(self.shape)
+
+    def only(self, packed: Tensor, chosen: Tensor) -> Tensor:
+        rows = packed.view(self.shape)[chosen].flatten(0, 1)
+        scales = self.scales.view(self.shape[0], -1)[chosen].flatten()
+        return _from_int8(rows, scales, self.dtype).view(len(chosen), *self.shape[1:])
+
+
+def chosen_experts(module: Any, name: str, chosen: Tensor) -> Tensor:
+    """`getattr(module, name)[chosen]`, without dequantizing the other experts."""
+    if not parametrize.is_parametrized(module, name):
+        return getattr(module, name)[chosen]  # type: ignore[no-any-return]
+    stored = module.parametrizations[name]
+    return stored[0].only(stored.original, chosen)  # type: ignore[no-any-return]
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -183,3 +205,53 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
 
 def _from_int8(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.to(dtype).mul_(scales.unsqueeze(1) / 127)
+
+
+# 4-bit matrices for decoding, which multiplies by them without making them dense.
+
+
+class Packed(NamedTuple):
+    data: Tensor
+    state: Any
+
+    def product(self, x: Tensor) -> Tensor:
+        return bnb.matmul_4bit(x, self.data, self.state)  # type: ignore[no-any-return]
+
+    def dense(self) -> Tensor:
+        return bnb.functional.dequantize_4bit(self.data, self.state)  # type: ignore[no-any-return]
+
+
+def has_fused_product(layer: Any) -> bool:
+    """On a CPU, bitsandbytes only dequantizes the weight and then multiplies."""
+    return is_4bit_by_rows(layer) and not layer.weight.is_cpu
+
+
+def is_4bit_by_rows(layer: Any) -> bool:
+    """Whether no block of its weight spans two rows."""
+    return isinstance(layer, bnb.nn.Linear4bit) and layer.in_features % layer.weight.quant_state.blocksize == 0
+
+
+def joined_4bit(layers: Sequence[Any]) -> Packed:
+    """The same values as one matrix, with each layer's rows after those of the one before."""
+    weights = [layer.weight for layer in layers]
+    if len(weights) == 1:
+        return Packed(weights[0].data, weights[0].quant_state)
+    data = torch.cat([weight.data.view(-1).view(torch.uint8) for weight in weights])
+    states = [weight.quant_state for weight in weights]
+    scales = torch.cat([_block_scales(state, torch.arange(len(state.absmax), device=data.device)) for state in states])
+    shape = (sum(layer.out_features for layer in layers), layers[0].in_features)
+    return _with_plain_scales(data, scales, shape, states[0])
+
+
+def _block_scales(state: Any, blocks: Tensor) -> Tensor:
+    """Under double quantization these are themselves stored in 8 bits."""
+    scales: Tensor = state.absmax[blocks]
+    if state.nested:
+        outer = state.state2
+        scales = outer.code[scales.int()] * outer.absmax[blocks // outer.blocksize] + state.offset
+    return scales.float().flatten()
+
+
+def _with_plain_scales(data: Tensor, scales: Tensor, shape: Sequence[int], like: Any) -> Packed:
+    state = bnb.functional.QuantState(scales, torch.Size(shape), like.code, like.blocksize, like.quant_type, like.dtype)
+    return Packed(data.view(-1, 1), state)

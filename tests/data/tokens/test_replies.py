@@ -19,7 +19,7 @@ from finetune.data.tokens.prompting import Prompting, with_preamble
 from finetune.data.tokens.replies import Reply, plain_call
 from finetune.data.tokens.spans import Turns
 from finetune.inference.replies import Replies, ReplyStream
-from finetune.model.sampling.sampler import Completion
+from finetune.model.sampling.generation import Completion
 from finetune.model.weights.random_init import stand_in_tokenizer
 from tests.data.tokens.test_labels import TEMPLATES
 

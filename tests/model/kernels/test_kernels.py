@@ -10,7 +10,7 @@ from finetune.data.packs import Segment
 from finetune.model.build import release
 from finetune.model.kernels import attention, head, linear, shared_lora, softmax
 from finetune.model.kernels.layout import Layout, Scoring
-from finetune.model.sampling.linears import prepared_linears
+from finetune.model.sampling.linears import Copies, prepared_layers
 from finetune.model.weights.load import load_base
 from finetune.plan.hardware import has_flash_attn
 from tests import support
@@ -256,7 +256,7 @@ def test_an_update_far_below_a_step_of_bf16_is_kept_on_average(path, has_bias):
     @torch.no_grad()
     def output():
         if path == "sampling":
-            with prepared_linears(model, 0):
+            with prepared_layers(model, Copies(torch.bfloat16, 0)):
                 return layer(x).float()
         shared_lora.sites(model)
         return (linear if path == "plain" else shared_lora).forward(layer, x).float()
