@@ -183,15 +183,17 @@ def predict(
     top_p: float = 1.0,
     seed: int = 0,
     free: bool = False,
+    schema: Location | Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Predictions:
     """Write every row of `data` with its `prediction`, as `.csv`, `.xlsx` or `.jsonl`. Called again, it resumes.
 
-    A classifier gives one of its labels and a `confidence`, unless `free` lets it write any text.
+    A classifier gives one of its labels and a `confidence`, unless `free` lets it write any text. With `schema`, which
+    is a JSON schema or its file, every answer is JSON that follows it.
     """
     from finetune.common.files import expanded
     from finetune.config.keys import flatten
-    from finetune.inference.options import Decoding
+    from finetune.inference.options import Decoding, read_schema
     from finetune.inference.run import existing_folder
     from finetune.prediction import predict as predicting
 
@@ -199,25 +201,29 @@ def predict(
     if names and hasattr(data, "columns") and not set(names) & set(data.columns):  # a DataFrame's ids come back too
         data = data.reset_index()
     decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), flatten(_with_data(data, overrides), "")
-    return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, free, quiet)
+    definition = None if schema is None else read_schema(schema)
+    return predicting.predict(existing_folder(_run(run), given), given, expanded(to), decoding, definition, free, quiet)
 
 
 def serve(
     run: Run | Location,
-    *,
+    *more_runs: Run | Location,
     host: str = "127.0.0.1",
     port: int = 8000,
     background: bool = False,
     free: bool = False,
     overrides: Overrides | None = None,
 ) -> Server:
-    """Answer OpenAI's API until interrupted. With `background`, return at once; the result has `url` and `stop()`."""
+    """Answer OpenAI's API until interrupted. With `background`, return at once; the result has `url` and `stop()`.
+
+    Several adapters on one base share its weights, and a request's `model` chooses among them.
+    """
     from finetune.common.display import say
     from finetune.inference.run import existing_folder, only_base
     from finetune.serving.serve import Server
 
     given = only_base(overrides)
-    server = Server(existing_folder(_run(run), given), given, host, port, free)
+    server = Server([existing_folder(_run(each), given) for each in (run, *more_runs)], given, host, port, free)
     if not background:
         with server:
             say(f"{server}. Press Ctrl-C to stop.")

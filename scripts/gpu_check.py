@@ -61,7 +61,10 @@ def decoding(miniature):
 
     for method in ("qlora", "lora"):
         keys = job("mistral7b", miniature, length=256, method=method)
-        train(keys | {"train.max_steps": 1, "train.kernels": "plain", "guards.skip": "rehearsal,saved_model", "output": method})
+        train(
+            keys
+            | {"train.max_steps": 1, "train.kernels": "plain", "guards.skip": "rehearsal,saved_model", "output": method}
+        )
         tuned = Tuned(RunFolder(Path(method)))
         with tuned.loaded() as model:
             room = tuned.room(rows=128)
@@ -69,7 +72,11 @@ def decoding(miniature):
             switches = {name: getattr(sampler, name) for name in ("uses_pages", "joins_blocks", "uses_graphs")}
             yield {f"{method}_fast_paths": switches, "passed": miniature or all(switches.values())}
             # A small card has no room for copies of the weights.
-            for name, copies, graphs in (("", room.dense_bytes, 1), ("_no_copies", 0, 1), ("_no_graphs", room.dense_bytes, 0)):
+            for name, copies, graphs in (
+                ("", room.dense_bytes, 1),
+                ("_no_copies", 0, 1),
+                ("_no_graphs", room.dense_bytes, 0),
+            ):
                 sampler.uses_graphs = bool(graphs and switches["uses_graphs"])
                 with sampler.ready(Copies(sampler.network.dtype, copies)):
                     speeds = {rows: decoding_speed(sampler, rows, 128) for rows in (1, 16, 128)}

@@ -8,15 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import Field
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from finetune.common.display import Displayable, table
+from finetune.common.display import Displayable, count, table
 from finetune.common.errors import ConfigError, FinetuneError, missing_extra
 from finetune.common.hub import fetch_weights
 from finetune.config.schema import Config
@@ -25,7 +26,7 @@ from finetune.launch.progress import Reporter
 from finetune.launch.session import Session
 from finetune.launch.settings import environment
 from finetune.launch.training import launch_aside
-from finetune.messages.events import Timed
+from finetune.messages.events import Decoded, Timed
 from finetune.messages.job import Job
 from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
@@ -42,6 +43,7 @@ class Trial(NamedTuple):
     seconds: list[float]
     tokens: int
     peak_memory_gib: float
+    decoding: Mapping[int, float] = {}
 
     @property
     def tokens_per_second(self) -> float:
@@ -64,6 +66,8 @@ class Measurement(Frozen):
     world_size: int = 1
     scaling_efficiency: float | None = None
     """Speed per device, relative to the same settings on the fewest ranks compared."""
+    decoding_tokens_per_second: dict[int, float] = Field(default_factory=dict)
+    """By the number of streams, and over all of them; the median over runs."""
     settings: dict[str, Any]
 
     @classmethod
@@ -76,6 +80,10 @@ class Measurement(Frozen):
             step_seconds=statistics.mean(middle.seconds),
             step_seconds_spread=statistics.pstdev(middle.seconds),
             runs=tuple(trial.tokens_per_second for trial in trials),
+            decoding_tokens_per_second={
+                streams: statistics.median(trial.decoding[streams] for trial in trials if trial.decoding)
+                for streams in middle.decoding
+            },
             **more,
         )
 
@@ -109,7 +117,12 @@ class Benchmark(Displayable, Measurement):
         peak = f"{self.peak_tflops:.3g} TFLOP/s, {self.peak_source}"
         method = f"{self.hardware}; {self.steps} timed steps; MFU is against {peak}."
         chosen = [f"{name}: {each.settings}" for name, each in self.baselines.items() if each.settings]
-        return Group(table(header, rows), *map(Text, [method, *chosen, *self.notes]))
+        decoding = [
+            f"{name} decodes {speed:,.0f} tokens/s with {count(streams, 'stream')}."
+            for name, each in self.variants.items()
+            for streams, speed in each.decoding_tokens_per_second.items()
+        ]
+        return Group(table(header, rows), *map(Text, [method, *decoding, *chosen, *self.notes]))
 
 
 # trl's trainer as a baseline: at its defaults, and at the best setting that a short search finds.
@@ -242,7 +255,9 @@ def _time_ours(prepared: Prepared, notes: list[str]) -> tuple[Trial, float]:
     timed = session.reported(Timed)[WARM_UP:]
     if not timed:
         raise ConfigError("Only the first node of a job reports its benchmark.", "Read the figures there.")
-    trial = Trial([step.seconds for step in timed], sum(step.tokens for step in timed), session.peak_memory_gib() or 0)
+    decoding = {event.streams: event.tokens_per_second for event in session.reported(Decoded)}
+    seconds = [step.seconds for step in timed]
+    trial = Trial(seconds, sum(step.tokens for step in timed), session.peak_memory_gib() or 0, decoding)
     return trial, sum(step.flops for step in timed) / trial.tokens
 
 

@@ -25,7 +25,7 @@ resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
   eval      the scores of a run, beside its base model's
   generate  an answer from a run, or a chat with it
   predict   an answer for every row of a file
-  serve     a run behind OpenAI's API
+  serve     runs behind OpenAI's API
   export    a run as a merged model, an adapter or GGUF
   import    an axolotl or LLaMA-Factory config as a recipe
   recipes   list the recipes, or show one
@@ -88,7 +88,8 @@ def _parser(command: str) -> _Parser:
     parser = _Parser(prog=f"finetune {command}", allow_abbrev=False)
     add = parser.add_argument
     if command in ("eval", "generate", "predict", "serve", "export"):
-        add("run", help="a run folder, or one of its checkpoints")
+        several = "; several adapters on one base may follow" if command == "serve" else ""
+        add("run", help=f"a run folder, or one of its checkpoints{several}")
     if command in ("generate", "predict"):
         add("--max-new-tokens", "--max-tokens", type=_positive, default=256, metavar="N", help="(default: 256)")
         add("--temperature", type=float, metavar="T", help="(default: 0, which is greedy; with --top-p, 1)")
@@ -131,6 +132,7 @@ def _parser(command: str) -> _Parser:
         )
     elif command == "predict":
         add("--to", required=True, metavar="OUT", help="a .csv, .xlsx or .jsonl file")
+        add("--schema", metavar="FILE", help="a JSON schema that every answer must follow")
     elif command == "serve":
         add("--port", type=int, default=8000, help="(default: 8000; 0 takes a free one)")
         add("--host", default="127.0.0.1", help="any but the default needs a key in FINETUNE_API_KEY")

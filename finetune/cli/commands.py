@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -117,8 +118,10 @@ def _generate(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
+    more_runs = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
+    overrides = parse_overrides([word for word in arguments.overrides if word not in more_runs])
     api.serve(
-        arguments.run, host=arguments.host, port=arguments.port, free=arguments.free, overrides=_overrides(arguments)
+        arguments.run, *more_runs, host=arguments.host, port=arguments.port, free=arguments.free, overrides=overrides
     )
 
 
@@ -166,7 +169,12 @@ _COMMANDS: dict[str, Callable[[Namespace], Any]] = {
         arguments.run, overrides=_overrides(arguments), max_new_tokens=arguments.max_new_tokens, free=arguments.free
     ),
     "predict": lambda arguments: api.predict(
-        arguments.run, to=arguments.to, overrides=_overrides(arguments), free=arguments.free, **_decoding(arguments)
+        arguments.run,
+        to=arguments.to,
+        overrides=_overrides(arguments),
+        free=arguments.free,
+        schema=arguments.schema,
+        **_decoding(arguments),
     ),
     "serve": _serve,
     "import": lambda arguments: api.import_recipe(arguments.file, to=arguments.to),

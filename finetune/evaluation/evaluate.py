@@ -25,8 +25,7 @@ from finetune.inference.reward_sampler import RewardSampler, measure
 from finetune.inference.tuned import Tuned
 from finetune.model.classifier import Classifier
 from finetune.model.log_probs import LogProbs
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import token_scores
 from finetune.objectives.base import DataFacts, Objective, objective_for

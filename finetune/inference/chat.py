@@ -11,8 +11,7 @@ from finetune.data.tokens.replies import Reply
 from finetune.inference.options import Decoding
 from finetune.inference.replies import ReplyStream
 from finetune.inference.tuned import Tuned
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
 
 

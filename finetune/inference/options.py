@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
+import os
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from finetune.common.errors import ConfigError, UsageError
+from finetune.common.files import expanded
 from finetune.data.read.records import Malformed
 from finetune.data.rows.blocks import read_tools
 from finetune.data.rows.conversations import Conversation, read_conversation
+
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,27 @@ class Decoding:
         require("temperature", temperature, int | float, 0, 100, "from 0, which is greedy, to 100")
         require("seed", seed, int, -(2**63), 2**64 - 1, "a whole number of at most 64 bits")
         return cls(max_new_tokens, temperature, top_p, seed % 2**64)
+
+
+def read_schema(given: Any) -> dict[str, Any]:
+    """A JSON schema, from itself, its file or a pydantic class. OpenAI's wrapping of it is taken off."""
+    fix = 'Give a JSON schema, such as {"type": "object", "properties": {"city": {"type": "string"}}}.'
+    name = "The schema"
+    if isinstance(given, str | os.PathLike):
+        name = os.fspath(given)
+        try:
+            given = json.loads(expanded(given).read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"{name[:200]} cannot be read as a file of JSON.", fix, str(error)) from None
+    elif hasattr(given, "model_json_schema"):
+        given = given.model_json_schema()
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(given, Mapping) and isinstance(given.get(wrapper), Mapping):
+            given = given[wrapper]
+    # An example of an answer would be a schema too, and would allow anything.
+    if not (isinstance(given, Mapping) and _SCHEMA_KEYWORDS & given.keys()):
+        raise UsageError(f"{name} is no JSON schema, since it says nothing of a type.", fix)
+    return dict(given)
 
 
 def as_conversation(prompt: Any, tools: Any = None) -> Conversation:

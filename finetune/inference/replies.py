@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Sequence
 from functools import lru_cache
@@ -71,7 +72,13 @@ class Replies:
 
     @property
     def may_reason(self) -> bool:
-        return bool(self.parser and self.parser.has_thoughts)
+        return bool(self.parser and self.parser.thoughts)
+
+    def without_calls(self) -> Replies:
+        """For answers that can be no call. Some templates' calls look like any other JSON."""
+        replies = copy.copy(self)
+        replies.parser = self.parser and self.parser.without_calls()
+        return replies
 
     def read(
         self, prompt: Sequence[int], completion: Completion, tools: list[Tool] | None = None, prefill: str = ""

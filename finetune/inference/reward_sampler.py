@@ -13,8 +13,7 @@ from finetune.data.examples import Example
 from finetune.data.rows.prompts import Question
 from finetune.guards.rewards import differs, repetition
 from finetune.inference.replies import Replies
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.scoring.functions import Answer, Position
 from finetune.scoring.rewards import Rewards

@@ -25,6 +25,7 @@ from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.text import TextEncoder
 from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
 from finetune.guards.proof import probe_examples, prove_fast_paths, prove_sampler
+from finetune.inference.grammars import Grammars
 from finetune.inference.options import Decoding
 from finetune.inference.replies import Replies, frame_of, without_frame
 from finetune.model.build import load_saved, release, twin_of, with_adapter
@@ -205,6 +206,10 @@ class Tuned:
     @cached_property
     def replies(self) -> Replies:
         return Replies(self.tokenizer, self.saved.prompting if self.saved.uses_template else None)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.saved.stop_ids, self.saved.prompting.has_reasoning)
 
     @cached_property
     def _format(self) -> ChatFormat:

@@ -102,7 +102,9 @@ class Session:
             case events.Searched(rate):
                 self.plan = self.plan.with_rate(rate)
                 self._events.append(event)
-            case events.Done() | events.PeakMemory() | events.Sampled() | events.Timed() | events.Assessed():
+            case events.Timed() | events.Decoded():
+                self._events.append(event)
+            case events.Done() | events.PeakMemory() | events.Sampled() | events.Assessed():
                 self._events.append(event)
 
     def _call_back(self, line: dict[str, Any]) -> None:

@@ -112,6 +112,14 @@ class Timed(Event):
 
 
 @dataclass(frozen=True)
+class Decoded(Event):
+    """A benchmark's speed of sampling, over all of its streams."""
+
+    streams: int
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
 class PeakMemory(Event):
     gib: float
 

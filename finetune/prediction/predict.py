@@ -101,9 +101,15 @@ class _Input:
 
 
 def predict(
-    folder: RunFolder, overrides: Mapping[str, Any], to: Path, decoding: Decoding, free: bool, quiet: bool
+    folder: RunFolder,
+    overrides: Mapping[str, Any],
+    to: Path,
+    decoding: Decoding,
+    schema: dict[str, Any] | None,
+    free: bool,
+    quiet: bool,
 ) -> Predictions:
-    """With `free`, a classifier writes any text, as other models do."""
+    """With `free`, a classifier writes any text, as other models do. With `schema`, any model writes JSON."""
     questions = Questions(folder, overrides)
     if to.suffix.lower() not in WRITERS:
         raise UsageError(f"It is not clear how to write {to}.", "End its name in .csv, .xlsx or .jsonl.")
@@ -113,18 +119,23 @@ def predict(
         rows = _Input(questions, to, spool)
         origin = digest(model, rows.digest)
         _check_destination(to, origin, "Choose another name for --to.")
+        from finetune.inference.grammars import Form
         from finetune.inference.tuned import Tuned
 
         tuned = Tuned(folder, overrides)
-        gives_labels = bool(tuned.labels) and not free
+        gives_labels = bool(tuned.labels) and not free and schema is None
         if gives_labels and decoding.temperature:
             what = "This is a classifier, which gives each row its likeliest label and does not sample."
             raise UsageError(what, "Leave out --temperature and --top-p, or add --free.")
-        with _journal(to, digest(_FORMAT, origin, gives_labels or dataclasses.astuple(decoding))) as (journal, results):
+        if schema is not None:
+            tuned.grammars.compile(Form(schema), tuned.replies, ())  # so that it is refused before the model loads
+        how = gives_labels or dataclasses.astuple(decoding)
+        key = digest(_FORMAT, origin, how) if schema is None else digest(_FORMAT, origin, how, json.dumps(schema))
+        with _journal(to, key) as (journal, results):
             if results and not quiet:
                 say(f"Going on after {count(len(results), 'row')}.", stderr=True)
             if len(results) < rows.rows:
-                answer = _classify if gives_labels else _generate
+                answer = _classify if gives_labels else partial(_generate, schema)
                 with tuned.sampling() as sampler, counting("Predicting", rows.rows, len(results), quiet) as advance:
                     _answer(partial(answer, tuned, decoding, sampler), rows, journal, results, advance)
             notes = _write(rows, results, to, origin)
@@ -194,20 +205,34 @@ def _answer(
         answer(asked, finish)
 
 
-def _generate(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish) -> None:
+def _generate(
+    schema: dict[str, Any] | None, tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish
+) -> None:
+    from finetune.inference.grammars import Form
+
+    replies = tuned.replies if schema is None else tuned.replies.without_calls()
     usable: Asked = []
     requests = []
     for place, prompt, prefill in asked:
         try:
-            requests.append(tuned.request(prompt, decoding, place, prefill))
+            request = tuned.request(prompt, decoding, place, prefill)
+            if schema is not None:
+                if prefill:
+                    raise UsageError("a schema cannot be enforced on an answer that has a given start", "")
+                request = dataclasses.replace(
+                    request, grammar=tuned.grammars.compile(Form(schema), replies, request.prompt)
+                )
+            requests.append(request)
             usable.append((place, prompt, prefill))
         except UsageError as problem:
             finish(place, None, f"not answered: {problem.what}")
 
     def listen(index: int, completion: Completion, has_ended: bool) -> None:
-        if has_ended:
-            place, prompt, prefill = usable[index]
-            reply = tuned.replies.read(requests[index].prompt, completion, prompt.tools, prefill)
+        place, prompt, prefill = usable[index]
+        if completion.failure:
+            finish(place, None, f"not answered: the schema could not be enforced: {completion.failure}")
+        elif has_ended:
+            reply = replies.read(requests[index].prompt, completion, prompt.tools, prefill)
             note = "" if completion.has_stopped else f"cut off after {count(len(completion.ids), 'token')}"
             finish(place, reply.content, note, reasoning=reply.reasoning, tool_calls=reply.tool_calls)
 

@@ -1,25 +1,26 @@
-"""One thread that owns the model, and answers requests together. New ones join those that are under way."""
+"""One thread that owns the models, and answers requests together. New ones join those that are under way."""
 
 from __future__ import annotations
 
 import queue
 import threading
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from finetune.common.errors import UsageError
 from finetune.inference.replies import Delta, ReplyStream
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
-from finetune.model.sampling.sampler import Sampler
-from finetune.model.sampling.scores import Classified, LabelTree
+from finetune.model.sampling.generation import Completion, Generation, Request, TokenScores
+from finetune.model.sampling.scores import Classified
+from finetune.serving.models import MOST_AT_ONCE, Served
 
-MOST_AT_ONCE, MOST_WAITING = 32, 64
+MOST_WAITING = 64
 
 
 class Piece(NamedTuple):
     delta: Delta
+    scored: list[tuple[int, TokenScores]]
+    """The tokens since the last piece, if the request asks for their scores."""
     tokens: int
     """Of the whole answer so far."""
     finish_reason: str | None
@@ -27,38 +28,39 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Ticket:
+    model: Served
     request: Request
     stream: ReplyStream
     deliver: Callable[[Piece | Exception], None]
-    """Called from the model's thread."""
+    """Called from the models' thread."""
     wants_label: bool = False
     classified: Classified | None = None
     """Set before a label is delivered."""
     is_cancelled: bool = False
-    _answer: Completion = field(default_factory=Completion)
-
-    def rest(self) -> Request:
-        request, ids = self.request, self._answer.ids
-        return replace(
-            request, prompt=[*request.prompt, *ids], max_tokens=request.max_tokens - len(ids), drawn=len(ids)
-        )
+    _delivered: int = 0
 
     def add(self, completion: Completion, has_ended: bool) -> bool:
         """Deliver its newest token. Returns whether the answer is finished."""
-        self._answer.ids.append(completion.ids[-1])
-        self._answer.has_stopped = completion.has_stopped
-        delta = self.stream.read(self._answer, has_ended)
+        if completion.failure:
+            self.deliver(UsageError(f"The answer's form could not be enforced: {completion.failure}.", "Simplify it."))
+            return True
+        delta = self.stream.read(completion, has_ended)
         reason = "stop" if completion.has_stopped or self.stream.has_met_stop else "length" if has_ended else None
         if any(delta) or reason:
-            self.deliver(Piece(delta, len(self._answer.ids), reason))
+            scored = list(
+                zip(completion.text_ids[self._delivered :], completion.scores[self._delivered :], strict=False)
+            )
+            self._delivered = len(completion.ids)
+            self.deliver(Piece(delta, scored, len(completion.ids), reason))
         return bool(reason)
 
 
 class Batcher:
-    def __init__(self, sampler: Sampler, labels: LabelTree | None = None) -> None:
-        self.labels = labels
-        """If there are any, a chat is answered with one of them."""
-        self._sampler, self._waiting, self._stopping = sampler, queue.SimpleQueue[Ticket | None](), threading.Event()
+    def __init__(self, models: Sequence[Served]) -> None:
+        self._models = models
+        self._waiting = queue.SimpleQueue[Ticket | None]()
+        self._active: dict[Ticket, Generation] = {}
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -76,24 +78,37 @@ class Batcher:
         self._thread.join()
 
     def _work(self) -> None:
-        active: list[Ticket] = []
         while not self._stopping.is_set():
-            taken: list[Ticket | None] = [*active] or [self._waiting.get()]
-            while len(taken) < MOST_AT_ONCE and not self._waiting.empty():
+            is_busy = any(model.sampler.is_busy for model in self._models)
+            taken = [] if is_busy else [self._waiting.get()]
+            while len(self._active) + len(taken) < MOST_AT_ONCE and not self._waiting.empty():
                 taken.append(self._waiting.get())
-            tickets = [ticket for ticket in taken if ticket and not ticket.is_cancelled]
-            self._classify([ticket for ticket in tickets if ticket.wants_label])
-            active = self._answer([ticket for ticket in tickets if not ticket.wants_label])
+            for ticket, generation in self._active.items():
+                generation.has_ended |= ticket.is_cancelled
+            for model in self._models:  # they take turns, a pass each
+                self._step(model, [each for each in taken if each and each.model is model and not each.is_cancelled])
+            self._active = {ticket: each for ticket, each in self._active.items() if not each.has_ended}
 
-    def _classify(self, tickets: list[Ticket]) -> None:
-        if not (tickets and self.labels):
-            return
+    def _step(self, model: Served, newcomers: list[Ticket]) -> None:
         try:
-            results = self.labels.classify(self._sampler, [ticket.request.prompt for ticket in tickets])
-        except Exception as error:
-            for ticket in tickets:
+            for ticket in newcomers:
+                if not ticket.wants_label:
+                    self._active[ticket] = model.sampler.submit(ticket.request, ticket.add)
+            self._classify(model, [ticket for ticket in newcomers if ticket.wants_label])
+            model.sampler.step()
+        except Exception as error:  # such as running out of memory, which the next requests may not
+            under_way = [
+                ticket for ticket, each in self._active.items() if ticket.model is model and not each.has_ended
+            ]
+            for ticket in under_way:
+                self._active[ticket].has_ended = True
+            for ticket in {*under_way, *newcomers}:
                 ticket.deliver(error)
+
+    def _classify(self, model: Served, tickets: list[Ticket]) -> None:
+        if not (tickets and model.labels):
             return
+        results = model.labels.classify(model.sampler, [ticket.request.prompt for ticket in tickets])
         for ticket, classified in zip(tickets, results, strict=True):
             ticket.classified = classified
             ids = classified.label.ids
@@ -103,27 +118,3 @@ class Batcher:
                 completion = Completion(list(ids[:length]), has_stopped=is_whole)
                 if ticket.add(completion, is_whole or length == ticket.request.max_tokens):
                     break
-
-    def _answer(self, tickets: list[Ticket]) -> list[Ticket]:
-        """Returns those that were broken off, to go on together with newcomers."""
-        unfinished, requests = dict.fromkeys(tickets), [ticket.rest() for ticket in tickets]
-        started, due, is_breaking_off = time.monotonic(), None, False
-
-        def listen(index: int, completion: Completion, has_ended: bool) -> bool:
-            nonlocal due, is_breaking_off
-            ticket, now = tickets[index], time.monotonic()
-            if ticket.is_cancelled or self._stopping.is_set() or ticket.add(completion, has_ended):
-                del unfinished[ticket]
-                return True
-            # Going on reads all the text again, so at least as long is first spent on writing.
-            due = due or 2 * now - started
-            is_breaking_off |= now >= due and len(unfinished) < MOST_AT_ONCE and not self._waiting.empty()
-            return is_breaking_off
-
-        try:
-            self._sampler.sample(requests, listen)
-        except Exception as error:  # such as running out of memory, which the next requests may not
-            for ticket in unfinished:
-                ticket.deliver(error)
-            return []
-        return list(unfinished)

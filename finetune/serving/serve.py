@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any, Self
@@ -22,7 +22,9 @@ _MOST_CONNECTIONS = 256
 class Server:
     """It answers from the moment that it is made, until `stop` or the end of a `with` block."""
 
-    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any], host: str, port: int, free: bool) -> None:
+    def __init__(
+        self, folders: Sequence[RunFolder], overrides: Mapping[str, Any], host: str, port: int, free: bool
+    ) -> None:
         """With `free`, a classifier writes any text, as other models do."""
         self._free = free
         if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -31,11 +33,14 @@ class Server:
         if host not in LOOPBACK and not key:
             what = f"On {host}, other machines could use the model, so a key is needed."
             raise UsageError(what, f"Set {KEY} to a long secret, which clients then give as their API key.")
-        self.model = folder.path.name + (f"-{folder.checkpoint.name}" if folder.checkpoint else "")
+        runs = _by_name(folders)
+        self.model = next(iter(runs))
+        self.models: list[str] = []
+        """The names that a request's `model` chooses from."""
         with ExitStack() as stack:
             listener = stack.enter_context(_bound(host, port))  # first, since a model takes long to load
             self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-            self._start(stack, folder, overrides, key, listener)
+            self._start(stack, runs, overrides, key, listener)
             self._stack = stack.pop_all()
 
     def wait(self) -> None:
@@ -51,12 +56,12 @@ class Server:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"Serving {self.model} at {self.url}"
+        return f"Serving {', '.join(self.models)} at {self.url}"
 
     def _start(
         self,
         stack: ExitStack,
-        folder: RunFolder,
+        runs: Mapping[str, RunFolder],
         overrides: Mapping[str, Any],
         key: str | None,
         listener: socket.socket,
@@ -64,11 +69,14 @@ class Server:
         import uvicorn
 
         from finetune.inference.tuned import Tuned
-        from finetune.serving.batcher import MOST_AT_ONCE, Batcher
+        from finetune.serving.batcher import Batcher
+        from finetune.serving.models import serving
         from finetune.serving.openai_api import make_app
 
-        tuned = Tuned(folder, overrides)
-        batcher = Batcher(stack.enter_context(tuned.sampling(rows=MOST_AT_ONCE)), None if self._free else tuned.labels)
+        tuned = {name: Tuned(folder, overrides) for name, folder in runs.items()}
+        models = stack.enter_context(serving(tuned, self._free))
+        self.models = list(models)
+        batcher = Batcher(list(models.values()))
         settings: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",
@@ -76,7 +84,7 @@ class Server:
             "timeout_graceful_shutdown": 1,
         }
         server = uvicorn.Server(
-            uvicorn.Config(make_app(tuned, batcher, self.model, key), limit_concurrency=_MOST_CONNECTIONS, **settings)
+            uvicorn.Config(make_app(models, batcher, key), limit_concurrency=_MOST_CONNECTIONS, **settings)
         )
         self._thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         self._thread.start()
@@ -87,6 +95,20 @@ class Server:
             if not self._thread.is_alive():
                 raise FinetuneError("The server did not start.", "Run finetune doctor.")
             time.sleep(0.01)
+
+
+def _by_name(folders: Sequence[RunFolder]) -> dict[str, RunFolder]:
+    """Each is named after its folder, and after as many of the folders above that as it takes to tell them apart."""
+
+    def name_of(folder: RunFolder, depth: int) -> str:
+        path = "/".join(folder.path.absolute().parts[1:][-depth:])
+        return f"{path}-{folder.checkpoint.name}" if folder.checkpoint else path
+
+    for depth in range(1, max(len(folder.path.absolute().parts) for folder in folders)):
+        named = {name_of(folder, depth): folder for folder in folders}
+        if len(named) == len(folders):
+            return named
+    raise UsageError("A run is given twice.", "Name each once.")
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from finetune.guards.proof import prove_sampler
 from finetune.inference.replies import Replies, frame_of, without_frame
 from finetune.messages import events
 from finetune.model.build import release
 from finetune.model.network import Network
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
+from finetune.model.sampling.speed import decoding_speed
 from finetune.model.save import stop_ids_of
 from finetune.plan.hardware import GIB
 from finetune.plan.precision import BYTES
@@ -27,6 +28,7 @@ Answers = list[list[int]]
 _SAMPLE_TOKENS = 48
 _SMALLEST_PACK = 2048
 _TEXT_PROMPT_TOKENS = 24
+_TIMED_STREAMS = (1, 32)
 
 
 def fits_whole(plan: Plan) -> bool:
@@ -62,6 +64,22 @@ def rehearse(context: Context, network: Network) -> None:
     """Decoding on shards is unlike any step, and would otherwise be tried only after the last. A collective."""
     if stays_sharded(context.plan):
         _answer(context, network, on_shards=True, tokens=2)
+
+
+def time_decoding(context: Context, network: Network) -> None:
+    """For a benchmark, on one device. On shards each token would gather every weight, which no verb does."""
+    if not context.group.is_main or context.plan.sharding.weights:
+        return
+    sampler = Sampler(network, ())
+    findings = list(prove_sampler(sampler, context.examples[0], context.plan.precision.compute))
+    for finding in findings:
+        context.tell(events.Warned(finding))
+    if any(finding.fatal for finding in findings):
+        return
+    with room_to_sample(context, network, may_fail=True), sampler.ready():
+        for streams in _TIMED_STREAMS:
+            context.tell(events.Decoded(streams, decoding_speed(sampler, streams, _TEXT_PROMPT_TOKENS)))
+            context.heartbeat()
 
 
 def before_training(context: Context, network: Network) -> Answers | None:

@@ -55,6 +55,7 @@ def run_rank(context: Context) -> None:
             signal = _train(context, source)
         elif context.job.mode == "bench":
             _time_steps(context, source)
+            samples.time_decoding(context, source.engine.network)
         else:
             context.report_peak_memory()
     progress = source.engine.progress

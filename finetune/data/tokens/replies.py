@@ -7,13 +7,14 @@ training makes of a made-up answer, so that whatever a template writes can be re
 from __future__ import annotations
 
 import ast
+import copy
 import json
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from finetune.data.read.records import Malformed
@@ -75,6 +76,36 @@ class CallFormat:
             if start and (calls := self.read(start + rest, tools or [])):
                 return content, json.loads(json.dumps(calls))
         return text, []
+
+
+class CallPattern(NamedTuple):
+    """The fixed text around the arguments of calls, for a grammar. `named` puts a tool's name into it."""
+
+    start: str
+    opening: str
+    """Up to the first call's arguments; or where those are not JSON, to just past the tool's name."""
+    between: str | None = None
+    """From one call's arguments to the next one's. None if a turn has only one."""
+    closing: str | None = None
+    """None where the arguments are not JSON."""
+
+    @classmethod
+    def of(cls, write: Callable[[list[Call]], str], start: str) -> CallPattern:
+        def around_arguments(calls: int) -> list[str]:
+            arguments = rf'\{{\s*"{_TEXT_KEY}":\s*"{_TEXT}",\s*"{_NUMBER_KEY}":\s*{_NUMBER}\s*\}}'
+            return re.split(arguments, write([probe_call()] * calls).strip())
+
+        one, two = around_arguments(1), around_arguments(2)
+        if len(one) == 2 and _TOOL not in one[1]:
+            return cls(start, one[0], two[1] if len(two) == 3 else None, one[1])
+        before, _, after = one[0].partition(_TOOL)
+        end_of_name = re.match(f"{TAG}|.?", after, re.S)
+        assert end_of_name
+        return cls(start, before + _TOOL + end_of_name[0])
+
+    @staticmethod
+    def named(text: str, tool: Tool) -> str:
+        return text.replace(_TOOL, tool["function"]["name"])
 
 
 def _opening(one: str, two: str) -> str:
@@ -185,7 +216,7 @@ class Reply:
         return message
 
 
-class _Thought(NamedTuple):
+class Thought(NamedTuple):
     """The markers around reasoning."""
 
     opening: str
@@ -200,17 +231,28 @@ class ReplyParser:
         self._chat = ChatFormat(tokenizer)
         plain = self._written({"content": MARK})
         lead, _, tail = plain.answer.partition(MARK)
-        self._lead, self._tail = lead.strip(), tail.strip()
+        # The markers that the template puts around an answer's content.
+        self.lead = lead.strip()
+        self.tail = tail.strip()
         knows_tags = "<think>" in tokenizer.get_chat_template() or "</think>" in tokenizer.get_added_vocab()
-        self._thoughts = self._find_thoughts(knows_tags or has_reasoning or "</think>" in plain.context)
+        self.thoughts = self._find_thoughts(knows_tags or has_reasoning or "</think>" in plain.context)
         self._calls = CallFormat.of(self._written_calls)
         self._response_template = getattr(tokenizer, "response_template", None)
         if self._response_template and not self._transformers_reads_what_is_trained():
             self._response_template = None  # it describes another chat template than the run's
 
-    @property
-    def has_thoughts(self) -> bool:
-        return bool(self._thoughts)
+    @cached_property
+    def call_pattern(self) -> CallPattern | None:
+        return CallPattern.of(self._written_calls, self._calls.start) if self._calls else None
+
+    @cached_property
+    def calls_have_lead(self) -> bool:
+        return self._written({"content": "", "tool_calls": [probe_call()]}).answer.lstrip().startswith(self.lead)
+
+    def without_calls(self) -> ReplyParser:
+        parser = copy.copy(self)
+        parser._calls = parser._response_template = None
+        return parser
 
     def parse(self, prompt: str, text: str, has_stopped: bool, tools: list[Tool] | None = None) -> Reply:
         """`prompt` may be only its end. `text` is without the stop token."""
@@ -223,15 +265,15 @@ class ReplyParser:
 
     def so_far(self, prompt: str, text: str) -> Reply:
         """As much of an unfinished reply as no later text can change."""
-        markers = [self._lead, self._tail, *(marker for thought in self._thoughts for marker in thought)]
+        markers = [self.lead, self.tail, *(marker for thought in self.thoughts for marker in thought)]
         if self._calls:
             text = text.partition(self._calls.start)[0]
             markers.append(self._calls.start)
         begun = (size for marker in markers for size in range(1, len(marker)) if text.endswith(marker[:size]))
         text = text[: len(text) - max(begun, default=0)]
-        for opening, closing, _ in self._thoughts:
+        for opening, closing, _ in self.thoughts:
             # Some templates open a thought in the prompt, and do not close it before an answer without reasoning.
-            if prompt.rstrip().endswith(opening) and closing not in self._lead + text:
+            if prompt.rstrip().endswith(opening) and closing not in self.lead + text:
                 return Reply("")
         return self._by_markers(prompt, text, False, None)
 
@@ -240,19 +282,19 @@ class ReplyParser:
         content, calls = self._calls.split(body, tools) if self._calls else (body, [])
         if calls or not has_stopped:
             # The header of a content that never came.
-            headers = (self._lead, *(thought.handover for thought in self._thoughts))
+            headers = (self.lead, *(thought.handover for thought in self.thoughts))
             content = "" if any(header.startswith(content.strip()) for header in headers) else content
-        return Reply(content.rstrip().removesuffix(self._tail).strip(), reasoning.strip(), calls)
+        return Reply(content.rstrip().removesuffix(self.tail).strip(), reasoning.strip(), calls)
 
     def _split_reasoning(self, prompt: str, text: str, has_stopped: bool) -> tuple[str, str]:
         body = text.lstrip()
-        for opening, closing, handover in self._thoughts:
+        for opening, closing, handover in self.thoughts:
             is_opened_here = body.startswith(opening)
             if is_opened_here or prompt.rstrip().endswith(opening):
                 reasoning, is_closed, rest = body.removeprefix(opening).partition(closing)
                 if is_closed or is_opened_here or not has_stopped:
                     return reasoning, rest.lstrip().removeprefix(handover)
-        return "", body.removeprefix(self._lead)
+        return "", body.removeprefix(self.lead)
 
     def _by_transformers(self, prompt: str, text: str, tools: list[Tool] | None) -> Reply | None:
         from transformers.utils.chat_parsing.response_parser import parse_response
@@ -267,17 +309,17 @@ class ReplyParser:
 
     def _transformers_reads_what_is_trained(self) -> bool:
         replies = [Reply(MARK), Reply("", "", [probe_call()])]
-        if self._thoughts:
+        if self.thoughts:
             replies.append(Reply(MARK, _THOUGHT))
         turns = (self._written(reply.as_message()) for reply in replies)
         return [self._by_transformers(turn.context, turn.answer, PROBE_TOOLS) for turn in turns] == replies
 
-    def _find_thoughts(self, reads_tags: bool) -> list[_Thought]:
+    def _find_thoughts(self, reads_tags: bool) -> list[Thought]:
         """Templates take reasoning under several names, and some only when thinking is switched on."""
         thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
         turns = [self._written({"content": MARK} | thought, options) for options in (None, {"enable_thinking": True})]
         turns.append(self._written({"content": "", "tool_calls": [probe_call()]} | thought))  # or only before a call
-        found: list[_Thought] = []
+        found: list[Thought] = []
         for turn in turns:
             opening, _, rest = turn.answer.partition(_THOUGHT)
             between = rest.partition(MARK)[0].strip()
@@ -285,8 +327,8 @@ class ReplyParser:
                 opening = opening.strip() or "".join(re.findall(TAG, turn.context)[-1:])
                 handover = between[closing.end() :].strip() if MARK in rest else ""
                 if opening not in ("", "<think>", *(each.opening for each in found)):
-                    found.append(_Thought(opening, closing[0], handover))
-        return [*found, _Thought("<think>", "</think>", "")] if reads_tags else found
+                    found.append(Thought(opening, closing[0], handover))
+        return [*found, Thought("<think>", "</think>", "")] if reads_tags else found
 
     def _written_calls(self, calls: list[Call]) -> str:
         turn = self._written({"content": "", "tool_calls": calls})

@@ -79,6 +79,7 @@ class PagedBatch(Batch):
 
     def __init__(self, network: Network, passes: Passes) -> None:
         self._passes = passes
+        self._prompt_tokens: int
         super().__init__(network)
         self._page_bytes = max(token_bytes(network.facts, self._value_bytes), 1)
         self._logit_bytes = row_bytes(network.facts, self._value_bytes, 0)

@@ -115,7 +115,7 @@ def _nucleus(probs: Tensor, top_p: list[float]) -> Tensor:
         return probs
     is_whole = _sent([[each >= 1] for each in top_p], np.bool_, probs)
     limits = _sent([[0 if each >= 1 else each] for each in top_p], np.float32, probs)
-    # A CPU takes as long to sort a vocabulary as to run a small model. A card does not, and would have to be waited for.
+    # A CPU takes as long to sort a vocabulary as to run a small model. On a card the check would be a wait.
     ordered = probs.topk(min(_USUAL_NUCLEUS, probs.shape[1])).values if probs.is_cpu else None
     if ordered is None or (ordered.cumsum(-1)[:, -1:] < limits).any():
         ordered = probs.sort(-1, descending=True).values

@@ -113,13 +113,13 @@ class PagedPass(Layout):
             return self.triton.attend(q, table, kv_heads, scoring, self.inputs, self.tile)  # type: ignore[no-any-return]
         kind = (scoring.window, q.shape[1] // kv_heads)
         if kind not in self.indices:
-            self.indices[kind] = [self._call(run, *kind, q) for run in _runs(self.chunks, scoring.window)]
+            self.indices[kind] = [self._plain_call(run, *kind, q) for run in _runs(self.chunks, scoring.window)]
         outputs = [_attend(q[call.tokens], table, kv_heads, scoring, call) for call in self.indices[kind]]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _call(self, run: list[_Queries], window: int | None, group: int, like: Tensor) -> _Call:
+    def _plain_call(self, run: list[_Queries], window: int | None, group: int, like: Tensor) -> _Call:
         keys = max(len(each.pages) for each in run)
-        queries = run[0].count
+        queries = run[0].size
         # A shorter sequence repeats its first page in front, where the mask hides it.
         pages = np.empty((len(run), keys), np.int64)
         for row, each in zip(pages, run, strict=True):
@@ -130,14 +130,14 @@ class PagedPass(Layout):
         if queries > 1 or padding.any():
             distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)  # [queries, keys]
             is_hidden = (distance < 0) | (distance >= (window or keys)) | (np.arange(keys) < padding[:, None, None])
-            is_hidden = self.send(is_hidden).repeat_interleave(group, 1)[:, None]
-            mask = like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+            by_head = self.send(is_hidden).repeat_interleave(group, 1)[:, None]
+            mask = like.new_zeros(by_head.shape).masked_fill_(by_head, -torch.inf)
         return _Call(slice(run[0].first, run[-1].first + queries), self.send(pages.ravel()), mask, len(run))
 
 
 class _Queries(NamedTuple):
     first: int
-    count: int
+    size: int
     pages: NDArray[np.int64]
     """Those that any of them sees."""
 
@@ -163,7 +163,7 @@ def _runs(chunks: Sequence[Chunk], window: int | None) -> list[list[_Queries]]:
 def _may_join(run: list[_Queries], queries: _Queries) -> bool:
     keys = len(run[0].pages)
     is_alike = abs(len(queries.pages) - keys) <= _MOST_PADDING
-    return run[0].count == queries.count == 1 and is_alike and (len(run) + 1) * keys <= _KEYS_PER_CALL
+    return run[0].size == queries.size == 1 and is_alike and (len(run) + 1) * keys <= _KEYS_PER_CALL
 
 
 def _attend(q: Tensor, table: Tensor, kv_heads: int, scoring: Scoring, call: _Call) -> Tensor:
@@ -185,7 +185,7 @@ def _attend(q: Tensor, table: Tensor, kv_heads: int, scoring: Scoring, call: _Ca
 def _softmax_product(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     if not scoring.softcap and scoring.sinks is None:
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
-    scores = ((q * scoring.scale) @ k.mT).float()  # [sequences, key heads, queries × heads for each, keys]
+    scores = ((q * scoring.scale) @ k.mT).float()  # [sequences, key heads, its queries, keys]
     if scoring.softcap:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     if mask is not None:

@@ -42,7 +42,7 @@ class Sampler:
         self.uses_scan_packages = any(name in SCAN_PACKAGES for name in network.execution.kernels)
         """Whether a hybrid's own code calls fla and its like."""
         self.mixes_lengths = True
-        """Whether prompts of unequal length share the model's own cache, which one that ignores its mask cannot allow."""
+        """Whether prompts of unequal length share the model's own cache, which needs it to heed its mask."""
         self.retries_after_oom = True
         """Whether it goes on after running out of memory. Ranks that sample in lockstep cannot."""
         self._paged: PagedBatch | None = None
@@ -132,7 +132,7 @@ class Sampler:
         if drawn is None:
             # Out here the error is gone, and with it the frames that held the batch's tensors.
             if not batch.shrink():
-                what = f"There is not enough memory to go on from {batch.longest():,} tokens, even for one answer at a time."
+                what = f"There is not enough memory to go on from {batch.longest():,} tokens, even for one answer."
                 raise FinetuneError(what, "Free some memory, or use a shorter prompt or answer.")
             torch.cuda.empty_cache()
         for row, (token, log_prob) in drawn or ():

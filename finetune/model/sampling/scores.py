@@ -22,8 +22,7 @@ from finetune.data.examples import Example, Row, Samples
 from finetune.data.labels import Label
 from finetune.data.packs import pack_all
 from finetune.model.network import Network
-from finetune.model.sampling.generation import Request
-from finetune.model.sampling.generation import Completion
+from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
 
 _PROMPTS_AT_ONCE = 32

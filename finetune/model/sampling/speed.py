@@ -19,7 +19,8 @@ def decoding_speed(sampler: Sampler, rows: int, prompt_length: int) -> float:
         with sampler.ready():
             requests = [Request([row + 1] * prompt_length, 64, temperature=1, seed=(row,)) for row in range(rows)]
             generations = [sampler.submit(request, lambda *_: None) for request in requests]
-            marks = []  # after each pass: the time, the tokens so far, and the rows that have begun
+            # After each pass: the time, the tokens so far, and the rows that have begun.
+            marks: list[tuple[float, int, int]] = []
             while sampler.is_busy and len(marks) <= _TIMED_PASSES:
                 sampler.step()
                 lengths = [len(generation.completion.ids) for generation in generations]

@@ -85,7 +85,7 @@ def _attend(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ):
-    """A few neighbouring tokens of one sequence, in all the heads that share one head of keys. The softmax is online."""
+    """A few neighbouring tokens of one sequence, in all the heads that share one head of keys."""
     kv_head = tl.program_id(1)
     first = tl.load(tiles + tl.program_id(0))
     count = (tl.load(tiles + tl.program_id(0) + 1) - first).to(tl.int32)

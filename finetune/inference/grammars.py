@@ -1,0 +1,208 @@
+"""Answers that must be JSON or tool calls, as grammars that llguidance holds the sampler to.
+
+A grammar covers the whole turn as the chat template writes it, so the model may still reason before it answers.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+from numpy.typing import NDArray
+
+from finetune.common.errors import UsageError
+from finetune.data.rows.blocks import Tool
+from finetune.data.tokens.replies import CallPattern, ReplyParser
+from finetune.inference.replies import Replies
+
+# Without a bound on white space, a small model may write nothing else. No schema may switch its own keywords off.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False, "coerce_one_of": False}
+_ANY_OBJECT = {"type": "object"}
+_KEPT = 32
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an answer may be."""
+
+    schema: dict[str, Any] | None = None
+    """Of the content, which is otherwise any text."""
+    tools: Sequence[Tool] = ()
+    """Those that it may call in place of that."""
+    must_call: bool = False
+    most_calls: int | None = None
+
+
+class Matcher:
+    """The `Constraint` of one answer."""
+
+    def __init__(self, matcher: LLMatcher, is_only_the_start: bool) -> None:
+        self._matcher = matcher
+        self._is_only_the_start = is_only_the_start
+        self._allowed: NDArray[np.bool_] | None = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        return self._allowed
+
+    def accept(self, token: int) -> str:
+        if self._allowed is None:
+            return ""
+        self._matcher.consume_token(token)
+        is_free = self._is_only_the_start and self._matcher.is_accepting()
+        self._allowed = None if is_free else np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
+        return _first_line(self._matcher.get_error())
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], has_reasoning: bool) -> None:
+        try:
+            self._tokenizer = from_tokenizer(tokenizer, eos_token=sorted(stop_ids))
+        except ValueError as error:
+            fix = "Ask without a schema, a forced tool or logprobs."
+            raise UsageError("llguidance cannot read this model's tokenizer.", fix, str(error)) from None
+        self._stop_ids = stop_ids
+        self._has_reasoning = has_reasoning
+        # An application asks for the same few forms again and again.
+        self._matcher_of = lru_cache(_KEPT)(self._new_matcher)
+        self._problem_in = lru_cache(_KEPT)(self._find_problem)
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token may be part of a character."""
+        return self._tokenizer.decode_bytes([token]) if token < self._tokenizer.vocab_size else b""
+
+    def compile(self, form: Form, replies: Replies, prompt: Sequence[int]) -> Callable[[], Matcher]:
+        """The result makes one answer's constraint. A form that cannot be enforced is refused here."""
+        pattern = replies.parser.call_pattern if replies.parser and form.tools else None
+        if form.tools and (pattern is None or not self._literal(pattern.start)):  # some begin with the stop token
+            raise UsageError(
+                "This model's template has no form of tool call that can be enforced.", "Leave it to choose."
+            )
+        # Where arguments are not JSON, only the call's opening and the tool's name can be enforced.
+        is_only_the_start = bool(pattern and pattern.closing is None)
+        if is_only_the_start and (not form.must_call or any(map(is_strict, form.tools))):
+            what = (
+                "This model does not write a call's arguments as JSON, so no schema can be enforced beside its tools."
+            )
+            raise UsageError(what, "Leave out strict and response_format.")
+
+        parser = replies.parser
+        lead = self._lead(parser)
+        rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,3}/"]
+        answers = []
+        if not form.must_call:
+            content = "TEXT" if form.schema is None else self._json(form.schema, "The schema")
+            tail = f"SPACE? {self._literal(parser.tail)}" if parser and parser.tail else ""
+            rules.append(f"content: {content}")
+            answers.append(f"{lead} content {tail} SPACE?")
+        if parser and pattern:
+            follows_text = not (form.must_call or form.schema is not None) and (parser.calls_have_lead or not lead)
+            rules += self._call_rules(form, pattern, follows_text)
+            answers.append(f"{lead if parser.calls_have_lead else 'SPACE?'} calls")
+        thought, thought_rules = self._thought(parser, replies.end_of(prompt))
+        rules = [f"start: {thought} ({' | '.join(answers)})", *thought_rules, *rules]
+        matcher = self._matcher_of("\n".join(rules))
+        return lambda: Matcher(matcher.deep_copy(), is_only_the_start)
+
+    def _new_matcher(self, lark: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise UsageError(
+                f"The answer's form cannot be enforced: {_first_line(matcher.get_error())}.", "Simplify it."
+            )
+        return matcher
+
+    def _lead(self, parser: ReplyParser | None) -> str:
+        """The marker before the content. Where that is an empty thought, `_thought` covers it."""
+        if not (parser and parser.lead) or any(parser.lead.endswith(thought.closing) for thought in parser.thoughts):
+            return ""
+        return f"{self._literal(parser.lead)} SPACE?"
+
+    def _thought(self, parser: ReplyParser | None, prompt_end: str) -> tuple[str, list[str]]:
+        """All that may come before the answer, and the rules that it names."""
+        rules = []
+        thoughts = []
+        for place, (opening, closing, handover) in enumerate(parser.thoughts if parser else ()):
+            assert parser
+            if not self._literal(closing):  # the stop token
+                continue
+            rules += self._text_until(f"thought{place}", closing)
+            rest = f"thought{place} SPACE? {self._literal(handover.removesuffix(parser.lead))}"
+            if not prompt_end.rstrip().endswith(opening):
+                thoughts.append(f"{self._literal(opening)} {rest}")
+            elif self._has_reasoning or closing in parser.lead:
+                return rest, rules  # the prompt has opened it
+        return f"SPACE? ({' | '.join(thoughts)})?" if thoughts else "SPACE?", rules
+
+    def _call_rules(self, form: Form, pattern: CallPattern, follows_text: bool) -> list[str]:
+        def any_call(opening: str, skipped: str = "") -> str:
+            openings = (CallPattern.named(opening, tool).removeprefix(skipped) for tool in form.tools)
+            calls = (f"{self._literal(text)} arguments{place}" for place, text in enumerate(openings))
+            return f"({' | '.join(calls)})"
+
+        if pattern.closing is None:
+            names = (self._literal(CallPattern.named(pattern.opening, tool)) for tool in form.tools)
+            return [f"calls: {' | '.join(names)}"]
+        rules = [f"arguments{place}: {self._arguments(tool)}" for place, tool in enumerate(form.tools)]
+        further = f"{any_call(pattern.between)}*" if pattern.between and form.most_calls != 1 else ""
+        first = any_call(pattern.opening)
+        if follows_text:
+            rules += self._text_until("before_calls", pattern.start)
+            first = f"before_calls {any_call(pattern.opening, skipped=pattern.start)}"
+        return [f"calls: {first} {further} {self._literal(pattern.closing)}", *rules]
+
+    def _arguments(self, tool: Tool) -> str:
+        function = tool["function"]
+        parameters = _ANY_OBJECT | (function.get("parameters") or {"additionalProperties": False})
+        try:
+            # Left open, a small model goes on inventing arguments.
+            closed = {"additionalProperties": False} if parameters.get("properties") else {}
+            return self._json(closed | parameters, f"The parameters of {function['name'][:60]}")
+        except UsageError:
+            if is_strict(tool):
+                raise
+            return self._json(_ANY_OBJECT, "")
+
+    def _json(self, schema: dict[str, Any], name: str) -> str:
+        text = json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+        if problem := self._problem_in(text):
+            raise UsageError(f"{name} cannot be enforced: {_first_line(problem)}.", "Change or remove that part of it.")
+        return f"%json {text}"
+
+    def _find_problem(self, schema: str) -> str:
+        try:
+            return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema), self._tokenizer)
+        except ValueError as error:
+            return str(error)
+
+    def _text_until(self, name: str, marker: str) -> list[str]:
+        """Rules for any text, and then the marker."""
+        first = self._tokenizer.tokenize_str(marker, parse_special=True)
+        if any(map(self._tokenizer.is_special_token, first)):  # which no text can hold
+            return [f"{name}: TEXT {self._literal(marker)}"]
+        return [f"{name}[lazy]: TEXT {json.dumps(marker)}"]
+
+    def _literal(self, text: str) -> str:
+        """Special tokens are given by their ids. A stop token is left out, since the grammar's end allows it."""
+        parts = []
+        for token in self._tokenizer.tokenize_str(text, parse_special=True):
+            if self._tokenizer.is_special_token(token):
+                before, _, text = text.partition(self.bytes_of(token).decode())
+                parts += [json.dumps(before)] if before else []
+                parts += [] if token in self._stop_ids else [f"<[{token}]>"]
+        return " ".join([*parts, json.dumps(text)] if text else parts)
+
+
+def is_strict(tool: Tool) -> bool:
+    return bool(tool["function"].get("strict"))
+
+
+def _first_line(message: str) -> str:
+    return re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])[:300].rstrip(".")
