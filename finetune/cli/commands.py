@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -118,6 +119,8 @@ def _generate(arguments: Namespace) -> None:
 
 
 def _serve(arguments: Namespace) -> None:
+    # On a CPU each token reads all of the weights, which is faster from huge pages. torch reads this as it starts.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     more_runs = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
     overrides = parse_overrides([word for word in arguments.overrides if word not in more_runs])
     api.serve(

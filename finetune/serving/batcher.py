@@ -33,6 +33,8 @@ class Ticket:
     stream: ReplyStream
     deliver: Callable[[Piece | Exception], None]
     """Called from the models' thread."""
+    is_streamed: bool
+    """Otherwise its only piece is the whole answer."""
     wants_label: bool = False
     classified: Classified | None = None
     """Set before a label is delivered."""
@@ -40,13 +42,16 @@ class Ticket:
     _delivered: int = 0
 
     def add(self, completion: Completion, has_ended: bool) -> bool:
-        """Deliver its newest token. Returns whether the answer is finished."""
+        """Take its newest token. Returns whether the answer is finished."""
         if completion.failure:
             self.deliver(UsageError(f"The answer's form could not be enforced: {completion.failure}.", "Simplify it."))
             return True
         delta = self.stream.read(completion, has_ended)
         reason = "stop" if completion.has_stopped or self.stream.has_met_stop else "length" if has_ended else None
-        if any(delta) or reason:
+        if not self.is_streamed:
+            reply = self.stream.reply
+            delta = Delta(reply.content, reply.reasoning, reply.tool_calls)
+        if reason or (self.is_streamed and any(delta)):
             scored = list(
                 zip(completion.text_ids[self._delivered :], completion.scores[self._delivered :], strict=False)
             )

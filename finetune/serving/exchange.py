@@ -13,7 +13,7 @@ from fastapi import Request
 from finetune.common.errors import UsageError
 from finetune.data.rows.conversations import Conversation
 from finetune.data.tokens.replies import Call
-from finetune.inference.replies import Delta, Replies, ReplyStream
+from finetune.inference.replies import Replies, ReplyStream
 from finetune.model.sampling.generation import TokenScores
 from finetune.serving.batcher import Piece, Ticket
 from finetune.serving.body import Body
@@ -90,18 +90,14 @@ class Exchange:
 
         for index, request in enumerate(requests):
             stream = ReplyStream(replies, request.prompt, body.stops, tools)
-            self.tickets.append(Ticket(model, replace(request, **options), stream, deliverer(index), wants_label))
+            ticket = Ticket(
+                model, replace(request, **options), stream, deliverer(index), bool(body.stream), wants_label
+            )
+            self.tickets.append(ticket)
 
     async def whole(self, request: Request) -> dict[str, Any]:
-        pieces: list[list[Piece]] = [[] for _ in self.tickets]
-        async for index, piece in self._arriving(request):
-            pieces[index].append(piece)
-        choices = []
-        for index, (ticket, own) in enumerate(zip(self.tickets, pieces, strict=True)):
-            reply = ticket.stream.reply
-            delta = Delta(reply.content, reply.reasoning, reply.tool_calls)
-            scored = [token for piece in own for token in piece.scored]
-            choices.append(self._choice(index, own[-1]._replace(delta=delta, scored=scored), "message"))
+        pieces = {index: piece async for index, piece in self._arriving(request)}
+        choices = [self._choice(index, pieces[index], "message") for index in sorted(pieces)]
         kind = "chat.completion" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, "usage": self._counts()}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from finetune.common.errors import UsageError
 from finetune.inference.tuned import USUAL_LENGTH, Tuned
 from finetune.model.build import release
+from finetune.model.sampling.generation import Request
 from finetune.model.sampling.linears import Copies
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import LabelTree
@@ -55,6 +56,7 @@ def serving(runs: Mapping[str, Tuned], free: bool) -> Iterator[dict[str, Served]
         copies = Copies(samplers[next(iter(runs))].network.dtype, room.dense_bytes, folds=len(runs) == 1)
         for name, sampler in samplers.items():
             stack.enter_context(sampler.ready(copies, reserved_tokens=int(MOST_AT_ONCE * USUAL_LENGTH * shares[name])))
+            sampler.sample([Request([0], 1)])  # which takes the cache's memory, so that no client waits for that
         yield {
             name: Served(
                 name, tuned, samplers[name], name not in runs, tuned.labels if name in runs and not free else None

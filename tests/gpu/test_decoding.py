@@ -35,7 +35,7 @@ def layout_of(spans, tile, triton):
     rng = np.random.default_rng(0)
     chunks = [Chunk([0] * new, [0] * new, rng.permutation(200)[:length], True) for new, length in spans]
     flat, sizes = flat_inputs(chunks, tile)
-    fields = {"cache": None, "chunks": chunks, "flat": flat, "sizes": sizes, "tile": tile, "triton": triton}
+    fields = {"cache": pages.Pages(), "chunks": chunks, "flat": flat, "sizes": sizes, "tile": tile, "triton": triton}
     return PagedPass((), "", torch.device("cpu"), **fields)
 
 

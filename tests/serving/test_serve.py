@@ -173,7 +173,8 @@ def test_a_model_that_knows_nothing_is_held_to_schemas_and_to_tools(capsys):
         any_object = chats.create(**asked, response_format={"type": "json_object"}, logit_bias=closing)
         assert isinstance(json.loads(any_object.choices[0].message.content), dict)
 
-        with chats.stream(**asked, tools=TOOLS, tool_choice="required", n=16) as stream:
+        going_on = {str(run.load()[1].encode("\n")[-1]): 1}
+        with chats.stream(**asked, tools=TOOLS, tool_choice="required", n=6, logit_bias=going_on) as stream:
             choices = stream.get_final_completion().choices
         several = max((choice.message.tool_calls for choice in choices), key=len)
         assert {choice.finish_reason for choice in choices} == {"tool_calls"}

@@ -138,6 +138,7 @@ def rotate_and_store(
 ) -> Tensor:
     """Put the keys and values into their pages, and return the queries. `qkv` is overwritten."""
     width = cos.shape[-1]
+    qkv = qkv.contiguous()
     qk = qkv[:, : -table.shape[1] // 2].view(len(qkv), -1, width)
     if norm:
         torch.mul(functional.rms_norm(qk, (width,), None, norm.epsilon), norm.weight, out=qk)
@@ -149,7 +150,7 @@ def rotate_and_store(
 
 def gated(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, 1)
-    return functional.silu(gate).mul_(up)
+    return functional.silu(gate, inplace=True).mul_(up)
 
 
 # Whether a model's blocks compute what the loop above does.

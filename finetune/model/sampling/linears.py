@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from finetune.model.kernels import experts, linear
@@ -20,6 +21,8 @@ from finetune.plan.sampling import JOINED_4BIT_BYTES
 
 # Up to these many rows, bitsandbytes' fused product beats a kept dense copy, and then beats making one.
 _FUSED_BEFORE_KEPT, _FUSED_BEFORE_DEQUANTIZING = 4, 64
+# A CPU's BLAS takes this many rows at a time, and is slow on a rest: 27 rows take longer than 32.
+_BLAS_ROWS = 8
 
 
 class Copies:
@@ -70,7 +73,10 @@ def can_prepare(layer: Any) -> bool:
 
 @torch.no_grad()
 def product_of(layers: Sequence[Any], copies: Copies) -> Callable[[Tensor], Tensor]:
-    """For layers that read the same input: from [rows, inputs] to their outputs side by side."""
+    """For layers that read the same input: from [rows, inputs] to their outputs side by side.
+
+    On a CPU the result may lie in memory column by column.
+    """
     dtype = copies.dtype
     adapted = [layer for layer in layers if _is_adapted(layer)]
     # In 16 bits a small update would be rounded away, so there LoRA stays a product of its own.
@@ -150,10 +156,15 @@ def _thin_product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. For that a CPU's BLAS first rearranges the weight, which takes longer than a few rows do."""
     if not _is_for_blas(weight):
         return x @ weight.T
-    if len(x) > 1:
+    rows = len(x)
+    if rows == 1:
+        parts = by_thread(weight)
+        return torch.bmm(parts, x.T.expand(len(parts), -1, -1)).view(1, -1)
+    if rows <= _BLAS_ROWS:
         return (weight @ x.T).T.contiguous()
-    parts = by_thread(weight)
-    return torch.bmm(parts, x.T.expand(len(parts), -1, -1)).view(1, -1)
+    if rows % _BLAS_ROWS and rows < _BLAS_ROWS**2:
+        x = functional.pad(x, (0, 0, 0, -rows % _BLAS_ROWS))
+    return (weight @ x.T).T[:rows]  # most of its readers take it as it lies
 
 
 def _is_for_blas(weight: Tensor) -> bool:
@@ -249,7 +260,7 @@ def prepared_layers(model: Any, copies: Copies, leaving: Collection[nn.Module] =
 
 def _in_any_shape(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     output = product(x.reshape(-1, x.shape[-1]))
-    return output.view(*x.shape[:-1], output.shape[1])
+    return output.contiguous().view(*x.shape[:-1], output.shape[1])
 
 
 # Experts for a few tokens: only those that are chosen are read, and nothing waits to learn which they are.

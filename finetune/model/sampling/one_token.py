@@ -45,7 +45,12 @@ class OneToken(nn.Module):
         width = len(cos)
         rotation = cos.diag() + signed(sin).diag().roll(width // 2, 0)  # [width, width]
 
-        to_qkv, to_update, to_gate_up, to_next = (_Buffers(weight) for weight, _ in self._products[0])
+        residual = hidden.flatten().clone()
+        qkv, output, gate_up, down = (weight for weight, _ in self._products[0])
+        to_qkv = _Buffers(qkv)
+        to_update = _Buffers(output, adding_to=residual)
+        to_gate_up = _Buffers(gate_up)
+        to_next = _Buffers(down, adding_to=residual)
         by_head = to_qkv.output.view(-1, width)
         qk, kv = by_head[: heads + kv_heads], by_head[heads:].view(1, -1)
         q = by_head[:heads].view(1, kv_heads, -1, width)  # heads that share keys stand in for further queries
@@ -54,16 +59,15 @@ class OneToken(nn.Module):
         attended = to_update.input.view(q.shape)
         gate, up = to_gate_up.output.chunk(2)
 
-        residual = hidden.flatten().clone()
         zero = hidden.new_zeros(())
 
         def normalize(norm: Norm, normed: Tensor) -> None:
             mean_square = residual.dot(residual).item() / len(residual)
             torch.addcmul(zero, residual, norm.weight, value=(mean_square + norm.epsilon) ** -0.5, out=normed)
 
-        for block, (qkv, output, gate_up, down) in zip(self._blocks, self._products, strict=True):
+        for block, products in zip(self._blocks, self._products, strict=True):
             normalize(block.first_norm, to_qkv.input)
-            to_qkv.multiply(*qkv)
+            to_qkv.multiply(*products[0])
             if block.head_norm:
                 torch.mul(
                     functional.rms_norm(qk, (width,), None, block.head_norm.epsilon), block.head_norm.weight, out=qk
@@ -73,25 +77,27 @@ class OneToken(nn.Module):
             table.index_copy_(0, inputs.writes, kv)
             torch.index_select(table, 0, inputs.pages, out=seen)
             attended.copy_(functional.scaled_dot_product_attention(q, k, v, scale=block.scoring.scale))
-            residual.add_(to_update.multiply(*output))
+            to_update.multiply(*products[1])
 
             normalize(block.second_norm, to_gate_up.input)
-            to_gate_up.multiply(*gate_up)
+            to_gate_up.multiply(*products[2])
             torch.mul(functional.silu(gate, inplace=True), up, out=to_next.input)
-            residual.add_(to_next.multiply(*down))
+            to_next.multiply(*products[3])
         return residual.view(hidden.shape)
 
 
 class _Buffers:
     """The input and the output of one of a block's products."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, adding_to: Tensor | None = None) -> None:
         threads, outputs, inputs = weight.shape
         self.input = weight.new_empty(inputs)
-        self.output = weight.new_empty(threads * outputs)
+        self.output = weight.new_empty(threads * outputs) if adding_to is None else adding_to
+        self._kept = 0 if adding_to is None else 1
         self._input_by_thread = self.input[None].T.expand(threads, -1, -1)
         self._output_by_thread = self.output.view(threads, outputs, 1)
 
-    def multiply(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        torch.bmm(weight, self._input_by_thread, out=self._output_by_thread)
-        return self.output if bias is None else self.output.add_(bias)
+    def multiply(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._output_by_thread.baddbmm_(weight, self._input_by_thread, beta=self._kept)
+        if bias is not None:
+            self.output.add_(bias)

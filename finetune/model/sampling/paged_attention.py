@@ -19,7 +19,7 @@ from finetune.model.sampling.pages import SCRATCH, Pages
 
 # Plain attention takes this many of a prompt's queries at a time, and copies about this many keys.
 _QUERIES_PER_CALL = 256
-_KEYS_PER_CALL = 8192
+_KEYS_PER_CALL = 2048
 # Rows that differ by more keys than this are not padded to one length.
 _MOST_PADDING = 64
 
@@ -114,7 +114,10 @@ class PagedPass(Layout):
         kind = (scoring.window, q.shape[1] // kv_heads)
         if kind not in self.indices:
             self.indices[kind] = [self._plain_call(run, *kind, q) for run in _runs(self.chunks, scoring.window)]
-        outputs = [_attend(q[call.tokens], table, kv_heads, scoring, call) for call in self.indices[kind]]
+        outputs = [
+            _attend(q[call.tokens], self.cache.gather(table, call.pages), kv_heads, scoring, call)
+            for call in self.indices[kind]
+        ]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _plain_call(self, run: list[_Queries], window: int | None, group: int, like: Tensor) -> _Call:
@@ -166,11 +169,10 @@ def _may_join(run: list[_Queries], queries: _Queries) -> bool:
     return run[0].size == queries.size == 1 and is_alike and (len(run) + 1) * keys <= _KEYS_PER_CALL
 
 
-def _attend(q: Tensor, table: Tensor, kv_heads: int, scoring: Scoring, call: _Call) -> Tensor:
+def _attend(q: Tensor, seen: Tensor, kv_heads: int, scoring: Scoring, call: _Call) -> Tensor:
     tokens, heads, width = q.shape
     sequences, group = call.sequences, heads // kv_heads
-    seen = table.index_select(0, call.pages).view(sequences, -1, table.shape[1])
-    k, v = seen.tensor_split([kv_heads * width], 2)
+    k, v = seen.view(sequences, -1, seen.shape[1]).tensor_split([kv_heads * width], 2)
     k = k.view(sequences, -1, kv_heads, width).transpose(1, 2)
     v = v.view(sequences, k.shape[2], kv_heads, -1).transpose(1, 2)
     # The heads that share keys stand in for further queries, so that no key is copied or read twice.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 SCRATCH = 0
@@ -27,6 +28,7 @@ class Pages:
         self._page_of: dict[tuple[int, int], int] = {}
         self._key_of: dict[int, tuple[int, int]] = {}
         self._tables: dict[nn.Module, Tensor] = {}
+        self._gathered = torch.empty(0)
 
     @property
     def held(self) -> int:
@@ -75,3 +77,11 @@ class Pages:
                 grown[: len(table)] = table
             table = self._tables[layer] = grown
         return table
+
+    def gather(self, table: Tensor, pages: Tensor) -> Tensor:
+        """These rows of the table, until the next call. New memory would cost a CPU more than the copy does."""
+        size = len(pages) * table.shape[1]
+        buffer = self._gathered
+        if len(buffer) < size or (buffer.device, buffer.dtype) != (table.device, table.dtype):
+            buffer = self._gathered = table.new_empty(size + size // 2)
+        return torch.index_select(table, 0, pages, out=buffer[:size].view(len(pages), -1))
