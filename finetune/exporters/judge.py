@@ -70,7 +70,8 @@ class Judge:
         """The result with its figures. Raises if it is not the trained model."""
         difference, gain_kept, base = moved(found, self.wanted), None, self._base
         if base is not None and moved(base, self.wanted) > _NOTHING:
-            gain_kept = 1 - divergence(self.wanted, found) / divergence(self.wanted, base)
+            # Rounding can make a tiny divergence negative.
+            gain_kept = 1 - max(divergence(self.wanted, found), 0) / max(divergence(self.wanted, base), 1e-12)
         result = result.replace(difference=difference, gain_kept=gain_kept)
         if self._tuned.plan.method in ("qlora", "lora8bit"):
             trained = self._trained(self._tuned.precision) if self._on_original else self.wanted

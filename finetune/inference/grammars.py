@@ -13,18 +13,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 from numpy.typing import NDArray
 
 from finetune.common.errors import UsageError
 from finetune.data.rows.blocks import Tool
-from finetune.data.tokens.replies import CallPattern, ReplyParser
+from finetune.data.tokens.replies import TAG, CallPattern, ReplyParser
 from finetune.inference.replies import Replies
 
-# Without a bound on white space, a small model may write nothing else. No schema may switch its own keywords off.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False, "coerce_one_of": False}
-_ANY_OBJECT = {"type": "object"}
+# Without a bound, a small model may write nothing else.
+_WHITE_SPACE = r" |\n {0,16}|\n\t{1,4}"
 _KEPT = 32
 
 
@@ -57,13 +56,50 @@ class Matcher:
         self._matcher.consume_token(token)
         is_free = self._is_only_the_start and self._matcher.is_accepting()
         self._allowed = None if is_free else np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        return _first_line(self._matcher.get_error())
+        return _cause(self._matcher.get_error())
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance takes one: each token's bytes, and those tokens that no text can spell."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], own_tokens: Collection[str]) -> None:
+        # Its own reading takes any added token in angle brackets for a control token, and garbles some others.
+        read = from_tokenizer(tokenizer, eos_token=min(stop_ids), slices=[])
+        self.tokens = [read.decode_bytes([token]) for token in range(read.vocab_size)]
+        self.eos_token_id = min(stop_ids)
+        self.controls: dict[str, int] = {}
+        template = str(tokenizer.chat_template or "")
+        for token, added in tokenizer.added_tokens_decoder.items():
+            text = added.content
+            self.tokens[token] = text.encode()
+            is_marker = re.fullmatch(TAG, text) and text in template
+            if token in stop_ids or is_marker or (added.special and text not in own_tokens):
+                self.controls[text] = token
+        self.special_token_ids = list(self.controls.values())
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self.any_control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._read = read
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens of a text that a grammar forces. A control token's name is split, so that it stays text."""
+        pieces = []
+        for piece in self.any_control.split(text.decode(errors="surrogateescape")):
+            pieces += [piece[:1], piece[1:]] if piece in self.controls else [piece]
+        return [
+            token for piece in pieces for token in self._read.tokenize_bytes(piece.encode(errors="surrogateescape"))
+        ]
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int], has_reasoning: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, stop_ids: Collection[int], has_reasoning: bool, own_tokens: Collection[str] = ()
+    ) -> None:
+        """`own_tokens` are the special ones that the rows have as text, such as a user's labels."""
         try:
-            self._tokenizer = from_tokenizer(tokenizer, eos_token=sorted(stop_ids))
+            self._vocabulary = _Vocabulary(tokenizer, stop_ids, own_tokens)
+            self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=sorted(stop_ids))
         except ValueError as error:
             fix = "Ask without a schema, a forced tool or logprobs."
             raise UsageError("llguidance cannot read this model's tokenizer.", fix, str(error)) from None
@@ -75,7 +111,8 @@ class Grammars:
 
     def bytes_of(self, token: int) -> bytes:
         """A token may be part of a character."""
-        return self._tokenizer.decode_bytes([token]) if token < self._tokenizer.vocab_size else b""
+        tokens = self._vocabulary.tokens
+        return tokens[token] if token < len(tokens) else b""
 
     def compile(self, form: Form, replies: Replies, prompt: Sequence[int]) -> Callable[[], Matcher]:
         """The result makes one answer's constraint. A form that cannot be enforced is refused here."""
@@ -114,9 +151,7 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise UsageError(
-                f"The answer's form cannot be enforced: {_first_line(matcher.get_error())}.", "Simplify it."
-            )
+            raise UsageError(f"The answer's form cannot be enforced: {_cause(matcher.get_error())}.", "Simplify it.")
         return matcher
 
     def _lead(self, parser: ReplyParser | None) -> str:
@@ -160,20 +195,17 @@ class Grammars:
 
     def _arguments(self, tool: Tool) -> str:
         function = tool["function"]
-        parameters = _ANY_OBJECT | (function.get("parameters") or {"additionalProperties": False})
-        try:
-            # Left open, a small model goes on inventing arguments.
-            closed = {"additionalProperties": False} if parameters.get("properties") else {}
-            return self._json(closed | parameters, f"The parameters of {function['name'][:60]}")
-        except UsageError:
-            if is_strict(tool):
-                raise
-            return self._json(_ANY_OBJECT, "")
+        parameters = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        if "properties" in parameters:  # left open, a small model goes on inventing arguments
+            parameters.setdefault("additionalProperties", False)
+        # Without `strict`, a keyword that cannot be enforced is passed over, and the rest still holds.
+        return self._json(parameters, f"The parameters of {function['name']}", is_lenient=not is_strict(tool))
 
-    def _json(self, schema: dict[str, Any], name: str) -> str:
-        text = json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+    def _json(self, schema: dict[str, Any], name: str, is_lenient: bool = False) -> str:
+        options = {"whitespace_pattern": _WHITE_SPACE, "lenient": is_lenient, "coerce_one_of": is_lenient}
+        text = json.dumps(schema | {"x-guidance": options})
         if problem := self._problem_in(text):
-            raise UsageError(f"{name} cannot be enforced: {_first_line(problem)}.", "Change or remove that part of it.")
+            raise UsageError(f"{name} cannot be enforced: {_cause(problem)}.", "Change or remove that part of it.")
         return f"%json {text}"
 
     def _find_problem(self, schema: str) -> str:
@@ -184,25 +216,31 @@ class Grammars:
 
     def _text_until(self, name: str, marker: str) -> list[str]:
         """Rules for any text, and then the marker."""
-        first = self._tokenizer.tokenize_str(marker, parse_special=True)
-        if any(map(self._tokenizer.is_special_token, first)):  # which no text can hold
+        if self._vocabulary.any_control.search(marker):  # which no text can hold
             return [f"{name}: TEXT {self._literal(marker)}"]
         return [f"{name}[lazy]: TEXT {json.dumps(marker)}"]
 
     def _literal(self, text: str) -> str:
-        """Special tokens are given by their ids. A stop token is left out, since the grammar's end allows it."""
+        """Control tokens are given by their ids. A stop token is left out, since the grammar's end allows it."""
         parts = []
-        for token in self._tokenizer.tokenize_str(text, parse_special=True):
-            if self._tokenizer.is_special_token(token):
-                before, _, text = text.partition(self.bytes_of(token).decode())
-                parts += [json.dumps(before)] if before else []
-                parts += [] if token in self._stop_ids else [f"<[{token}]>"]
-        return " ".join([*parts, json.dumps(text)] if text else parts)
+        for piece in filter(None, self._vocabulary.any_control.split(text)):
+            token = self._vocabulary.controls.get(piece)
+            if token is None:
+                parts.append(json.dumps(piece))
+            elif token not in self._stop_ids:
+                parts.append(f"<[{token}]>")
+        return " ".join(parts)
 
 
 def is_strict(tool: Tool) -> bool:
     return bool(tool["function"].get("strict"))
 
 
-def _first_line(message: str) -> str:
-    return re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])[:300].rstrip(".")
+def _cause(message: str) -> str:
+    """From llguidance's message, which goes on to list the whole grammar."""
+    first = re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])
+    if first.startswith("regex parse error") and (reason := re.search("^error: (.+)", message, re.M)):
+        return f"in a pattern, {reason[1]}"
+    if "coerce_one_of" in first:
+        return "its oneOf has choices that overlap, where anyOf would do"
+    return "no answer could follow it" if first.startswith("NoExtension") else first[:300].rstrip(".")

@@ -209,12 +209,16 @@ class Tuned:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.saved.stop_ids, self.saved.prompting.has_reasoning)
+        return Grammars(self.tokenizer, self.saved.stop_ids, self.saved.prompting.has_reasoning, self._own_tokens)
+
+    @property
+    def _own_tokens(self) -> tuple[str, ...]:
+        """The special tokens that a row's text may spell."""
+        return (*self.config.data.control_tokens, *self.config.model.new_tokens)
 
     @cached_property
     def _format(self) -> ChatFormat:
-        allowed = (*self.config.data.control_tokens, *self.config.model.new_tokens)
-        return ChatFormat(self.tokenizer).keeping_text(allowed, self.config.data.usual_system)
+        return ChatFormat(self.tokenizer).keeping_text(self._own_tokens, self.config.data.usual_system)
 
     def prompt(self, messages: list[Message], tools: Any = None, options: dict[str, Any] | None = None) -> str:
         """With the training template, its options and the system prompt; or plain, if that is how it was trained."""

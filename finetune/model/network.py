@@ -189,6 +189,7 @@ class Network(nn.Module):
         Yields its results, as they are before the model scales or caps what it takes for logits.
         """
         module, results = self.head, []
+        before = vars(module).get("forward")  # the sampler has one of its own there
         module.forward = forward
         hook = module.register_forward_hook(lambda _module, _inputs, result: results.append(result.clone()))
         try:
@@ -196,6 +197,8 @@ class Network(nn.Module):
         finally:
             hook.remove()
             del module.forward
+            if before:
+                module.forward = before
 
     def _head_layer(self) -> Any:
         """The linear layer itself, inside peft's wrapper for trainable tokens if there is one."""

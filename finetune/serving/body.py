@@ -15,8 +15,11 @@ from finetune.inference.options import Decoding, as_conversation
 _USUAL_TOKENS, _MOST_CHOICES, _MOST_LOGPROBS = 1024, 16, 20
 # Any other option could change the answer, so it is refused unless it is empty or has the value that changes nothing.
 _HARMLESS = re.compile(r"user|metadata|store|service_tier|safety_identifier|prompt_cache_\w+")
-_NEUTRAL = {"repetition_penalty": 1, "top_k": -1, "best_of": 1}
+_NEUTRAL = {"repetition_penalty": 1, "top_k": -1, "best_of": 1, "modalities": ["text"]}
 
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+Limit = Annotated[int, Field(gt=0, le=2**63)]
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -26,8 +29,10 @@ class JsonSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+    """Beside `json_object`, as llama.cpp's clients send it."""
 
 
 class Named(BaseModel):
@@ -41,7 +46,7 @@ class NamedTool(BaseModel):
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[NamedTool] = Field(min_length=1)
 
 
 class SomeTools(BaseModel):
@@ -52,14 +57,14 @@ class SomeTools(BaseModel):
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
     model: str | None = None
     messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Annotated[dict[str, Any], Field(min_length=1)]] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool | SomeTools | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     prompt: str | list[str] | None = None
-    max_tokens: Annotated[int, Field(gt=0)] | None = None
-    max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
@@ -102,9 +107,16 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         if name := next(filter(is_no_template_option, self.chat_template_kwargs or ()), None):
             raise UsageError(f"chat_template_kwargs cannot set {name[:60]}.", "Remove it.")
         conversation = as_conversation(self.messages, None if self.tool_choice == "none" else self.tools)
+        for function in (tool["function"] for tool in conversation.tools or ()):
+            if not (isinstance(function.get("name"), str) and _TOOL_NAME.fullmatch(function["name"])):
+                raise UsageError("A tool has no name that a call can hold.", "Use letters, digits, _ and -.")
+            if not isinstance(function.get("parameters") or {}, dict):
+                raise UsageError(f"The parameters of {function['name']} are no object.", "Give a JSON schema.")
         return conversation._replace(options=self.chat_template_kwargs)
 
     def texts(self) -> list[str]:
+        if self.messages or self.tools:
+            raise UsageError("A completion takes no messages or tools.", "Ask /v1/chat/completions.")
         texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt or []
         if not 0 < len(texts) * (self.n or 1) <= _MOST_CHOICES:
             raise UsageError("prompt is missing, or asks for too many answers.", f"Give 1 to {_MOST_CHOICES} texts.")
@@ -112,10 +124,6 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
 
     def form(self, tools: list[Tool]) -> Form | None:
         """None if the model may write anything."""
-        for function in (tool["function"] for tool in tools):
-            has_name = isinstance(function.get("name"), str) and function["name"]
-            if not (has_name and isinstance(function.get("parameters") or {}, dict)):
-                raise UsageError("A tool has no name, or its parameters are no object.", "Give it as OpenAI does.")
         choice = self.tool_choice
         must_call = choice == "required"
         named = None
@@ -145,7 +153,7 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         if wanted is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":
-            return {"type": "object"}
+            return wanted.definition or {"type": "object"}
         if wanted.json_schema is None:
             raise UsageError("response_format has no json_schema.", 'Give it as {"name": …, "schema": …}.')
         return wanted.json_schema.definition
@@ -155,9 +163,13 @@ def read_body(content: bytes) -> Body:
     try:
         body = Body.model_validate_json(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        missing = f" {first['loc'][-1]}" if first["type"] == "missing" else ""
-        raise UsageError(f"{(*first['loc'], 'The request')[0]}: {first['msg']}{missing}.", "") from None
+        # An option with several forms has an error for each. The form that was meant has more than the wrong type.
+        errors = error.errors()
+        best = next(
+            (each for each in errors if not each["type"].endswith(("_type", "_parsing", "literal_error"))), errors[0]
+        )
+        missing = f": {best['loc'][-1]}" if best["type"] == "missing" else ""
+        raise UsageError(f"{(*best['loc'], 'The request')[0]}: {best['msg']}{missing}.", "") from None
     for option, value in (body.model_extra or {}).items():
         if value and value != _NEUTRAL.get(option) and not _HARMLESS.fullmatch(option):
             raise UsageError(f"{option[:60]} is not supported.", "For that, export the model and serve it with vLLM.")

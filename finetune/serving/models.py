@@ -56,7 +56,9 @@ def serving(runs: Mapping[str, Tuned], free: bool) -> Iterator[dict[str, Served]
         copies = Copies(samplers[next(iter(runs))].network.dtype, room.dense_bytes, folds=len(runs) == 1)
         for name, sampler in samplers.items():
             stack.enter_context(sampler.ready(copies, reserved_tokens=int(MOST_AT_ONCE * USUAL_LENGTH * shares[name])))
-            sampler.sample([Request([0], 1)])  # which takes the cache's memory, so that no client waits for that
+            # This takes the cache's memory, so that no client waits for that. With one token it would count as a
+            # graph's warm-up, which must run on the thread that captures it.
+            sampler.sample([Request([0, 0], 1)])
         yield {
             name: Served(
                 name, tuned, samplers[name], name not in runs, tuned.labels if name in runs and not free else None

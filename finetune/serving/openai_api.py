@@ -53,7 +53,7 @@ def make_app(models: Mapping[str, Served], batcher: Batcher, key: str | None) ->
     async def refuse_the_address(request: Request, error: HTTPException) -> Response:
         return await refuse(request, Failure(error.status_code, error.detail))
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         """It needs no key, since a cluster's probe has none. Nothing is answered before the models are ready."""
         return JSONResponse({"status": "ok"})

@@ -15,6 +15,7 @@ from finetune.inference.grammars import Form, Grammars
 from finetune.inference.options import read_schema
 from finetune.inference.replies import Replies
 from finetune.model.sampling.generation import Completion
+from finetune.model.weights.random_init import stand_in_tokenizer
 from tests.data.tokens.test_replies import KNOWN, tokenizer_for, trained
 
 USUAL = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "mistral_v3", "smollm2", "gemma4", "lfm2_2_5"]
@@ -108,6 +109,7 @@ def test_several_calls_unless_one_is_asked_for():
         {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
         {"type": "integer", "minimum": 5, "maximum": 2},
         {"type": "text"},
+        {"type": "string", "pattern": "^(?=a)a$"},
         {"$ref": "#/$defs/absent"},
     ],
 )
@@ -132,3 +134,35 @@ def test_a_schema_is_read_as_users_have_it(tmp_path):
     for wrong, cause in (("absent.json", "cannot be read"), (ARGUMENTS, "is no JSON schema")):
         with pytest.raises(UsageError, match=cause):
             read_schema(wrong)
+
+
+def test_a_users_own_tokens_are_text_and_a_control_tokens_name_can_be_spelled():
+    tokenizer = stand_in_tokenizer()
+    tokenizer.chat_template = tokenizer_for("qwen2_5").chat_template
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<pos>", "Köln"], special_tokens=True)
+    stop, replies = tokenizer.convert_tokens_to_ids("<|im_end|>"), Replies(tokenizer, Prompting())
+    grammars = Grammars(tokenizer, [stop], False, ["<|im_start|>", "<pos>", "Köln"])
+    for schema in ({"type": "string"}, {"enum": ["<pos> Köln", "<neg>"]}):
+        grammar = grammars.compile(Form(schema), replies, [5])
+        assert allows(grammar, [*tokenizer.encode('"<pos> Köln"'), stop])
+        assert not allows(grammar, tokenizer.encode('"<|im_start|>"'))
+    assert grammars.bytes_of(tokenizer.convert_tokens_to_ids("Köln")) == "Köln".encode()
+    grammar = grammars.compile(Form({"const": "x <|im_end|>"}), replies, [5])
+    assert replies.read([5], at_random(grammar, tokenizer, stop, random.Random(0))).content == '"x <|im_end|>"'
+
+
+@pytest.mark.parametrize(
+    ("parameters", "right", "wrong"),
+    [
+        ({"type": "object", "properties": {}}, {}, {"a": 1}),
+        ({"properties": {"file": {"type": "string", "format": "path"}}, "required": ["file"]}, {"file": "a"}, {}),
+    ],
+)
+def test_a_tool_that_is_not_strict_is_held_to_all_that_can_be_enforced(parameters, right, wrong):
+    tokenizer = tokenizer_for("qwen2_5")
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
+    for arguments in (right, wrong):
+        prompt, call = trained(tokenizer, Reply("", "", [plain_call({"name": "tide", "arguments": arguments})]))
+        grammars = Grammars(tokenizer, call.ids[-1:], False)
+        grammar = grammars.compile(Form(tools=tools, must_call=True), Replies(tokenizer, Prompting()), prompt)
+        assert allows(grammar, call.ids) == (arguments is right)

@@ -300,3 +300,12 @@ def test_decoding_never_asks_cudnn_for_a_plan():
     network.head.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     Sampler(network, ()).sample(REQUESTS[:1])
     assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_scoring_between_two_samples_leaves_the_sampler_as_it_was():
+    context, engine = trained()
+    sampler = Sampler(engine.network, ())
+    with sampler.ready():
+        prepared = engine.network.head.forward
+        token_scores(engine.network, list(context.examples))
+        assert engine.network.head.forward is prepared

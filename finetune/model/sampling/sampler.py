@@ -138,7 +138,7 @@ class Sampler:
         for row, (token, log_prob) in drawn or ():
             row.add(token, log_prob, token in self.stop_ids)
 
-    @torch.inference_mode()
+    @torch.no_grad()  # which is per thread, so `ready` cannot enter it for a server
     def _draw(self, batch: Batch) -> list[tuple[Generation, tuple[int, float]]]:
         rows, logits = batch.step() or ([], None)
         if logits is None or not rows:

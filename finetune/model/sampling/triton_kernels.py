@@ -146,6 +146,7 @@ def _tanh(x):
 
 
 def add_norm(residual, update, norm):
+    update = None if update is None else update.contiguous()
     normed = torch.empty_like(residual)
     block = next_power_of_2(residual.shape[1])
     _add_norm[(len(residual),)](
@@ -173,7 +174,7 @@ def rotate_and_store(qkv, heads, norm, cos, sin, table, writes):
     kv_heads = table.shape[1] // (2 * width)
     q = qkv.new_empty(len(qkv), heads, width)
     _rotate_and_store[(len(qkv), heads + 2 * kv_heads)](
-        qkv,
+        qkv.contiguous(),
         norm.weight if norm else None,
         cos,
         sin,
@@ -231,7 +232,7 @@ def _rotate_and_store(
 def gated(gate_up):
     width = gate_up.shape[1] // 2
     hidden = gate_up.new_empty(len(gate_up), width)
-    _gated[(len(gate_up), cdiv(width, _BLOCK))](gate_up, hidden, WIDTH=width, BLOCK=_BLOCK)
+    _gated[(len(gate_up), cdiv(width, _BLOCK))](gate_up.contiguous(), hidden, WIDTH=width, BLOCK=_BLOCK)
     return hidden
 
 
