@@ -79,10 +79,14 @@ def _copies_bytes(facts: Facts, precision: Precision) -> float:
     return copied * value + (joined * JOINED_4BIT_BYTES if precision.method == "qlora" else 0)
 
 
+def has_pages(facts: Facts) -> bool:
+    """Whether the sampler's own cache can serve this model."""
+    return not (facts.unpackable or facts.mixers)
+
+
 def cached_length(facts: Facts, prompt: int, new_tokens: int, samples: int) -> int:
     """What each of a prompt's samples adds to the cache. Pages are shared, and a model's own cache is not."""
-    has_pages = not (facts.unpackable or facts.mixers)
-    return new_tokens + (math.ceil(prompt / samples) if has_pages else prompt)
+    return new_tokens + (math.ceil(prompt / samples) if has_pages(facts) else prompt)
 
 
 # Where each block of a model goes outside training, when it does not fit one card.

@@ -17,7 +17,7 @@ from finetune.data.packs import Packing, shard
 from finetune.plan.hardware import Rates
 from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
-from finetune.plan.sampling import cached_length, rows_that_fit
+from finetune.plan.sampling import cached_length, has_pages, rows_that_fit
 from finetune.plan.schema import Execution, Speed
 from finetune.plan.sizes import whole_weights_bytes
 from finetune.plan.targets import trainable_parameters
@@ -179,9 +179,12 @@ class SpeedModel:
         cached = rows * (prompt + new_tokens / 2) * sum(2 * each.count * each.keys for each in facts.attention)
         still_quantized = max(1 - execution.dense_bytes / max(facts.quantizable * value_bytes, 1), 0)
         token = [Work("elementwise", bytes=cached * value_bytes)]
+        # A CUDA graph is launched as one.
+        is_graph = self._on_gpu and has_pages(facts) and not (facts.experts or facts.rope_threshold)
         for each in work.inference(Pass(rows, rows, 0, 1)):
             share = still_quantized if each.kind == "dequantizing" else 1
-            token.append(Work(each.kind, share * each.flops, share * each.bytes, share * each.launches))
+            launches = 0 if is_graph else share * each.launches
+            token.append(Work(each.kind, share * each.flops, share * each.bytes, launches))
         return self._seconds(prefill) + batches * new_tokens * self._seconds(token)
 
     def _seconds(self, work: Iterable[Work]) -> float:

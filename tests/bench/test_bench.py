@@ -38,7 +38,8 @@ def test_variants_are_compared_on_random_weights(inline):
     )
     assert list(result.variants) == ["method=lora", "method=qlora"]
     assert result.tokens_per_second == result.variants["method=lora"].tokens_per_second > 0
-    assert 0 < result.mfu < 1 and "method=qlora" in str(result)
+    assert 0 < result.mfu < 1 and "method=qlora decodes" in str(result)
+    assert list(result.decoding_tokens_per_second) == [1, 32] and min(result.decoding_tokens_per_second.values()) > 0
 
 
 def test_the_gpu_check_writes_as_it_goes_and_outlives_a_failing_part():

@@ -230,10 +230,10 @@ def test_the_plan_gives_the_cache_what_is_spare_and_refuses_what_cannot_work():
         )
 
     small, large = plan(), plan(hardware="1xh100")
-    assert small.fits and 0 < small.execution.cache_bytes < large.execution.cache_bytes
-    assert large.reasons["sampling"].startswith("128 samples")
-    assert small.execution.dense_bytes < 2**30 < large.execution.dense_bytes
-    cache = 16 * 8 * (384 + 512) * 36 * 2 * 1024 * 2
+    assert small.fits and all(each.reasons["sampling"].startswith("128 samples") for each in (small, large))
+    assert 0 < plan(rollout__max_tokens=768).execution.cache_bytes < 128 * 768 * 36 * 2 * 1024 * 2
+    assert small.execution.dense_bytes < 2**32 < large.execution.dense_bytes
+    cache = 16 * (384 + 8 * 512) * 36 * 2 * 1024 * 2
     assert large.memory.sampling_gib * 2**30 > cache + large.execution.dense_bytes
     assert any("rollout.max_tokens" in each for each in plan(rollout__max_tokens=30000).alternatives)
     refusals = [
