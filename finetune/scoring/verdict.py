@@ -132,7 +132,7 @@ def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, com
         metric=tuned.metric,
         rows=len(tuned.by_row),
         score=finite(mean_of(tuned.by_row)),
-        interval=interval_of(tuned.by_row, is_share=tuned.metric in _SHARES),
+        interval=_interval(tuned),
         base_score=finite(mean_of(base.by_row)),
         commonest_score=mean_of(commonest) if commonest else None,
         well_formed=tuned.well_formed,
@@ -226,6 +226,13 @@ class _Gain(NamedTuple):
 def mean_of(by_row: ByRow) -> float:
     denominator = sum(weight for _, weight in by_row)
     return sum(value for value, _ in by_row) / denominator if denominator else math.nan
+
+
+def _interval(scores: Scores) -> tuple[float, float] | None:
+    interval = interval_of(scores.by_row, is_share=scores.metric in _SHARES)
+    if interval and scores.metric == "loss":  # which is never negative
+        return max(interval[0], 0), interval[1]
+    return interval
 
 
 def interval_of(by_row: ByRow, is_share: bool) -> tuple[float, float] | None:
