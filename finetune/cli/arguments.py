@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import Path
 from typing import NoReturn
 
 from finetune.common.errors import ConfigError, suggest
@@ -80,6 +81,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
             raise ConfigError(f"generate takes a prompt, and {key[0][:-1]} is a key.", fix)
     arguments = _parser(command).parse_intermixed_args([word for word in argv if word not in keys])
     arguments.overrides = getattr(arguments, "overrides", keys)
+    if command == "serve":
+        arguments.more_runs = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
+        arguments.overrides = [word for word in arguments.overrides if word not in arguments.more_runs]
     arguments.command = command
     return arguments
 

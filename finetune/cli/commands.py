@@ -8,7 +8,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -121,10 +120,14 @@ def _generate(arguments: Namespace) -> None:
 def _serve(arguments: Namespace) -> None:
     # On a CPU each token reads all of the weights, which is faster from huge pages. torch reads this as it starts.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    more_runs = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
-    overrides = parse_overrides([word for word in arguments.overrides if word not in more_runs])
+    overrides = _overrides(arguments)
     api.serve(
-        arguments.run, *more_runs, host=arguments.host, port=arguments.port, free=arguments.free, overrides=overrides
+        arguments.run,
+        *arguments.more_runs,
+        host=arguments.host,
+        port=arguments.port,
+        free=arguments.free,
+        overrides=overrides,
     )
 
 

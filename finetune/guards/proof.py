@@ -207,6 +207,7 @@ _SWITCHES = {
     "uses_graphs": "Decoding as a CUDA graph",
     "joins_blocks": "The joined form of the blocks",
     "uses_triton": "Decoding with our Triton kernels",
+    "prepares_layers": "The decoding form of linear layers and experts",
     "uses_pages": "Our key-value cache",
     "uses_scan_packages": "Sampling through the installed scan kernels",
     "mixes_lengths": "Sampling for unequal prompts at once",

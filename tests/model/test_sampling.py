@@ -232,11 +232,15 @@ def test_a_wrong_cache_is_switched_off_and_a_wrong_sampler_stops_the_run(monkeyp
         findings = list(prove_sampler(sampler, context.examples[0], "fp32"))
         if any(found.fatal for found in findings):
             return [found.guard for found in findings]
-        switches = [name for name in ("joins_blocks", "uses_pages", "mixes_lengths") if not getattr(sampler, name)]
+        names = ("joins_blocks", "prepares_layers", "uses_pages", "mixes_lengths")
+        switches = [name for name in names if not getattr(sampler, name)]
         assert [found.guard for found in findings] == ["fast_paths"] * len(switches)
         return switches
 
     assert switched_off() == []
+    with monkeypatch.context() as patch:
+        patch.setattr("finetune.model.sampling.linears._in_any_shape", lambda product, x: 2 * product(x[0])[None])
+        assert switched_off() == ["prepares_layers"]
     monkeypatch.setattr(one_token, "signed", lambda sin: sin)
     assert switched_off() == ["joins_blocks"]
     monkeypatch.setattr(paged_attention, "_softmax_product", lambda q, k, v, *_: v[:, :, -1:].expand_as(q))

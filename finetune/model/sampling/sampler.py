@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from importlib.util import find_spec
 
@@ -39,6 +39,8 @@ class Sampler:
         self.joins_blocks = self.uses_pages
         self.uses_triton = self.uses_pages and network.device.type == "cuda" and find_spec("triton") is not None
         self.uses_graphs = self.uses_triton
+        self.prepares_layers = True
+        """Whether linear layers and experts take the forms in `linears.py`, outside of joined blocks."""
         self.uses_scan_packages = any(name in SCAN_PACKAGES for name in network.execution.kernels)
         """Whether a hybrid's own code calls fla and its like."""
         self.mixes_lengths = True
@@ -71,14 +73,16 @@ class Sampler:
                 self._paged = PagedBatch(network, Passes(network, joined, self.uses_triton, self.uses_graphs))
                 self._paged.reserve(reserved_tokens)
             self._own = OwnBatch(network, self.mixes_lengths, is_beside_pages=self.uses_pages)
-            with prepared_layers(network.base, copies, joined.layers if joined else ()), without_cudnn():
+            layers = prepared_layers(network.base, copies, joined.layers if joined else ())
+            with layers if self.prepares_layers else nullcontext(), without_cudnn():
                 yield
         finally:
             self._paged = self._own = None
             network.configure(execution)
             network.train(was_training)
 
-    def sample(self, requests: Sequence[Request], listen: Listener = lambda *_: None) -> list[Completion]:
+    def sample(self, requests: Sequence[Request], listen: Listener | None = None) -> list[Completion]:
+        listen = listen or (lambda *_: None)
         # From the longest prompts down, with equal ones together.
         order = sorted(range(len(requests)), key=lambda at: (-len(requests[at].prompt), list(requests[at].prompt)))
         with self.ready():
