@@ -162,10 +162,11 @@ class Grammars:
 
     def _thought(self, parser: ReplyParser | None, prompt_end: str) -> tuple[str, list[str]]:
         """All that may come before the answer, and the rules that it names."""
+        if parser is None:
+            return "SPACE?", []
         rules = []
         thoughts = []
-        for place, (opening, closing, handover) in enumerate(parser.thoughts if parser else ()):
-            assert parser
+        for place, (opening, closing, handover) in enumerate(parser.thoughts):
             if not self._literal(closing):  # the stop token
                 continue
             rules += self._text_until(f"thought{place}", closing)

@@ -68,9 +68,11 @@ def serving(runs: Mapping[str, Tuned], free: bool) -> Iterator[dict[str, Served]
 
 
 def _refuse_other_bases(runs: Sequence[Tuned]) -> None:
+    if len(runs) == 1:
+        return
     first = runs[0]
     fix = "Serve it by itself, on another --port."
-    for tuned in runs if len(runs) > 1 else ():
+    for tuned in runs:
         if not tuned.is_adapter:
             raise UsageError(f"{tuned.folder.path} is a whole model, and only adapters can share a server.", fix)
         if tuned.base_files().folder != first.base_files().folder:
