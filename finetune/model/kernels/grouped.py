@@ -68,7 +68,7 @@ def _launch_product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         EXPERTS=experts,
         INPUTS=inputs,
         OUTPUTS=outputs,
-        BLOCK_EXPERTS=_power_of_two(experts),
+        BLOCK_EXPERTS=power_of_two(experts),
         BLOCK_ROWS=_TILE,
         BLOCK_IN=_block(inputs, _DEPTH),
         BLOCK_OUT=block_out,
@@ -101,10 +101,10 @@ def _launch_outer(x: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
 
 def _block(width: int, most: int) -> int:
     """LoRA's rank is far narrower than a tile."""
-    return min(max(_power_of_two(width), _SMALLEST_DOT), most)
+    return min(max(power_of_two(width), _SMALLEST_DOT), most)
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 

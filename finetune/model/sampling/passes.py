@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.common.errors import is_out_of_memory
+from finetune.model.kernels.grouped import power_of_two
 from finetune.model.network import Network
 from finetune.model.sampling.blocks import JoinedBlocks
 from finetune.model.sampling.linears import has_routed_experts, most_routed_tokens
@@ -38,7 +39,7 @@ def most_graphed_rows(network: Network) -> int:
 
 def prompt_tile(shapes: Sequence[AttentionLayers]) -> int:
     """How many of a prompt's tokens one Triton program takes."""
-    values = [_power_of_two(each.heads // each.kv_heads) * _power_of_two(each.head_dim) for each in shapes]
+    values = [power_of_two(each.heads // each.kv_heads) * power_of_two(each.head_dim) for each in shapes]
     return max(min(_QUERY_VALUES // max(values, default=1), 16), 1)
 
 
@@ -142,8 +143,10 @@ class Passes:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
         try:
-            # Other threads, such as NCCL's watchdog, go on using the card.
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            # Other threads, such as NCCL's watchdog, go on using the card. The outer block restores our stream,
+            # which torch does not do after a capture that failed.
+            own_stream = torch.cuda.current_stream() if self._flat.is_cuda else None
+            with torch.cuda.stream(own_stream), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 logits = self._forward(layout)
         except RuntimeError as error:
             if not is_out_of_memory(str(error)):
@@ -156,7 +159,3 @@ class Passes:
     def _drop_graphs(self) -> None:
         self._graphs.clear()
         self._warm.clear()
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
