@@ -165,11 +165,12 @@ def generate(
     temperature: float | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
+    images: Any = None,
     overrides: Overrides | None = None,
 ) -> Any:
     """The answer to a prompt or a list of messages, or the answers to a list of either. Greedy by default."""
     options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    return _run(run).generate(prompt, overrides=overrides, **options)
+    return _run(run).generate(prompt, images=images, overrides=overrides, **options)
 
 
 def predict(

@@ -27,7 +27,7 @@ from finetune.launch.session import Session
 from finetune.launch.settings import environment
 from finetune.launch.training import launch_aside
 from finetune.messages.events import Decoded, Timed
-from finetune.messages.job import Job
+from finetune.messages.job import WARM_UP, Job
 from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of
@@ -160,8 +160,6 @@ def _worker(job: Job, request: dict[str, Any]) -> Any:
 
 _TRL_OBJECTIVES = ("sft", "dpo", "simpo", "orpo", "kto", "grpo")
 
-WARM_UP = 2
-
 
 def benchmark(
     variants: Sequence[tuple[dict[str, Any], Config]],
@@ -180,6 +178,8 @@ def benchmark(
     first = next(iter(jobs.values()))
     if baseline and first.plan.objective not in _TRL_OBJECTIVES:
         raise ConfigError(f"There is no trl baseline for objective={first.plan.objective}.", "Remove --baseline.")
+    if baseline and first.plan.workload.images and first.plan.objective != "sft":
+        raise ConfigError("On images, the trl baseline covers only objective=sft.", "Remove --baseline.")
     if baseline and first.plan.world_size > 1:
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
     settings = settings_to_time(first.job(), reporter) if baseline else {}

@@ -125,6 +125,7 @@ def _parser(command: str) -> _Parser:
         add("--dry-run", action="store_true", help="print the batch script, and submit nothing")
     elif command == "generate":
         add("prompt", nargs="?", help="leave it out to chat")
+        add("--image", action="append", default=[], metavar="FILE", help="an image to ask about; it may be repeated")
         parser.epilog = "If the base model has moved, add model.name=FOLDER."
     elif command == "eval":
         add(

@@ -114,7 +114,10 @@ def _generate(arguments: Namespace) -> None:
     from finetune.inference.chat import chat
     from finetune.inference.tuned import Tuned
 
-    chat(Tuned(folder, given), _typed_prompts() if arguments.prompt is None else [arguments.prompt], decoding)
+    tuned, prompt = Tuned(folder, given), arguments.prompt
+    if prompt is None and arguments.image and tuned.saved.vision:
+        prompt = tuned.saved.vision.usual_prompt
+    chat(tuned, _typed_prompts() if prompt is None else [prompt], decoding, arguments.image)
 
 
 def _serve(arguments: Namespace) -> None:

@@ -170,6 +170,8 @@ class Source(Frozen):
     """The column of the worse answers of pairs."""
     label: str | None = None
     """The column that says whether an answer is good. Under `sft`, only the good ones are then learned."""
+    images: str | None = None
+    """The column of [images](images.md), if it is not found by itself. `a+b` takes two."""
     system: str | None = None
     """A system prompt for conversations that have none."""
     system_column: str | None = None
@@ -218,7 +220,7 @@ class Source(Frozen):
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
         rivals = ("text", "messages", "prompt", "prompt_template"), ("text", "messages", "response"), ("text", "system")
-        for keys in rivals:
+        for keys in (*rivals, ("text", "images")):
             given = [f"data.{key}" for key in keys if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ConfigError(f"{given[0]} contradicts {given[1]}.", f"Keep one; {given[0]}=null clears the first.")
@@ -241,6 +243,8 @@ class Data(Source):
     """The share to hold out. `auto` is a tenth, up to 1,000; none of fewer than 50, or beside other held-out data."""
     max_length: Count | Auto = "auto"
     """Tokens per example, or under `grpo` per prompt. `auto` holds the longest, up to the model's context."""
+    image_size: Annotated[Count, Field(ge=32, le=8192)] | Auto = "auto"
+    """The longest side in pixels at which images are read. `auto` follows the first ones, from 512 to 1,024."""
     overlong: Literal["error", "truncate", "drop"] = "error"
     """What happens to a longer conversation. Plain text is cut into blocks, of 2,048 tokens under `auto`."""
     control_tokens: Names = ()
@@ -254,6 +258,11 @@ class Data(Source):
         if self.overlong == "error":
             return "drop" if self.max_length == "auto" else "truncate"
         return self.overlong
+
+    @property
+    def expects_images(self) -> bool:
+        """Whether a key says so. That decides where there is no data to look at."""
+        return bool(self.images) or self.image_size != "auto"
 
     @property
     def usual_system(self) -> str | None:

@@ -16,13 +16,14 @@ from finetune.config.schema import Config, Source
 from finetune.data.checks import check_data, room_for
 from finetune.data.examples import Corpus, Integers, Part
 from finetune.data.labels import Label, check_labels, find_labels
-from finetune.data.report import DataReport, Reading, build_report
+from finetune.data.report import DataReport, Reading, build_report, describe_images
 from finetune.data.rows.splits import HELD_OUT, split_named
 from finetune.data.rows.tally import Tally
 from finetune.data.sources import Found, find_files
-from finetune.data.tokens.cache import CacheEntry, Lengths
+from finetune.data.tokens.cache import NO_IMAGES, CacheEntry, Lengths, Sight
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import TokenizerSetup, Vocabulary
+from finetune.data.tokens.vision import Vision, processors_template, why_blind
 
 T = TypeVar("T")
 
@@ -69,16 +70,25 @@ def lengths_of(config: Config, context: int | None) -> Lengths:
 
 
 def prepare_data(
-    config: Config, files: ModelFiles, context: int | None, earlier: Earlier | None = None
+    config: Config, files: ModelFiles, context: int | None, earlier: Earlier | None = None, vision: Vision | None = None
 ) -> PreparedData:
-    """`context` is the most that the model reads, if it has a limit. Data that is only scored has no `earlier`."""
+    """`context` is the most that the model reads, if it has a limit. Data that is only scored has no `earlier`.
+
+    Without `vision`, data to train on raises ImagesFound if it has images that the model can see.
+    """
     kind, lengths = config.traits.rows, lengths_of(config, context)
-    data, setup = config.data, TokenizerSetup(files, config.model)
+    data = config.data
+    template = processors_template(files) if vision and not config.model.chat_template else None
+    setup = TokenizerSetup(files, config.model, template)
+    sight = NO_IMAGES
+    if vision or earlier:
+        blind = None if vision else why_blind(files.folder)
+        sight = Sight("present" if blind else "named", vision, blind)
     notes: list[str] = []
     sources = sources_of(config)
     held_out_files = find_files(sources[-1], notes.append, kind).files if data.eval_path else []
     found = [find_files(source, notes.append, kind, held_out_files) for source in sources[: len(data.mix) or 1]]
-    make_entry = partial(CacheEntry, config=config, kind=kind, lengths=lengths, setup=setup)
+    make_entry = partial(CacheEntry, config=config, kind=kind, lengths=lengths, setup=setup, sight=sight)
     entries = [make_entry(each.files, source) for each, source in zip(found, sources, strict=False)]
     if data.eval_path:
         entries.append(make_entry(held_out_files, sources[-1]))
@@ -112,7 +122,7 @@ def prepare_data(
     prompting = prompting_of(config, tallies)
     # A column may set options that this template does not have.
     used = {name: value for name, value in prompting.template_options.items() if name in _template_words(setup)}
-    prompting = prompting.replace(template_options=used)
+    prompting = prompting.replace(template_options=used, vision=vision and _as_trained(vision, tallies))
     if len({system for tally in tallies for system in tally.systems}) > 1:
         kept = "only data.system goes" if prompting.system else "none goes"
         notes.append(f"The rows' system prompts differ, so {kept} with the model.")
@@ -129,6 +139,8 @@ def prepare_data(
             notes += [note] if note else []
             findings += check_labels(labels, held_out)
     report = build_report(corpus, readings, setup.vocabulary, lengths, notes)
+    if vision:
+        report = report.replace(images=describe_images(corpus.everything(), tallies, vision))
     findings = [*check_data(config, corpus, report, readings, setup.vocabulary, lengths), *findings]
     report = report.replace(findings=tuple(findings))
     if not report.fatal(config):
@@ -203,6 +215,12 @@ def prompting_of(config: Config, tallies: list[Tally]) -> Prompting:
     )
 
 
+def _as_trained(vision: Vision, tallies: list[Tally]) -> Vision:
+    prompts = [prompt for tally in tallies for prompt in tally.image_prompts]
+    is_in_every_row = bool(prompts) and not any(tally.has_rows_without_images for tally in tallies)
+    return vision.replace(usual_prompt=_shared(prompts, None), is_in_every_row=is_in_every_row)
+
+
 def _shared(values: list[T], otherwise: T) -> T:
     return values[0] if values and all(value == values[0] for value in values) else otherwise
 
@@ -227,7 +245,8 @@ def sources_of(config: Config) -> list[Source]:
     if data.path is None and not data.mix:  # a recipe's column names are for the user's file, not for the sample
         sample = shared | dict.fromkeys((*_COLUMN_KEYS, "system_column", "encoding", "delimiter"))
         continued = {"text": "question"} if data.text and config.traits.rows == "prompts" else {}
-        sources = [Source(**sample | continued)]
+        images = {"images": "image"} if data.expects_images else continued
+        sources = [Source(**sample | images)]
     else:
         sources = []
         for source in data.mix:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +18,13 @@ from finetune.common.errors import ConfigError
 from finetune.config.values import Frozen
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.cache import TokenStore
+from finetune.data.tokens.vision import Media
 
 Integers = NDArray[np.integer[Any]]
 IGNORED = -100
 _MOST_REPEATED = 1000
-
-
-class Media(NamedTuple):
-    """An image or the like, for which placeholder tokens stand in an example."""
-
-    start: int
-    length: int
-    digest: str
-    """Identifies its content, which the placeholders do not."""
+# More questions on one image would fill whole steps, which should see several.
+_MOST_ON_ONE_IMAGE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,13 +64,7 @@ class Example:
     @cached_property
     def comparable_ids(self) -> Integers:
         """`ids`, with a number of its own for the placeholders of each image, so that equal ones mean equal inputs."""
-        if not self.media:
-            return self.ids
-        ids = self.ids.astype(np.int64)
-        for media in self.media:
-            number = int.from_bytes(hashlib.blake2b(media.digest.encode(), digest_size=7).digest())
-            ids[media.start : media.start + media.length] = -1 - number
-        return ids
+        return comparable(self.ids, self.media)
 
     @property
     def supervised_tokens(self) -> int:
@@ -90,6 +79,45 @@ class Example:
         end = int(np.flatnonzero(self.supervised)[-1]) + 1
         start = int(np.flatnonzero(~self.supervised[:end])[-1]) + 1
         return self.ids[:start].tolist(), self.ids[start:end].tolist()
+
+
+def comparable(ids: Integers, media: Sequence[Media]) -> Integers:
+    if not media:
+        return ids
+    ids = ids.astype(np.int64)
+    for image in media:
+        number = int.from_bytes(hashlib.blake2b(image.digest.encode(), digest_size=7).digest())
+        ids[image.start : image.end] = -1 - number
+    return ids
+
+
+def swap_images(examples: Sequence[Example]) -> list[tuple[Example, Example]]:
+    """Each example that has images, beside a copy with those of another. Of a pair it has only the chosen side."""
+    shown = [example for example in examples if example.media]
+    shown = [shown[place] for place in shuffled(len(shown), 1)]  # the data may be sorted by its answers
+    pairs = []
+    for place, example in enumerate(shown):
+        others = (shown[(place + step) % len(shown)] for step in range(1, len(shown)))
+        if other := next((each for each in others if each.media[0].digest != example.media[0].digest), None):
+            pairs.append((example, _with_images_of(other, example)))
+    return pairs
+
+
+def _with_images_of(other: Example, example: Example) -> Example:
+    ids: list[Integers] = []
+    supervised = []
+    media = []
+    done = 0
+    for own, new in zip(example.media, itertools.cycle(other.media)):
+        ids += [example.ids[done : own.start], other.ids[new.start : new.end]]
+        supervised += [example.supervised[done : own.start], np.zeros(new.length, np.bool_)]
+        media.append(new._replace(start=sum(map(len, ids)) - new.length))
+        done = own.end
+    ids.append(example.ids[done:])
+    supervised.append(example.supervised[done:])
+    return replace(
+        example, ids=np.concatenate(ids), supervised=np.concatenate(supervised), media=tuple(media), rejected=None
+    )
 
 
 class Row(Protocol):
@@ -197,12 +225,16 @@ class Examples:
         span = slice(store.starts[row], store.starts[row + 1])
         origin = f"{self.parts[part].files[store.columns['file'][row]]}:{store.columns['line'][row]}"
         ids, mask, label = np.array(store.ids[span]), np.array(store.mask[span]), store.columns["label"][row]
+        media = store.media(row)
         if cut := store.columns["chosen"][row]:
-            return Example(ids[:cut], mask[:cut], origin, rejected=Example(ids[cut:], mask[cut:], origin))
+            rejected = Example(ids[cut:], mask[cut:], origin, media=media[1])
+            return Example(ids[:cut], mask[:cut], origin, rejected, media=media[0])
         if question := store.question(row):
             earlier_rows = sum(each.rows_read for each in self.stores[:part])
-            return Example(ids, mask, origin, question=question._replace(row=earlier_rows + question.row))
-        return Example(ids, mask, origin, label=None if label < 0 else bool(label))
+            return Example(
+                ids, mask, origin, question=question._replace(row=earlier_rows + question.row), media=media[0]
+            )
+        return Example(ids, mask, origin, label=None if label < 0 else bool(label), media=media[0])
 
     def with_references(self) -> Iterator[Example]:
         for position, example in enumerate(self):
@@ -252,9 +284,24 @@ class Order:
     def positions(self, step: int) -> list[int]:
         epoch, position = divmod(step - 1, self._steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._shuffled = epoch, shuffled(len(self._examples), self._seed, epoch)
+            self._epoch = epoch
+            self._shuffled = shuffled(len(self._examples), self._seed, epoch)
+            if (images := self._examples.column("image")).any():
+                self._shuffled = _together_by_image(self._shuffled, images, (self._seed, epoch, 1))
         start = position * self._batch_size
         return [int(index) for index in self._shuffled[start : start + self._batch_size]]
+
+
+def _together_by_image(order: Integers, images: Integers, seed: tuple[int, ...]) -> Integers:
+    """Rows on one image follow each other, so that a step computes that image once for all of them."""
+    groups: list[list[int]] = []
+    filling: dict[int, list[int]] = {}
+    for position, image in zip(order.tolist(), images[order].tolist(), strict=True):
+        if not image or image not in filling or len(filling[image]) == _MOST_ON_ONE_IMAGE:
+            filling[image] = []
+            groups.append(filling[image])
+        filling[image].append(position)
+    return np.concatenate([groups[place] for place in shuffled(len(groups), *seed)])
 
 
 def shuffled(count: int, *seed: int) -> Integers:

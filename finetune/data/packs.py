@@ -7,12 +7,15 @@ small tree of segments, each of which attends to its ancestors and to itself:
                    └─ what another row's sequences share ─┬─ the rest of its first
                                                           └─ the rest of its second
 
+Rows on the same image have one more level between the system prompt and their own.
+
 A row is never split between packs, so a loss may depend on all of its sequences.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.examples import Example, Integers, Row
+from finetune.data.tokens.vision import Media, positions_of
 
 # A shorter prefix saves less than the copies of its keys and values cost.
 MIN_PREFIX = 8
@@ -61,11 +65,24 @@ class Pack:
     ids: Integers
     """[tokens]"""
     positions: Integers
-    """[tokens]: each token's position in its own sequence."""
+    """[tokens]: each token's position in its own sequence. Where images have a grid, [3, tokens]."""
     predicting: Integers
     """[targets]: the indices into `ids` whose next token is supervised, in the order of the rows' sequences."""
     targets: Integers
     """[targets]: the ids of those next tokens."""
+    media: tuple[Media, ...] = ()
+    """Its images, at their places in `ids`. Each lies within one segment."""
+
+
+@dataclass(frozen=True, eq=False)
+class _OnOneImage:
+    """Rows that are equal up to the end of their first image. They are placed as one, and share that start."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def sequences(self) -> list[Example]:
+        return [sequence for row in self.rows for sequence in row.sequences]
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,7 @@ class Packing:
 
 def shard(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]:
     """Each rank's packs, with about equal work. Every rank computes the same answer, so none has to be told."""
+    rows = _joined_by_image(rows, packing, most=math.ceil(len(rows) / ranks))
     prefix = _common_prefix(rows) if packing.share_prefix else 0
     shares: list[list[Row]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
@@ -88,10 +106,35 @@ def shard(rows: Sequence[Row], ranks: int, packing: Packing) -> list[list[Pack]]
         shares[lightest].append(row)
         # A row's work is its unshared tokens, times a factor for attention.
         loads[lightest] += (_size(row, packing) - prefix) * (1 + longest / _ATTENTION_PARITY)
-    return [pack_all(share, packing) for share in shares]
+    return [_packed(share, packing) for share in shares]
 
 
 def pack_all(rows: Sequence[Row], packing: Packing) -> list[Pack]:
+    return _packed(_joined_by_image(rows, packing, most=len(rows)), packing)
+
+
+def _joined_by_image(rows: Sequence[Row], packing: Packing, most: int) -> Sequence[Row]:
+    """At most `most` rows are joined, and no more than fit into a pack."""
+    if not (packing.together and packing.share_prefix):
+        return rows
+    groups: list[list[Row]] = []
+    filling: dict[bytes, list[Row]] = {}
+    for row in rows:
+        first = row.sequences[0]
+        if not first.media:
+            groups.append([row])
+            continue
+        start = first.comparable_ids[: first.media[0].end].tobytes()
+        group = filling.get(start, [])
+        if 0 < len(group) < most and _size(_OnOneImage((*group, row)), packing) <= packing.tokens:
+            group.append(row)
+        else:
+            filling[start] = [row]
+            groups.append(filling[start])
+    return [_OnOneImage(tuple(group)) if len(group) > 1 else group[0] for group in groups]
+
+
+def _packed(rows: Sequence[Row], packing: Packing) -> list[Pack]:
     if not packing.together:
         return [padded_pack(row) for row in rows]
     if not packing.share_prefix:
@@ -109,6 +152,9 @@ def make_pack(rows: Sequence[Row], prefix: int = 0, share_within_rows: bool = Fa
     ids: list[Integers] = []
     predicting: list[Integers] = []
     targets: list[Integers] = []
+    positions: list[Integers] = []
+    media: list[Media] = []
+    has_grid = _has_grid(rows)
 
     def append(sequence: Example, until: int, parent: Segment | None) -> Segment | None:
         """The sequence's tokens after `parent`, up to position `until`, as a new segment; `parent` if there is none."""
@@ -121,17 +167,37 @@ def make_pack(rows: Sequence[Row], prefix: int = 0, share_within_rows: bool = Fa
         ids.append(sequence.ids[first:until])
         predicting.append(start + np.flatnonzero(is_target))
         targets.append(sequence.ids[first + 1 : until + 1][is_target])
+        if has_grid:
+            positions.append(positions_of(until, sequence.media)[:, first:])
+        else:
+            positions.append(np.arange(first, until))
+        for image in sequence.media:
+            if first <= image.start < until:
+                assert image.end <= until, "an image's tokens are equal in all sequences, or in none"
+                media.append(image._replace(start=start + image.start - first))
         return segments[-1]
 
     root = append(rows[0].sequences[0], prefix, None)
-    for row in rows:
-        # Just the root, unless this row's sequences share more than that.
-        stem = append(row.sequences[0], _common_prefix([row]) if share_within_rows else 0, root)
-        for sequence in row.sequences:
-            append(sequence, _input_length(sequence), stem)
-    positions: list[Integers] = [segment.context + np.arange(segment.length) for segment in segments]
-    arrays = (np.concatenate(parts) for parts in (ids, positions, predicting, targets))
-    return Pack(rows, tuple(segments), *arrays)
+    single_rows: list[Row] = []
+    for joined in rows:
+        branch, members = root, [joined]
+        if isinstance(joined, _OnOneImage):
+            branch, members = append(joined.sequences[0], _common_prefix([joined]), root), list(joined.rows)
+        for row in members:
+            # Just the branch, unless this row's sequences share more than that.
+            stem = append(row.sequences[0], _common_prefix([row]) if share_within_rows else 0, branch)
+            for sequence in row.sequences:
+                append(sequence, _input_length(sequence), stem)
+        single_rows += members
+    return Pack(
+        rows=single_rows,
+        segments=tuple(segments),
+        ids=np.concatenate(ids),
+        positions=np.concatenate(positions, axis=-1),
+        predicting=np.concatenate(predicting),
+        targets=np.concatenate(targets),
+        media=tuple(media),
+    )
 
 
 def padded_pack(row: Row) -> Pack:
@@ -147,13 +213,20 @@ def padded_pack(row: Row) -> Pack:
         ids[index, :length] = sequence.ids[:length]
         supervised[index, :length] = sequence.supervised[:length]
     is_target = supervised[:, 1:]
+    positions = np.concatenate([positions_of(width, sequence.media) for sequence in row.sequences], axis=1)
+    media = [
+        image._replace(start=index * width + image.start)
+        for index, sequence in enumerate(row.sequences)
+        for image in sequence.media
+    ]
     return Pack(
         rows=[row],
         segments=tuple(Segment(index * width, (index + 1) * width) for index in range(len(ids))),
         ids=ids[:, :-1].flatten(),
-        positions=np.tile(np.arange(width), len(ids)),
+        positions=positions if _has_grid([row]) else positions[0],
         predicting=np.flatnonzero(is_target),
         targets=ids[:, 1:][is_target],
+        media=tuple(media),
     )
 
 
@@ -176,6 +249,10 @@ def _first_fit(rows: Sequence[Row], packing: Packing, prefix: int) -> list[list[
         packs[place].append(row)
         room[place] -= size
     return packs
+
+
+def _has_grid(rows: Sequence[Row]) -> bool:
+    return any(image.columns for row in rows for sequence in row.sequences for image in sequence.media)
 
 
 def _size(row: Row, packing: Packing) -> int:

@@ -18,10 +18,11 @@ from finetune.common.errors import listing, printable
 from finetune.common.findings import Finding
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
-from finetune.data.examples import Corpus, Example
+from finetune.data.examples import Corpus, Example, Examples
 from finetune.data.rows.tally import Reasons, Tally, total
 from finetune.data.tokens.cache import Lengths
 from finetune.data.tokens.tokenizer import Vocabulary
+from finetune.data.tokens.vision import Vision
 
 _FILE_NOTES_SHOWN = 8
 _REASONS_SHOWN = 24
@@ -72,6 +73,28 @@ class Shown(Frozen):
     """Text, and whether it is supervised."""
 
 
+class ImageReport(Frozen):
+    count: int
+    """Of different images, where an example has several counting only its first."""
+    examples: int
+    """How many have any."""
+    sides: tuple[int, int, int]
+    """Of the longer side in pixels: the least, the median and the most."""
+    tokens: tuple[int, int, int]
+    """Likewise, of an example's image tokens."""
+    reading: str
+
+    def lines(self) -> list[str]:
+        def spread(least: int, median: int, most: int) -> str:
+            return f"{least:,}" if least == most else f"{least:,} to {most:,} (median {median:,})"
+
+        return [
+            f"{count(self.examples, 'example')} with images, {self.count:,} of them different",
+            f"{spread(*self.sides)} pixels on the longer side; {self.reading}",
+            f"{spread(*self.tokens)} image tokens an example",
+        ]
+
+
 class DataReport(Displayable, Frozen):
     """Counts cover the training sources, before the held-out split and before mixing repeats any."""
 
@@ -98,6 +121,7 @@ class DataReport(Displayable, Frozen):
     """If so, each counts one supervised token, in the place of its samples."""
     other_splits: int = 0
     """Beyond `rows`: those in the same files that say they are of another split."""
+    images: ImageReport | None = None
 
     def fatal(self, config: Config) -> bool:
         return any(finding.fatal and finding.guard not in config.guards.skip for finding in self.findings)
@@ -119,6 +143,7 @@ class DataReport(Displayable, Frozen):
             ("Examples", self.headline()),
             ("Repeats", f"{count(self.duplicates, 'duplicate')}; {self.overlap:,} held-out prompts also trained on"),
             ("Lengths", "\n".join(bars)),
+            *([("Images", "\n".join(self.images.lines()))] if self.images else []),
             *(("Note", note) for note in self.notes),
             *(("Warning", str(finding)) for finding in self.findings if not finding.fatal),
         ]
@@ -170,9 +195,29 @@ def build_report(
     )
 
 
+def describe_images(examples: Examples, tallies: list[Tally], vision: Vision) -> ImageReport | None:
+    def spread(values: Any) -> tuple[int, int, int]:
+        return int(np.min(values)), int(np.median(values)), int(np.max(values))
+
+    tokens = examples.column("image_tokens")
+    if not tokens.any():
+        return None
+    sides = [
+        np.repeat(list(tally.image_sides), list(tally.image_sides.values())) for tally in tallies if tally.image_sides
+    ]
+    return ImageReport(
+        count=len(np.unique(examples.column("image")[tokens > 0])),
+        examples=int(np.count_nonzero(tokens)),
+        sides=spread(np.concatenate(sides)),
+        tokens=spread(tokens[tokens > 0]),
+        reading=vision.describe(),
+    )
+
+
 def show(example: Example, tokenizer: Any) -> list[Shown]:
     if example.question:
-        return [Shown(origin=example.origin, spans=((tokenizer.decode(example.ids[:-1]), False), ("a sample", True)))]
+        prompt = _decoded(example, 0, len(example.ids) - 1, tokenizer)
+        return [Shown(origin=example.origin, spans=((prompt, False), ("a sample", True)))]
     if example.rejected:
         return [
             _shown(each, tokenizer, f", {name}")
@@ -183,8 +228,19 @@ def show(example: Example, tokenizer: Any) -> list[Shown]:
 
 def _shown(example: Example, tokenizer: Any, verdict: str) -> Shown:
     edges = [0, *(np.flatnonzero(np.diff(example.supervised)) + 1), len(example.ids)]
-    spans = [(tokenizer.decode(example.ids[a:b]), bool(example.supervised[a])) for a, b in itertools.pairwise(edges)]
+    spans = [(_decoded(example, a, b, tokenizer), bool(example.supervised[a])) for a, b in itertools.pairwise(edges)]
     return Shown(origin=example.origin + verdict, spans=tuple(spans))
+
+
+def _decoded(example: Example, start: int, end: int, tokenizer: Any) -> str:
+    """With each image's name in place of its tokens."""
+    text = ""
+    for image in example.media:
+        if start <= image.start < end:
+            text += tokenizer.decode(example.ids[start : image.start])
+            text += f"[{Path(str(image.source)).name}: {count(image.tokens, 'token')}]"
+            start = image.end
+    return text + str(tokenizer.decode(example.ids[start:end]))
 
 
 def _notes(readings: list[Reading]) -> Iterator[str]:

@@ -15,14 +15,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image, ImageDraw
+
+from finetune.common.display import count
 from finetune.common.errors import DataError, listing, nearest, refuse_if_replaced, suggest
 from finetune.common.files import cache_folder, digest, expanded, file_digest, redact, write_json
 from finetune.common.hub import TRANSFER_FIX, describe_error, offline, transfer_errors
 from finetune.common.stored import cached_record
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
-from finetune.data.read.records import Note
+from finetune.data.read.images import as_file, as_source, is_image_name
+from finetune.data.read.records import Note, canonical
 from finetune.data.rows.formats import format_named
+from finetune.data.rows.images import FILE_COLUMN, IMAGE_COLUMN
 from finetune.data.rows.splits import HELD_OUT, UNNAMED, split_in, split_named, splits_to_read, without_slice
 
 SAMPLE = Path(__file__).with_name("sample.csv")
@@ -51,16 +56,21 @@ def find_files(source: Source, note: Note, kind: RowKind = "examples", besides: 
     """Of a folder or a glob, it leaves out the files in `besides`."""
     if source.path is None:
         note("No data.path was given, so this is the bundled sample. Add data.path=FILE for your own data.")
-        return Found([SAMPLE if kind in ("examples", "prompts") else _judged_sample(kind)], {})
+        return Found([_sample(kind, with_images=bool(source.images))], {})
     path = expanded(source.path)
     if path.is_file():
         found = Found([path], {})
     elif path.is_dir() or glob.has_magic(source.path):
         root, files = listed_files(source.path, note)
         taken = {file.resolve() for file in besides}
-        found = _by_split(root, [file for file in files if file.resolve() not in taken] or files, source, note)
+        files = [file for file in files if file.resolve() not in taken] or files
+        files = _beside_images(path, files, note)
+        if files == [path]:
+            return Found(files, {})
+        found = _by_split(root, files, source, note)
     elif is_hub_id(source.path):
-        found = Found(_hub_files(source.path, source), {})
+        files = _hub_files(source.path, source)
+        found = Found(_beside_images(Path(os.path.commonpath(files or [path])), files, note), {})
     else:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         match = nearest(path.name, siblings)
@@ -97,6 +107,24 @@ def listed_files(name: str, note: Note) -> tuple[Path, list[Path]]:
     return path, files
 
 
+def _beside_images(path: Path, files: list[Path], note: Note) -> list[Path]:
+    """The tables that name the images among these files; or `path` itself, if its images are to be the rows."""
+    others = [file for file in files if not is_image_name(file.name)]
+    images = len(files) - len(others)
+    if not images:
+        return files
+    if tables := [file for file in others if format_named(file) not in (None, "md")]:
+        others = [file for file in others if file not in tables]
+    elif len(others) > images / 10:
+        what = (
+            f"{path} holds {count(images, 'image')} and {count(len(others), 'other file')}, such as {others[0].name}."
+        )
+        raise DataError(what, "Add a table that lists each image with its answer, or name one kind with a glob.")
+    if others:
+        note(f"{path}: neither a table nor an image, and not read: {listing([file.name for file in others], 8)}.")
+    return tables or [path]
+
+
 def is_hub_id(name: str) -> bool:
     file_like = re.search(r"\.(csv|tsv|jsonl?|parquet|xlsx|txt|gz|md)$", name, re.I)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not file_like and not Path(name).parent.exists()
@@ -114,25 +142,60 @@ def store_rows(data: Any) -> Path:
     with partial.open("w", encoding="ascii") as file:
         for row in data:
             row = {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
-            file.write(json.dumps(row, default=_jsonable) + "\n")
+            file.write(json.dumps(_with_whole_paths(row), default=_jsonable) + "\n")
     return partial.replace(partial.with_name(f"{file_digest(partial)}.jsonl"))
 
 
-def _judged_sample(kind: RowKind) -> Path:
-    """The sample, with each question's own answer as the good one, and its neighbour's as the bad one."""
-    _, *rows = csv.reader(SAMPLE.read_text(encoding="utf-8").splitlines(keepends=True))
-    triples = [(prompt, good, rows[place - 1][1]) for place, (prompt, good) in enumerate(rows)]
-    if kind == "pairs":
-        return store_rows({"prompt": prompt, "chosen": good, "rejected": bad} for prompt, good, bad in triples)
-    return store_rows(
-        {"prompt": prompt, "response": answer, "label": answer is good}
-        for prompt, good, bad in triples
-        for answer in (good, bad)
-    )
+def _with_whole_paths(value: Any, key: str = "") -> Any:
+    """Images are named from the working directory, and the rows are stored elsewhere."""
+    if isinstance(value, dict):
+        if isinstance(value.get("bytes"), bytes):  # as `datasets` holds an image that it has not decoded
+            return as_file(value["bytes"])
+        return {name: _with_whole_paths(item, canonical(str(name))) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_paths(item, key) for item in value]
+    holds_images = key == "url" or IMAGE_COLUMN.fullmatch(key) or FILE_COLUMN.fullmatch(key)
+    if holds_images and isinstance(value, bytes):
+        return as_file(value)
+    if isinstance(value, str | os.PathLike) and holds_images and is_image_name(name := os.fspath(value)):
+        return str(expanded(name).absolute()) if expanded(name).is_file() else name
+    return value
 
 
 def _jsonable(value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        return as_file(as_source(value))
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _sample(kind: RowKind, with_images: bool) -> Path:
+    """Where answers are judged, each question's own is the good one, and its neighbour's is the bad one."""
+    if with_images:
+        rows = list(_drawn_shapes())
+    elif kind in ("examples", "prompts"):
+        return SAMPLE
+    else:
+        _, *pairs = csv.reader(SAMPLE.read_text(encoding="utf-8").splitlines(keepends=True))
+        rows = [({"prompt": prompt}, answer) for prompt, answer in pairs]
+    triples = [(asked, good, rows[place - 1][1]) for place, (asked, good) in enumerate(rows)]
+    if kind == "pairs":
+        return store_rows(asked | {"chosen": good, "rejected": bad} for asked, good, bad in triples)
+    if kind != "labelled":
+        return store_rows(asked | {"response": answer} for asked, answer in rows)
+    return store_rows(
+        asked | {"response": answer, "label": answer is good} for asked, good, bad in triples for answer in (good, bad)
+    )
+
+
+def _drawn_shapes() -> Iterator[tuple[dict[str, Any], str]]:
+    """The sample of images, each with its answer."""
+    colours = ("red", "green", "blue", "yellow")
+    for radius, shape, colour in itertools.product(range(16, 48, 4), ("circle", "square"), colours):
+        image = Image.new("RGB", (128, 96), "white")
+        draw = ImageDraw.Draw(image)
+        fill = draw.ellipse if shape == "circle" else draw.rectangle
+        fill((64 - radius, 48 - radius, 64 + radius, 48 + radius), colour)
+        yield {"image": image, "prompt": "What is this?"}, f"a {colour} {shape}"
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -103,7 +103,7 @@ def evaluate(
             names = listing(sorted(set(unknown)), 5)
             notes += (f"The answer of {count(len(unknown), 'row')} is none of the model's labels: {names}.",)
     result = Evaluation(examples=len(examples), trained_on=trained_on, predictions=None, notes=notes, **scores)
-    prompts = [request.prompt for request, _, _ in asked]
+    prompts = [request for request, _, _ in asked]
     return record_evaluation(tuned, name, result, prompts, answers, by_row, outcomes)
 
 
@@ -113,7 +113,7 @@ def _asked(tuned: Tuned, config: Config, examples: list[Example], limit: int | N
     if config.traits.rows == "prompts":
         questions = [(each, each.question) for each in examples if each.question]
         return [
-            (Request(each.ids[:-1].tolist(), limit or config.rollout.max_tokens), question, each.origin)
+            (Request.for_answer(each, limit or config.rollout.max_tokens), question, each.origin)
             for each, question in questions
             if question.answer is not None or not is_usual
         ]
@@ -127,7 +127,7 @@ def _asked(tuned: Tuned, config: Config, examples: list[Example], limit: int | N
         # An answer that has outgrown its label cannot match it, so for that metric alone it need not be finished.
         # That does not hold of one that may reason first, or that has another right answer.
         can_stop_early = is_usual and len(question.answers) == 1 and not tuned.replies.may_reason
-        request = Request(prompt, limit or (len(answer) + _SLACK_TOKENS if can_stop_early else generous))
+        request = Request.for_answer(example, limit or (len(answer) + _SLACK_TOKENS if can_stop_early else generous))
         asked.append((request, question, example.origin))
     return asked
 
@@ -157,7 +157,7 @@ def _classify(
 ) -> tuple[list[Answer], list[Answer], list[Outcome]]:
     """The labels as answers; what greedy decoding gives by itself, where that is a label; and their confidences."""
     assert tuned.labels
-    prompts = [request.prompt for request, _, _ in asked]
+    prompts = [request for request, _, _ in asked]
     with counting(f"{'Base' if is_base else 'Tuned'}: labels", len(asked)) as advance:
         classified = tuned.labels.classify(sampler, prompts, lambda *_: advance(1), greedily=is_base)
 

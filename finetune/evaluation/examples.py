@@ -20,10 +20,11 @@ from finetune.data.examples import Example
 from finetune.data.rows.preferences import NoPreferences
 from finetune.data.rows.unused import refuse_lacking_context
 from finetune.data.sources import is_hub_id
+from finetune.data.tokens.vision import image_paths
 from finetune.inference.tuned import Tuned
 
 _VERDICTS = ("chosen", "rejected", "label")
-_COLUMNS = ("prompt", "response", "messages", *_VERDICTS)
+_COLUMNS = ("prompt", "response", "messages", "images", *_VERDICTS)
 
 
 class EvalData(NamedTuple):
@@ -41,6 +42,10 @@ def eval_config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
         raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", fix)
     settings: dict[str, Any] = {"model.chat_template": None, "model.new_tokens": ()}  # the saved tokenizer has both
     settings["data.control_tokens"] = (*tuned.config.data.control_tokens, *tuned.config.model.new_tokens)
+    if "data.image_size" in given:
+        raise ConfigError(
+            "data.image_size has no effect on an evaluation.", "Images are read as they were in training."
+        )
     if "data.path" not in given:
         if keys := [key for key in given if key.startswith("data.")]:
             raise ConfigError(f"{keys[0]} does not apply to the held-out split.", "Add data.path=FILE.")
@@ -72,6 +77,9 @@ def read_examples(tuned: Tuned, config: Config, overrides: Mapping[str, Any]) ->
 def _held_out(tuned: Tuned, config: Config) -> EvalData:
     if not (examples := tuned.folder.held_out()):
         raise UsageError("This run held no data out.", "Name a file to evaluate on: data.path=FILE.")
+    for path in (path for example in examples for path in image_paths(example.media)):
+        if not Path(path).is_file():
+            raise UsageError(f"A held-out image is no longer at {path}.", "Restore it, or add data.path=FILE.")
     if not tuned.saved.is_chat or any(each.question or each.reference for each in examples):
         return EvalData(config, examples, (), "held-out")
     # Release 0.1 kept only the tokens. By those each row is found again, wherever it now stands in its file.
@@ -95,6 +103,8 @@ def _of_file(tuned: Tuned, config: Config, overrides: Mapping[str, Any]) -> Eval
         ) from None
     enforce(data.report.findings, config.guards.skip, DataError)
     refuse_lacking_context(tuned.folder.record().columns, config.data, data.columns, config.data.path)
+    if tuned.saved.vision and tuned.saved.vision.is_in_every_row and not data.report.images:
+        raise DataError(f"{config.data.path} has no images, and every row of training had one.", "Set data.images.")
     if data.report.kind == "chat" and not tuned.saved.is_chat:
         raise DataError("This model was trained on plain text, not on conversations.", "Add data.text=COLUMN.")
     name = f"{Path(config.data.path or '').stem.strip('*.')}-{digest(data.corpus.train[0].cache.name)[:6]}"
@@ -121,7 +131,7 @@ def _read_by_any_columns(tuned: Tuned, config: Config, overrides: Mapping[str, A
 
 def _read(tuned: Tuned, config: Config) -> PreparedData:
     files = ModelFiles(str(tuned.folder.model), tuned.folder.model)
-    return prepare_data(config, files, tuned.plan.facts.context)
+    return prepare_data(config, files, tuned.plan.facts.context, vision=tuned.saved.vision)
 
 
 def _trained_on(tuned: Tuned, data: PreparedData) -> int | None:

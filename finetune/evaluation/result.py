@@ -14,7 +14,10 @@ from finetune.common.display import Displayable, count, table
 from finetune.common.errors import UsageError
 from finetune.common.files import write_text
 from finetune.config.values import Frozen
+from finetune.data.tokens.vision import image_paths
+from finetune.inference.replies import without_frame
 from finetune.inference.tuned import Tuned
+from finetune.model.sampling.generation import Request
 from finetune.report.page import Scored, WorstRow, render_report, write_scored
 from finetune.scoring.checks import check
 from finetune.scoring.classification import LabelReport, Outcome
@@ -91,7 +94,7 @@ def record_evaluation(
     tuned: Tuned,
     name: str,
     result: Evaluation,
-    prompts: Sequence[Sequence[int]],
+    requests: Sequence[Request],
     answers: Mapping[str, list[Answer]],
     by_row: Mapping[str, Scores],
     outcomes: Sequence[Outcome],
@@ -105,7 +108,8 @@ def record_evaluation(
     lines = (
         {
             "source": answer.origin,
-            "prompt": tuned.tokenizer.decode(prompts[row], skip_special_tokens=True).strip(),
+            "prompt": without_frame(tuned.tokenizer, ("", ""), requests[row].prompt, requests[row].media).strip(),
+            **({"images": image_paths(requests[row].media)} if requests[row].media else {}),
             "expected": answer.question.answer,
             "prediction": answer.text,
             **({"confidence": outcomes[row].confidence} if outcomes else {}),
@@ -127,6 +131,7 @@ def record_evaluation(
             prompt=answer.question.text[-1500:],
             expected=answer.question.answer or "",
             prediction=answer.reply.shown(),
+            images=tuple(image_paths(requests[row].media)),
         )
         for score, row in ranked[:_ROWS_SHOWN]
         for answer in [answers[""][row]]

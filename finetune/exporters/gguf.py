@@ -31,6 +31,9 @@ Array = NDArray[np.float32]
 
 
 def refuse_unsupported(tuned: Tuned, kind: str, tools: LlamaCpp) -> None:
+    if tuned.saved.vision:
+        what = "This run was trained on images, and a GGUF file of it would lack the vision tower."
+        raise UsageError(what, "Use --format merged, which has the tower and the processor.")
     if not find_spec("gguf"):
         raise missing_extra("--format gguf", "gguf")
     import gguf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ import torch
 
 from finetune.common.errors import GuardError, UsageError
 from finetune.data.examples import Example
+from finetune.data.read.images import inspect_image
+from finetune.data.read.records import Malformed
 from finetune.data.sources import SAMPLE
+from finetune.data.tokens.vision import Media
 from finetune.exporters.result import Export
 from finetune.inference.tuned import Tuned
 from finetune.model.build import load_saved, release
@@ -53,8 +57,8 @@ class Judge:
         trained = self._tuned.folder.trained()
         examples = self._tuned.folder.held_out() or (trained.examples if trained else [self._sample()])
         examples = examples[:: max(len(examples) // _PROMPTS, 1)][:_PROMPTS]
-        if not examples[0].question:
-            return [self._probe(*example.last_answer()) for example in examples]
+        if not examples[0].question or self._tuned.tower:  # on images, a prompt alone gives its answer's first token
+            return [self._probe(*example.last_answer(), example.media) for example in examples]
         with self._tuned.loaded() as model:  # these prompts come without answers
             return [self._answered(model, example.ids[:-1].tolist()) for example in examples]
 
@@ -124,7 +128,7 @@ class Judge:
                 fix = "Serve the run's model/ as it is."
                 raise GuardError("The merged model lacks weights.", fix, ", ".join(keys.missing[:5]))
             change(model)
-            return predictions_of(model, probes)
+            return predictions_of(model, probes, tuned.tower)
         finally:
             release(model)
 
@@ -135,11 +139,13 @@ class Judge:
             room = min(hardware.usable_gib / 2, _HOST_GIB)
         return whole_weights_bytes(self._facts, precision) / GIB <= room
 
-    def _probe(self, prompt: list[int], answer: list[int]) -> Probe:
+    def _probe(self, prompt: list[int], answer: list[int], media: tuple[Media, ...] = ()) -> Probe:
         if len(prompt) == 1:  # plain text, all of which is the answer
             lead = min(len(answer) // 2, 4 * _ANSWER_TOKENS)
             prompt, answer = prompt + answer[:lead], answer[lead:]
         answer = answer[:_ANSWER_TOKENS]
+        if media:  # an export must not depend on the data's files, so an image that is gone becomes noise
+            return Probe(prompt + answer[:-1], len(answer), tuple(map(_or_made_up, media)))
         longest = min(_LONGEST, self._facts.context or _LONGEST)
         return Probe((prompt + answer[:-1])[-longest:], len(answer))
 
@@ -152,3 +158,10 @@ class Judge:
         """For a run of 0.1 that held nothing out, and so has kept no example."""
         ids = np.array(self._tuned.tokenizer.encode(SAMPLE.read_text(encoding="utf-8")[:1000]))
         return Example(ids, np.arange(len(ids)) > 0)
+
+
+def _or_made_up(image: Media) -> Media:
+    with suppress(Malformed):
+        if inspect_image(image.source).digest == image.digest:
+            return image
+    return image._replace(source="", digest=f"in place of {image.digest}")

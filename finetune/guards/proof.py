@@ -16,8 +16,9 @@ import torch
 from finetune.common.errors import FinetuneError, is_out_of_memory
 from finetune.common.findings import Finding
 from finetune.config.schema import Dtype
-from finetune.data.examples import Example
+from finetune.data.examples import Example, Integers
 from finetune.data.packs import MIN_PREFIX, Pack, make_pack, pack_all
+from finetune.data.tokens.vision import Media
 from finetune.model.kernels import attention, registry
 from finetune.model.network import Network
 from finetune.model.probe import Outputs, input_gradients
@@ -38,17 +39,30 @@ _PREFIX = MIN_PREFIX + 2
 _OWN_LENGTHS = (9, 14, 6)
 
 
-def probe_examples(source: Example, context: int | None = None) -> list[Example]:
-    """Short examples of the data's own tokens, of unequal length, with a common start. A pair gives a pair too."""
-    ids = np.resize(source.ids[-64:], _PREFIX + sum(_OWN_LENGTHS))
+def _with_made_up_image(source: Example, length: int, network: Network) -> tuple[Integers, tuple[Media, ...]]:
+    """So many of the data's own tokens. If the model is shown images, a small one lies among the first."""
+    ids = np.resize(source.ids[-64:], length)
+    if network.tower is None:
+        return ids, ()
+    vision = network.tower.vision
+    ids[ids == vision.token_id] = source.ids[-1]
+    image = Media(start=1, length=6, digest="made up", tokens=6, columns=3 if vision.family == "qwen" else 0)
+    ids[image.start : image.end] = vision.token_id
+    return ids, (image,)
+
+
+def probe_examples(source: Example, network: Network) -> list[Example]:
+    """Short examples of unequal length, with a common start. A pair gives a pair too."""
+    context = network.facts.context
+    ids, media = _with_made_up_image(source, _PREFIX + sum(_OWN_LENGTHS), network)
     tails = np.split(ids[_PREFIX:], np.cumsum(_OWN_LENGTHS)[:-1])
     whole = [np.concatenate([ids[:_PREFIX], tail])[:context] for tail in tails]
-    examples = [Example(each, np.arange(len(each)) > min(_PREFIX, len(each) - 2)) for each in whole]
+    examples = [Example(each, np.arange(len(each)) > min(_PREFIX, len(each) - 2), media=media) for each in whole]
     if source.rejected and (context or len(ids)) >= len(ids):
         stem = whole[0]
         chosen, rejected = (np.concatenate([stem, tail]) for tail in tails[1:])
-        other = Example(rejected, np.arange(len(rejected)) >= len(stem))
-        examples[1:] = [Example(chosen, np.arange(len(chosen)) >= len(stem), rejected=other)]
+        other = Example(rejected, np.arange(len(rejected)) >= len(stem), media=media)
+        examples[1:] = [Example(chosen, np.arange(len(chosen)) >= len(stem), rejected=other, media=media)]
     return examples
 
 
@@ -244,10 +258,14 @@ def prove_sampler(
 @torch.no_grad()
 def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
     """On prompts of unequal length with a common start, of which two are equal, and whose samples end in turn."""
-    network, ids = sampler.network, np.resize(source.ids[-64:], MIN_PREFIX + 12).tolist()
-    prompts = [ids, ids, ids[: MIN_PREFIX + 2] + ids[:3]]
+    network = sampler.network
+    made_up, media = _with_made_up_image(source, MIN_PREFIX + 12, network)
+    ids = made_up.tolist()
+    prompts = [ids, ids, ids[: MIN_PREFIX + 2] + ids[-3:]]
     lengths = (4, 6, 13)  # the last sample is alone for most of its tokens, and one row has code of its own
-    requests = [Request(prompts[place], lengths[place], network.temperature, seed=(place,)) for place in range(3)]
+    requests = [
+        Request(prompts[place], lengths[place], network.temperature, seed=(place,), media=media) for place in range(3)
+    ]
     execution = network.execution
     # One batch, whose prompts a hybrid runs one at a time. It lasts long enough for a graph to be replayed.
     network.configure(execution.replace(cache_bytes=sys.maxsize, pack_tokens=100))
@@ -259,11 +277,11 @@ def _disagreement(sampler: Sampler, source: Example, compute: Dtype) -> str:
         return f"{type(error).__name__}: {error}"
     finally:
         network.configure(execution)
-    drawn = {
-        Example(np.array(prompt + each.ids), np.arange(len(prompt) + len(each.ids)) >= len(prompt)): each.log_probs
-        for prompt, each in zip(prompts, completions, strict=True)
-        if each.ids
-    }
+    drawn = {}
+    for prompt, each in zip(prompts, completions, strict=True):
+        if each.ids:
+            whole = np.array(prompt + each.ids)
+            drawn[Example(whole, np.arange(len(whole)) >= len(prompt), media=media)] = each.log_probs
     was_training, differences = network.training, [0.0]
     network.eval()
     for pack in pack_all(list(drawn), execution.packing):

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from finetune.common.display import count, say
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.tokens.replies import Reply
-from finetune.inference.options import Decoding
+from finetune.inference.options import Decoding, as_conversation
 from finetune.inference.replies import ReplyStream
 from finetune.inference.tuned import Tuned
 from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
 
 
-def chat(tuned: Tuned, prompts: Iterable[str], decoding: Decoding) -> None:
+def chat(tuned: Tuned, prompts: Iterable[str], decoding: Decoding, images: Sequence[str] = ()) -> None:
+    """The `images` go with the first prompt."""
     history: list[Message] = []
+    if images:  # a wrong one is refused before the model loads
+        tuned.request(as_conversation("", images=images, folder=Path.cwd()), decoding)
     with tuned.sampling(rows=1) as sampler:
         for turn, prompt in enumerate(prompts):
-            messages = [*history, {"role": "user", "content": prompt}]
+            messages = [*history, *as_conversation(prompt, images=() if turn else images, folder=Path.cwd()).messages]
             reply = _answer(tuned, sampler, tuned.request(Conversation(messages), decoding, turn))
             if tuned.saved.uses_template:  # a model of plain text continues each line by itself
                 history = [*messages, reply.as_message()]

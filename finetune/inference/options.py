@@ -7,15 +7,18 @@ import itertools
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from finetune.common.errors import ConfigError, UsageError
 from finetune.common.files import expanded
+from finetune.data.read.images import as_source
 from finetune.data.read.records import Malformed
 from finetune.data.rows.blocks import read_tools
 from finetune.data.rows.conversations import Conversation, read_conversation
+from finetune.data.rows.images import place_images
 
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
@@ -65,10 +68,12 @@ def read_schema(given: Any) -> dict[str, Any]:
     return dict(given)
 
 
-def as_conversation(prompt: Any, tools: Any = None) -> Conversation:
-    """From a text, or from messages in any form that training reads."""
+def as_conversation(
+    prompt: Any, tools: Any = None, images: Sequence[Any] = (), folder: Path | None = None
+) -> Conversation:
+    """From a text, or from messages in any form that training reads. No image is read from a file, but in `folder`."""
     if isinstance(prompt, str):
-        if not tools:
+        if not (tools or images):
             return Conversation([{"role": "user", "content": prompt}])
         prompt = [{"role": "user", "content": prompt}]
     fix = 'Give a text, or a list of messages such as {"role": "user", "content": "Hello"}.'
@@ -76,6 +81,10 @@ def as_conversation(prompt: Any, tools: Any = None) -> Conversation:
         raise UsageError("There is no prompt.", fix)
     try:
         messages, own_tools, _ = read_conversation([_with_lines(turn) for turn in copy.deepcopy(prompt)])
+        for turn in messages:
+            if "images" in turn:
+                turn["images"] = [None if each is None else as_source(each) for each in turn["images"]]
+        place_images(messages, list(map(as_source, images)), folder)
         tools = [*(read_tools(copy.deepcopy(tools)) if tools else ()), *(own_tools or ())]
     except Malformed as problem:
         raise UsageError(f"The prompt cannot be read: {problem.what}.", problem.fix) from None

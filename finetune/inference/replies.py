@@ -9,10 +9,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from finetune.data.rows.blocks import Tool
+from finetune.data.rows.images import MARKER
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.chat import MARK, ChatFormat
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.replies import Call, Reply, ReplyParser
+from finetune.data.tokens.vision import Media
 from finetune.model.sampling.generation import Completion
 from finetune.scoring.functions import Answer
 
@@ -58,8 +60,15 @@ def frame_of(tokenizer: Any, prompting: Prompting) -> tuple[str, str]:
     return (opening, closing) if found else ("", "")
 
 
-def without_frame(tokenizer: Any, frame: tuple[str, str], prompt: Sequence[int]) -> str:
-    return str(tokenizer.decode(prompt, skip_special_tokens=True)).removeprefix(frame[0]).removesuffix(frame[1])
+def without_frame(tokenizer: Any, frame: tuple[str, str], prompt: Sequence[int], media: Sequence[Media] = ()) -> str:
+    text = ""
+    done = 0
+    for image in media:
+        text += tokenizer.decode(prompt[done : image.start], skip_special_tokens=True) + MARKER
+        done = image.end
+    text += tokenizer.decode(prompt[done:], skip_special_tokens=True)
+    # Some templates leave out the space before an image.
+    return str(text).removeprefix(frame[0].rstrip(" ") if media else frame[0]).removesuffix(frame[1])
 
 
 class Replies:

@@ -50,6 +50,7 @@ class RewardSampler:
                 settings.max_tokens,
                 settings.temperature,
                 seed=(seed, step, question.row, place % count),
+                media=each.media,
             )
             for place, (each, question) in enumerate(asked)
         ]

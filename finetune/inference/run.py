@@ -106,16 +106,22 @@ class Run(Displayable):
         seed: int | None = None,
         base: bool = False,
         tools: list[dict[str, Any]] | None = None,
+        images: Any = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> str | list[str]:
         """The answer to a prompt or a list of messages, or the answers to a list of either.
 
         It is greedy unless `temperature` or `top_p` is given. With `base`, it is that of the model before training.
+        `images` is a path or one of Pillow's images, or a list of them. For a list of prompts, it has an entry each.
         """
         decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), only_base(overrides)
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
         is_batch = isinstance(prompt, list) and not any(isinstance(each, dict) for each in prompt)
-        conversations = [_as_typed(each, tools) for each in (prompt if is_batch else [prompt])]
+        prompts = prompt if is_batch else [prompt]
+        shown = images if is_batch and images is not None else [images] * len(prompts)
+        if not isinstance(shown, list | tuple) or len(shown) != len(prompts):
+            raise UsageError("images does not match the list of prompts.", "Give a list with an entry for each prompt.")
+        conversations = [_as_typed(each, tools, own) for each, own in zip(prompts, shown, strict=True)]
         folder = existing_folder(self, given)
         from finetune.inference.tuned import Tuned
 
@@ -140,13 +146,16 @@ class Run(Displayable):
         )
 
 
-def _as_typed(prompt: Any, tools: Any) -> Conversation:
+def _as_typed(prompt: Any, tools: Any, images: Any) -> Conversation:
     """Plain messages reach the template as they are, whatever their roles."""
     turns = prompt if isinstance(prompt, list) else []
     is_plain = all(
         isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in turns
     )
-    return Conversation(turns) if turns and is_plain and not tools else as_conversation(prompt, tools)
+    listed = [] if images is None else images if isinstance(images, list | tuple) else [images]
+    if turns and is_plain and not (tools or listed):
+        return Conversation(turns)
+    return as_conversation(prompt, tools, listed, Path.cwd())
 
 
 def existing_folder(run: Run, overrides: Mapping[str, Any] | None = None) -> RunFolder:

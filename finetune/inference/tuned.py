@@ -19,8 +19,10 @@ from finetune.common.findings import enforce
 from finetune.common.hub import ModelFiles, fetch_weights, find_base, locate, places_of
 from finetune.common.stored import check_files
 from finetune.data.examples import Example
+from finetune.data.read.images import ImageFile, ImageSource, inspect_image
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.images import images_in
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.text import TextEncoder
 from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
@@ -38,9 +40,11 @@ from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import Classified, LabelTree
 from finetune.model.save import greedy
+from finetune.model.tower import Tower
 from finetune.model.weights import format1
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import detect
+from finetune.plan.images import ImageModel
 from finetune.plan.kernels import attention_kernel, scan_kernels
 from finetune.plan.precision import plan_precision, runnable_dtype
 from finetune.plan.sampling import MOST_ROWS, Room, sampling_room, spread_blocks
@@ -52,6 +56,7 @@ _PROBE = "A few plain words are enough to see whether two ways of running a mode
 _PACK_TOKENS = 4096
 USUAL_LENGTH = 1024
 _SHARE_OF_FREE = 0.7
+_MOST_IMAGES = 64
 
 
 class Tuned:
@@ -164,7 +169,7 @@ class Tuned:
         source = Example(ids, np.arange(len(ids)) > 0)
         with torch.no_grad():
             network.calibrate(network)
-            probe = probe_examples(source, network.facts.context)
+            probe = probe_examples(source, network)
             list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
         sampler = Sampler(network.eval(), self.saved.stop_ids)
         enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
@@ -172,8 +177,11 @@ class Tuned:
 
     def room(self, rows: int) -> Room:
         """What sampling may take, now that the weights are loaded."""
+        encoding = 0.0
+        if self.tower and (images := ImageModel.of(self.config, self._facts, self.plan.workload, 4)):
+            encoding = images.encoding_bytes
         # Spread out, the cache is spread too; but what passes through, and the copied weights, may all be on one card.
-        spare = _SHARE_OF_FREE * min(map(free_bytes, {self.device, *self._spread}))
+        spare = _SHARE_OF_FREE * max(min(map(free_bytes, {self.device, *self._spread})) - encoding, 0)
         room = sampling_room(self._facts, self.precision, spare, rows, USUAL_LENGTH, self._pack_tokens)
         # The cache takes only what it needs, so longer texts may have the rest.
         return room._replace(cache_bytes=room.cache_bytes + int(max(spare - room.size, 0)))
@@ -201,7 +209,17 @@ class Tuned:
             cache_bytes=room.cache_bytes,
             dense_bytes=room.dense_bytes,
         )
-        return Network(model, facts, execution, self.device)
+        network = Network(model, facts, execution, self.device)
+        network.tower = self.tower
+        return network
+
+    @cached_property
+    def tower(self) -> Tower | None:
+        """None unless it was trained on images."""
+        if not self.saved.vision:
+            return None
+        folder = self.base_files().folder if self.is_adapter else self.folder.model
+        return Tower(folder, self.saved.vision, self.precision.compute, self.device)
 
     @cached_property
     def replies(self) -> Replies:
@@ -234,6 +252,9 @@ class Tuned:
     def request(self, given: str | Conversation, decoding: Decoding, row: int = 0, prefill: str = "") -> Request:
         """A text is continued, and a conversation is answered. Each `row` gets its own random numbers."""
         text = self._format.plain_as_text(given) if isinstance(given, str) else self.prompt(*given)
+        images: list[ImageFile] = []
+        if sources := images_in(given.messages) if isinstance(given, Conversation) else []:
+            text, images = self._with_images(text, sources)
         text += self._format.as_text(prefill)
         if re.search(r"[\ud800-\udfff]", text):
             raise UsageError("The prompt holds half of a surrogate pair.", "Remove the broken \\u escape.")
@@ -244,7 +265,20 @@ class Tuned:
             ids.insert(0, self.tokenizer.bos_token_id)
         if not ids or len(ids) >= (context or len(ids) + 1):
             raise UsageError(f"The prompt has {len(ids)} tokens, and the model reads 1 to {context}.", "Change it.")
-        return Request(ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p, (decoding.seed, row))
+        media = self.saved.vision.media_in(ids, images) if self.saved.vision else ()
+        seed = (decoding.seed, row)
+        return Request(ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p, seed, media=media)
+
+    def _with_images(self, text: str, sources: list[ImageSource]) -> tuple[str, list[ImageFile]]:
+        if not self.saved.vision:
+            raise UsageError("This run was trained on text alone, and takes no image.", "Leave the image out.")
+        if len(sources) > _MOST_IMAGES:
+            raise UsageError(f"The prompt has over {_MOST_IMAGES} images.", "Ask about fewer at a time.")
+        try:
+            images = list(map(inspect_image, sources))
+            return self.saved.vision.expanded(text, images), images
+        except Malformed as problem:
+            raise UsageError(f"The prompt cannot be used: {problem.what}.", problem.fix) from None
 
     @cached_property
     def labels(self) -> LabelTree | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -53,6 +54,7 @@ class Session:
                 ending = run_ranks(job.replace(plan=self.plan), self.topology, self._listen, env)
             finally:
                 self.reporter.close()
+                shutil.rmtree(job.features_folder, ignore_errors=True)
             if (error := diagnose(ending, job)) is None:
                 return
             before_training = ending.phase in ("loading", "rehearsing")

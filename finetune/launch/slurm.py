@@ -22,6 +22,7 @@ from finetune.common.hub import fetch_weights
 from finetune.config.schema import Config, Slurm
 from finetune.config.values import Frozen, parse_scorer
 from finetune.data.sources import SAMPLE
+from finetune.data.tokens.vision import image_paths
 from finetune.guards.preflight import check_disk, check_versions
 from finetune.launch.progress import Reporter
 from finetune.messages.job import Job
@@ -294,6 +295,10 @@ def _in_container(job: Job, config: Config, variables: dict[str, Path]) -> list[
     files += [file for model in job.reward_models.values() for file in model.files.folder.iterdir()]
     folders = [Path.cwd(), job.output, *variables.values(), *models]
     folders += [form(file).parent for file in files for form in (Path.absolute, Path.resolve)]
+    if job.prompting.vision:
+        examples = (example for side in job.corpus.split() for example in side)
+        places = {Path(path).resolve().parent for each in examples for path in image_paths(each.media)}
+        folders += sorted(place for place in places if not any(map(place.is_relative_to, folders)))
     outermost = [
         folder
         for folder in dict.fromkeys(folders)

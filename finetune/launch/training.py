@@ -122,7 +122,7 @@ def launch_aside(session: Session, job: Job) -> None:
 
 # `summary.json`: how a run ended.
 
-_SAMPLE_FIELDS = ("prompt", "expected", "before", "after")
+_SAMPLE_FIELDS = ("prompt", "expected", "before", "after", "images")
 
 
 def write_summary(folder: RunFolder, session: Session, error: FinetuneError | None) -> None:

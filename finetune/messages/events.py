@@ -130,6 +130,7 @@ class Sampled(Event):
     expected: str
     before: str
     after: str
+    images: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

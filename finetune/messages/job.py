@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from finetune.common.files import cache_folder, digest
 from finetune.common.hub import ModelFiles
 from finetune.config.schema import Config
 from finetune.config.values import Frozen
@@ -16,6 +17,9 @@ from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.plan.schema import Plan
 from finetune.scoring.rewards import RewardModel
+
+WARM_UP = 2
+"""The first steps of a benchmark, which are not timed."""
 
 
 class Training(Frozen):
@@ -54,3 +58,8 @@ class Job(Training):
     resume: Path | None = None
     best: tuple[int, float] | None = None
     """On resuming under `eval.keep_best`: the step and the held-out loss of the best checkpoint."""
+
+    @property
+    def features_folder(self) -> Path:
+        """Where this machine's ranks keep the features of images, until the job ends."""
+        return cache_folder("features") / digest(self.id, self.output, self.plan.precision.compute)

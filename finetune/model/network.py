@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from finetune.data.examples import Integers
 from finetune.data.packs import Pack, idle_pack
 from finetune.model.families.structure import for_text
+from finetune.model.images import own_inputs, placed_in, showing
 from finetune.model.kernels import attention, head, mixers, registry
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.rotary import rotating_by_length
 from finetune.model.log_probs import LogProbs, LossFunction, negative_log_likelihood
 from finetune.model.recompute import Recomputation
+from finetune.model.tower import Tower
 from finetune.model.weights.load import shape_of
 from finetune.plan.facts import Facts
 from finetune.plan.hardware import SCAN_PACKAGES
@@ -41,6 +43,8 @@ class Network(nn.Module):
         """The transformers model, inside peft's wrapper if it has an adapter."""
         self.facts = facts
         self.device = device
+        self.tower: Tower | None = None
+        """Set if it is to be shown images."""
         self.temperature = 1.0
         """The logits are divided by this, so that they match those that the samples were drawn from."""
         self._router_weight = router_loss
@@ -162,16 +166,24 @@ class Network(nn.Module):
     def _run(self, pack: Pack) -> Any:
         ids = self._to_device(pack.ids)
         inputs: dict[str, Any] = {"use_cache": False}
+        vision = self.tower.vision if self.tower else None
+        placed = placed_in(pack.ids, pack.media, vision.token_id) if vision else []
+        assert vision or not pack.media, "there are images, and no tower"
         if self.execution.attention == "model":  # from `padded_pack`
             inputs["input_ids"] = ids.view(len(pack.segments), -1)  # [sequences, tokens]
+            if vision and placed:
+                inputs |= own_inputs(vision, placed, pack.positions, inputs["input_ids"])
         else:
             inputs["input_ids"] = ids[None]  # [1, tokens]
-            inputs["position_ids"] = self._to_device(pack.positions)[None]
+            inputs["position_ids"] = self._to_device(pack.positions)[..., None, :]
             # transformers hands an unknown keyword on to the attention function and the scans, which are ours.
             inputs["pack_layout"] = Layout(pack.segments, self.execution.attention, self.device)
+            if vision and vision.two_way:
+                inputs["pack_layout"].see_both_ways(pack.media, vision.two_way)
         if self.facts.experts:
             inputs["output_router_logits"] = bool(self._router_weight)
-        with rotating_by_length(self.base.get_decoder(), pack, self.facts.rope_threshold):
+        rotating = rotating_by_length(self.base.get_decoder(), pack, self.facts.rope_threshold)
+        with rotating, showing(self.base, self.tower, placed):
             return self.base(**inputs)
 
     def _run_on_known_logits(self, pack: Pack) -> Any:

@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from finetune.data.packs import Pack
+from finetune.data.tokens.vision import Media, positions_of
+from finetune.model.images import own_inputs, placed_in, showing
 from finetune.model.network import Network, PassResult
+from finetune.model.tower import Tower
 from finetune.model.weights.load import gathered
 
 Forward = Callable[[Pack], PassResult]
@@ -114,16 +117,24 @@ class Probe(NamedTuple):
     ids: list[int]
     positions: int
     """How many of the last ids are followed by a token of the answer."""
+    media: tuple[Media, ...] = ()
 
     def prefixes(self) -> list[list[int]]:
         return [self.ids[: len(self.ids) - back] for back in reversed(range(self.positions))]
 
 
 @torch.no_grad()
-def predictions_of(model: Any, probes: Sequence[Probe]) -> Predictions:
+def predictions_of(model: Any, probes: Sequence[Probe], tower: Tower | None = None) -> Predictions:
     rows = []
-    for ids, positions in probes:
-        logits = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -positions:]
+    for ids, positions, media in probes:
+        inputs = {"input_ids": torch.tensor([ids], device=model.device)}
+        placed = []
+        if tower and media:
+            placed = placed_in(ids, media, tower.vision.token_id)
+            inputs |= own_inputs(tower.vision, placed, positions_of(len(ids), media), inputs["input_ids"])
+            inputs["logits_to_keep"] = torch.arange(len(ids) - positions, len(ids))
+        with showing(model, tower, placed):
+            logits = model(**inputs).logits[0, -positions:]
         rows.append(logits.float().log_softmax(-1).cpu())
     return torch.cat(rows)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ import transformers
 from torch import nn
 
 from finetune.common.errors import FinetuneError, UsageError
+from finetune.data.tokens.vision import FAMILIES
 from finetune.model.families import layers, structure
 from finetune.model.families.layers import first, why_unpackable
 from finetune.model.families.stand_ins import functions_called
@@ -19,7 +21,7 @@ from finetune.model.families.structure import without_towers
 from finetune.model.kernels import registry
 from finetune.model.kernels.norms import is_plain_rms_norm
 from finetune.model.weights.dense import stored_format
-from finetune.plan.facts import AttentionLayers, Facts, Linear
+from finetune.plan.facts import AttentionLayers, Facts, Linear, TowerFacts
 from finetune.plan.schema import FUSED_KERNELS
 
 _NO_ATTENTION = AttentionLayers(count=0, heads=1, kv_heads=1, head_dim=8, window=None)
@@ -101,6 +103,31 @@ def _facts(config: Any, trust_remote_code: bool) -> Facts:
         quantized_bits=stored if isinstance(stored, int) else None,
         stored_as=stored if isinstance(stored, str) else None,
         fusable=_fusable(sites, len(blocks), experts),
+        tower=_tower(config, whole),
+    )
+
+
+def _tower(config: Any, whole: Any) -> TowerFacts | None:
+    tower = getattr(config, "vision_config", None)
+    family = FAMILIES.get(config.model_type)
+    if not (family and tower):
+        return None
+    with structure.only_vision(config), torch.device("meta"):
+        parameters = structure.count_parameters(type(whole.model)(config))
+    square = None
+    if family in ("gemma3", "idefics3"):
+        square = (tower.image_size // tower.patch_size) ** 2
+    merged = first(tower, "spatial_merge_size", "pooling_kernel_size") or first(config, "scale_factor")
+    merged = merged or math.isqrt((square or 0) // config.mm_tokens_per_image)
+    return TowerFacts(
+        parameters=parameters,
+        layers=first(tower, "depth", "num_hidden_layers"),
+        hidden=tower.hidden_size,
+        mlp_width=tower.intermediate_size,
+        patches_per_token=merged**2,
+        token_side=merged * tower.patch_size,
+        most_attended=square,
+        levels=1 + len(getattr(tower, "deepstack_visual_indexes", None) or ()),
     )
 
 

@@ -18,6 +18,7 @@ from finetune.common.hub import ModelFiles
 from finetune.config.schema import Dtype
 from finetune.data.tokens.prompting import Prompting, with_preamble, without_preamble
 from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
+from finetune.data.tokens.vision import Vision
 from finetune.model.families import structure
 from finetune.model.network import Network
 from finetune.model.weights.dense import DenseCheckpoint
@@ -174,9 +175,27 @@ def write_processors(
         template = with_preamble(trained, prompting)
         if template != trained.chat_template:  # also where it has several, of which one was trained
             set_chat_template(folder, template)
+        if prompting.vision:
+            _write_image_settings(folder, prompting.vision, template)
     settings = folder / "tokenizer_config.json"
     if settings.exists() and (unplaced := _without_paths(read_json(settings))) != read_json(settings):
         write_json(settings, unplaced)
+
+
+def _write_image_settings(folder: Path, vision: Vision, template: str) -> None:
+    """A processor reads each from either of two files."""
+    write_json(folder / "preprocessor_config.json", vision.processor)
+    path = folder / "processor_config.json"
+    settings = read_json(path) if path.exists() else {}
+    if "image_processor" in settings:
+        settings["image_processor"] = vision.processor
+    if vision.family == "idefics3":
+        settings["image_seq_len"] = vision.tile_tokens
+    elif vision.family != "qwen":
+        settings["image_seq_length"] = vision.tile_tokens or vision.processor["max_soft_tokens"]
+    if settings:
+        write_json(path, settings)
+    set_chat_template(folder, template)  # a processor does not look into its tokenizer's settings for it
 
 
 def _write_tokenizer(base: Path, folder: Path, trained: Any, trust_remote_code: bool) -> None:

@@ -12,6 +12,7 @@ from finetune.common.errors import ConfigError
 from finetune.config.traits import SHARDING, Strategy
 from finetune.plan.defaults import usual_rate
 from finetune.plan.hardware import GIB
+from finetune.plan.images import ImageModel
 from finetune.plan.kernels import (
     attention_kernel,
     can_keep_attention,
@@ -336,7 +337,9 @@ def _reasons(problem: Problem, chosen: _Candidate, why_kernels: str) -> dict[str
         reasons["sampling"] = f"{rows:,} samples at a time"
         if execution.dense_bytes:
             reasons["sampling"] += f"; {execution.dense_bytes / GIB:.1f} GiB for copies of weights that decode faster"
-    if facts.tower_parameters:
+    if images := ImageModel.of(config, facts, problem.workload, BYTES[precision.compute]):
+        reasons["images"] = images.describe()
+    elif facts.tower_parameters:
         reasons["towers"] = "the vision and audio encoders are not loaded, and are saved as they were"
     if facts.stored_as:
         reasons["checkpoint"] = f"{facts.stored_as.upper()}, dequantized a tensor at a time as it is read"

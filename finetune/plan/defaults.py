@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from finetune.common.display import count
 from finetune.common.errors import ConfigError
 from finetune.config.schema import Config
+from finetune.data.tokens.vision import SMALLEST_AUTO
 from finetune.plan.facts import Workload
 from finetune.plan.schema import Plan
 from finetune.scoring.verdict import Verdict
@@ -115,6 +116,8 @@ def settings_to_try(verdict: Verdict, config: Config, plan: Plan) -> dict[str, A
     if verdict.status not in ("undertrained", "no_gain"):
         return {}
 
+    if verdict.uses_images is False and config.data.image_size != "auto" and config.data.image_size < SMALLEST_AUTO:
+        return {"data.image_size": 2 * config.data.image_size}
     epochs, batch_size, _ = _epochs_and_batch_size(config, plan.workload.examples)
     usual_steps = epochs * math.ceil(plan.workload.examples / batch_size)
     if rate * plan.steps < usual * usual_steps / 2:  # it has come less than half as far as the defaults would take it

@@ -70,6 +70,23 @@ class Mixers(Stored):
         return self.heads * self.value_dim
 
 
+class TowerFacts(Stored):
+    """Of a vision tower that can be shown images."""
+
+    parameters: int
+    """With the projectors."""
+    layers: int
+    hidden: int
+    mlp_width: int
+    patches_per_token: int
+    token_side: int
+    """In pixels."""
+    most_attended: int | None
+    """The patches that attend to each other, where an image is read in squares of a fixed size."""
+    levels: int
+    """How many vectors it gives for each token."""
+
+
 class Facts(Stored):
     """A field with a default may be absent from the plan of a stored run."""
 
@@ -136,6 +153,7 @@ class Facts(Stored):
     has_router_loss: bool = False
     shared_mlp_width: int = 0
     """Of the MLP that every token passes beside its experts."""
+    tower: TowerFacts | None = None
 
     @property
     def embedding(self) -> int:
@@ -173,6 +191,17 @@ class Facts(Stored):
         return dense + experts * self.experts_per_token // max(self.experts, 1)
 
 
+class ImageLoad(Stored):
+    """All in the tokens that stand for images."""
+
+    mean: float
+    """Of an example."""
+    largest: int
+    """Of one image."""
+    distinct: float | None = None
+    """Of all different images together. None without data."""
+
+
 class Workload(Stored):
     """The data, as far as memory and time depend on it."""
 
@@ -190,6 +219,7 @@ class Workload(Stored):
     reward_parameters: int = 0
     good_share: float | None = None
     """Of labelled answers."""
+    images: ImageLoad | None = None
 
     def steps(self, config: Config) -> tuple[int | None, int | None]:
         """In an epoch, and in all."""

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
 from finetune.plan.hardware import CONTEXT_GIB, GIB
+from finetune.plan.images import ImageModel
 from finetune.plan.precision import BYTES
 from finetune.plan.sampling import Room, cached_length, sampling_room
 from finetune.plan.schema import Execution, Memory
@@ -49,6 +50,10 @@ class MemoryModel(ActivationModel):
         tokens = self.pass_tokens(execution)
         resident = self._resident
         in_pass, engine = self.peak(execution, tokens), self._engine_buffers
+        if images := self._images:
+            features = 2 * tokens * images.token_bytes  # as they arrive, and among the embeddings
+            in_pass = in_pass._replace(activations=in_pass.activations + features)
+            in_pass = max(in_pass, Moment(images.encoding_bytes, 0), key=sum)
         if self._update > sum(in_pass):  # the two never overlap
             in_pass, engine = Moment(0, 0), engine + self._update
         step = resident + sum(in_pass) + engine
@@ -61,7 +66,7 @@ class MemoryModel(ActivationModel):
         overhead_gib = self._fixed_overhead_gib + _SLACK * peak_gib
         required_gib = peak_gib + overhead_gib
         return Memory(
-            weights_gib=self._weights / GIB,
+            weights_gib=(self._weights + self._tower) / GIB,
             adapters_gib=self._adapters / GIB,
             gradients_gib=self._gradients / GIB,
             optimizer_gib=self._optimizer / GIB,
@@ -81,6 +86,7 @@ class MemoryModel(ActivationModel):
             checkpoint_gib=self._checkpoint / GIB,
             reward_gib=self._reward / GIB,
             sampling_gib=sampling / GIB,
+            features_gib=self._images.kept_bytes / GIB if self._images else 0,
         )
 
     def room(self, pack_tokens: int) -> Room | None:
@@ -88,7 +94,8 @@ class MemoryModel(ActivationModel):
         if self.config.traits.rows != "prompts":
             return None
         most = (self._usable_gib - self._fixed_overhead_gib) * GIB / (1 + _SLACK)
-        spare = _SAMPLING_SHARE * (most - self._resident - self._engine_buffers)
+        encoding = self._images.encoding_bytes if self._images else 0
+        spare = _SAMPLING_SHARE * (most - self._resident - self._engine_buffers - encoding)
         prompt = self.workload.longest - self.config.rollout.max_tokens
         prefill = max(prompt, min(pack_tokens, self.examples_per_rank * prompt))
         rows = self.examples_per_rank * self.config.sequences
@@ -111,7 +118,15 @@ class MemoryModel(ActivationModel):
 
     @property
     def _resident(self) -> float:
-        return self._weights + self._adapters + self._gradients + self._optimizer + self._reward
+        return self._weights + self._tower + self._adapters + self._gradients + self._optimizer + self._reward
+
+    @cached_property
+    def _images(self) -> ImageModel | None:
+        return ImageModel.of(self.config, self.facts, self.workload, self.compute_bytes)
+
+    @property
+    def _tower(self) -> float:
+        return self._images.weight_bytes if self._images else 0
 
     @property
     def _reward(self) -> float:
@@ -170,9 +185,9 @@ class MemoryModel(ActivationModel):
         copies = 2 if facts.fused_experts else 1  # transformers stacks the experts, and then joins gate and up
         in_block = self.is_quantized * facts.largest_in_block * (copies * self.compute_bytes + 1)
         if not is_sharded:
-            return self._weights + in_block
+            return self._weights + self._tower + in_block
         whole_tables = (2 - facts.tied + 1) * facts.embedding * (self.is_quantized and self.workload.trained_tokens > 0)
-        return self._weights + max(in_block, max(facts.largest_tensor, whole_tables) * self.compute_bytes)
+        return self._weights + self._tower + max(in_block, max(facts.largest_tensor, whole_tables) * self.compute_bytes)
 
     @cached_property
     def _engine_buffers(self) -> float:

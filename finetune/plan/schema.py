@@ -117,6 +117,8 @@ class Memory(Stored):
     """Reward models, and the reference's copy of the trainable weights. It is one of a step's parts."""
     sampling_gib: float = 0
     """The peak while sampling, with the key-value cache."""
+    features_gib: float = 0
+    """On each machine's disk, for the features of images."""
 
 
 class Speed(Stored):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from finetune.config.traits import SHARDING
 from finetune.data.packs import Packing, shard
 from finetune.plan.hardware import Rates
+from finetune.plan.images import ImageModel
 from finetune.plan.precision import BYTES, Precision
 from finetune.plan.problem import Problem
 from finetune.plan.sampling import cached_length, has_pages, rows_that_fit
@@ -149,6 +150,10 @@ class SpeedModel:
     def _step_seconds(self, step: Step) -> float:
         config = self.problem.config
         seconds = max(sum(own.count(one) * self.pass_seconds(one) for one in dict.fromkeys(own)) for own in step.passes)
+        problem = self.problem
+        if images := ImageModel.of(config, problem.facts, problem.workload, BYTES[self.precision.compute]):
+            examples = math.ceil(config.batch_size / problem.world_size)
+            seconds += self._seconds([Work("products", flops=examples * images.flops_per_example)])
         if config.traits.extra_passes:
             seconds += config.traits.extra_passes * self._forward_seconds(step)
         if config.traits.rows == "prompts":

@@ -27,7 +27,9 @@ from finetune.common.display import Displayable, count, counting, say
 from finetune.common.errors import DataError, UsageError
 from finetune.common.files import atomic, cache_folder, digest, exclusively, file_digest
 from finetune.config.values import Frozen
+from finetune.data.read.images import stamp_of
 from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.images import images_in
 from finetune.inference.options import Decoding
 from finetune.prediction.questions import InputRow, Questions
 from finetune.prediction.tables import EXCELS_COLUMNS, EXCELS_ROWS, WRITERS
@@ -81,6 +83,8 @@ class _Input:
         for row in questions:
             pickle.dump(row, spool)
             content.update(ascii(row).encode())
+            if isinstance(row.prompt, Conversation):  # so that the answer to an image that has changed is not kept
+                content.update("".join(stamp_of(str(each)) for each in images_in(row.prompt.messages)).encode())
             columns |= dict.fromkeys(row.columns)
             self.rows += 1
             if isinstance(row.prompt, str):
@@ -248,9 +252,9 @@ def _classify(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, 
             finish(place, None, "not answered: a label cannot go on from a given start; --free can")
             continue
         try:
-            ids = tuned.request(prompt, decoding).prompt
-            tuned.check_room_for_label(ids)
-            prompts.append(ids)
+            request = tuned.request(prompt, decoding)
+            tuned.check_room_for_label(request.prompt)
+            prompts.append(request)
             places.append(place)
         except UsageError as problem:
             finish(place, None, f"not answered: {problem.what}")

@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,16 +19,18 @@ from finetune.data.read.records import Doubt, Malformed, Record, Row, Unread, ca
 from finetune.data.rows.columns import Columns, classified_column
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
+from finetune.data.rows.images import MARKER, ImageSearch, images_in
 from finetune.data.rows.preferences import recognise_for
 from finetune.data.rows.prompts import read_prompt
 from finetune.data.rows.scan import bad_row, ignored_columns, tables_of, without
 from finetune.data.rows.shapes import PROMPT_COLUMNS, Empty, read_options
 from finetune.data.rows.unused import refuse_lacking_context
 from finetune.data.sources import find_files, is_hub_id
+from finetune.data.tokens.vision import Vision
 from finetune.run.folder import RunFolder
 
 _PROMPT_KEYS = ("text", "prompt", "prompt_template", "messages")
-_FILE_KEYS = ("path", "encoding", "delimiter", "subset", "split", "ignore")
+_FILE_KEYS = ("path", "encoding", "delimiter", "subset", "split", "ignore", "images")
 
 
 class InputRow(NamedTuple):
@@ -66,6 +69,8 @@ class Questions:
             if was_found_beside_labels and not self._source.names_columns:  # which this file need not have
                 self._source = self._source.replace(prompt=classified_column(self._known))
         self._source = self._source.replace(ignore=self._given.ignore or trained.ignore)
+        self._vision = folder.prompting().vision
+        self._search: ImageSearch = "named" if self._vision else "none"
         self._skipped_guards = folder.config().guards.skip
         self.notes: dict[str, None] = {}
         if "data.split" not in given and not is_hub_id(self._source.path or ""):
@@ -101,11 +106,13 @@ class Questions:
             elif isinstance(row, Record) and row.wraps is None:
                 try:
                     fields = Fields(copy.deepcopy(without(row.fields, hidden)))
-                    columns = columns or recognise_for("prompts", [row.fields], self._source, str(path))
+                    columns = columns or recognise_for("prompts", [row.fields], self._source, path, self._search)
                     options = (self._source.template_options or {}) | read_options(fields)
                     given, question = read_prompt(0, {}, fields, columns, self._source.system)
                     if isinstance(given, str):
                         given = Conversation([{"role": "user", "content": given}])
+                    if self._vision and self._vision.is_in_every_row and not images_in(given.messages):
+                        raise Empty("the row has no image, and every row of training had one")
                     yield InputRow(row.fields, given._replace(options=options), question.prefill)
                 except (Malformed, Empty) as problem:
                     yield InputRow(row.fields, problem.args[0])
@@ -119,11 +126,14 @@ class Questions:
         sample = [without(row, ignored) for row in sample]
         if (system := self._trained.system_column) and any(system in Fields(row) for row in sample):
             source = source.replace(system_column=system)
+        images = (self._trained.images or "").split("+")
+        if not source.images and all(any(name in Fields(row) for row in sample) for name in images):
+            source = source.replace(images=self._trained.images)
         # Where the file has the answers too, they must not be taken for a part of the prompt.
         for key in ("chosen", "rejected") if source.text or source.messages else ("chosen", "rejected", "response"):
             if (name := getattr(source, key) or getattr(self._trained, key)) and any(name in Fields(r) for r in sample):
                 source = source.replace(**{key: name})
-        find_columns = partial(recognise_for, "prompts", source=source, file=str(path))
+        find_columns = partial(recognise_for, "prompts", source=source, path=path, search=self._search)
         present = {canonical(name) for row in sample for name in row}
         refuse_lacking_context(self._known, source, present, path)
         hidden, columns = frozenset((present & PROMPT_COLUMNS) - self._known if self._known else ()), None
@@ -135,8 +145,17 @@ class Questions:
             notes.append(f"not put into the prompt, since training had none: {listing(sorted(hidden))}")
         else:
             hidden, columns = frozenset(), find_columns(sample)
+        if columns.is_only_images and self._vision:
+            columns = replace(columns, template=self._usual_prompt(path, self._vision))
         notes.append(columns.describe_prompt())
         return _Layout(rows, columns, hidden | ignored)
+
+    def _usual_prompt(self, path: Path, vision: Vision) -> str | None:
+        """For a file of images alone. None if those were the whole prompts in training too."""
+        if vision.usual_prompt is None:
+            fix = "Add a column of questions, or one for all: data.prompt_template='What is the total?'"
+            raise DataError(f"{path} has only images, and in training they came with different questions.", fix)
+        return vision.usual_prompt if vision.usual_prompt.replace(MARKER, "") else None
 
     def _self_evident(self, path: Path, notes: list[str]) -> _Layout | None:
         """A file that lacks training's columns will do if it holds only prompts, and training did not reword them."""
@@ -145,7 +164,9 @@ class Questions:
         with suppress(DataError):
             layout = self._layout(path, self._given, notes)
             sample, _ = _only_table(path, self._given, notes)
-            if layout.columns and (layout.columns.messages or all(len(row) == 1 for row in sample)):
+            if layout.columns and (
+                layout.columns.messages or layout.columns.images or all(len(row) == 1 for row in sample)
+            ):
                 return layout
         return None
 

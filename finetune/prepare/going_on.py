@@ -128,6 +128,8 @@ def inherited_settings(config: Config, files: ModelFiles) -> dict[str, Any]:
             found["data.system"] = prompting.system
         if config.data.template_options is None and not config.model.chat_template:
             found["data.template_options"] = prompting.template_options
+        if config.data.image_size == "auto" and prompting.vision:
+            found["data.image_size"] = prompting.vision.size
     if (folder / DESCRIPTION).exists() and not (files.adapter or config.data.control_tokens):
         saved = read_json(folder / DESCRIPTION)
         if "context" not in saved:  # 0.1 made control tokens of model.new_tokens
@@ -138,13 +140,14 @@ def inherited_settings(config: Config, files: ModelFiles) -> dict[str, Any]:
 
 
 def with_earlier_habits(prompting: Prompting, files: ModelFiles) -> Prompting:
-    """A model that has learned to reason or to call tools still does, though this job's rows show neither."""
+    """A model that has learned to reason, to call tools or to see still does, though this job's rows do not show it."""
     if not ((folder := files.adapter or files.folder) / DESCRIPTION).exists():
         return prompting
     earlier = _prompting_of(folder)
     return prompting.replace(
         has_reasoning=prompting.has_reasoning or earlier.has_reasoning,
         has_tools=prompting.has_tools or earlier.has_tools,
+        vision=prompting.vision or (earlier.vision and earlier.vision.replace(is_in_every_row=False)),
     )
 
 

@@ -44,6 +44,20 @@ def miniature_of(shape: Shape, model: Model) -> Path:
     return _random_checkpoint(shape, model, shrunk=True)
 
 
+def with_image_tokens(config: Config) -> Config:
+    """For a miniature that is to be shown images. Its stand-in tokenizer has no tokens for them yet."""
+    source = Path(config.model.name)
+
+    def write(partial: Path) -> None:
+        from finetune.model.weights.random_init import write_seeing_miniature
+
+        write_seeing_miniature(source, partial)
+
+    folder = cached_folder(cache_folder("random") / _key(source, config.model, "images"), write)
+    size = min(config.data.image_size, _MAX_IMAGE_SIZE) if config.data.image_size != "auto" else _MAX_IMAGE_SIZE
+    return config.updated({"model.name": str(folder), "data.image_size": size})
+
+
 def random_weights_of(shape: Shape, model: Model) -> Path:
     return _random_checkpoint(shape, model, shrunk=False)
 
@@ -120,6 +134,7 @@ def _key(shape: Shape, model: Model, *more: Any) -> str:
 _MAX_RANKS = 2
 _MAX_LENGTH = 256
 _MAX_SAMPLED = 16
+_MAX_IMAGE_SIZE = 128
 
 
 def shrink(config: Config, here: Hardware) -> tuple[Config, str]:

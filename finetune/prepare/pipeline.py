@@ -17,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
 from finetune.common.errors import DataError, UsageError
@@ -26,17 +27,20 @@ from finetune.common.hub import ModelFiles
 from finetune.common.stored import cached_record, write_record
 from finetune.config.schema import Config, Dtype
 from finetune.data.corpus import PreparedData, prepare_data
-from finetune.data.examples import Example, Order, Samples
+from finetune.data.examples import Example, Examples, Order, Samples
 from finetune.data.rows.columns import PlainText
+from finetune.data.tokens.cache import ImagesFound
 from finetune.data.tokens.tokenizer import TokenizerSetup
+from finetune.data.tokens.vision import LARGEST_AUTO, SMALLEST_AUTO, vision_of
 from finetune.guards import preflight
 from finetune.guards.rewards import check_references
 from finetune.inference.checkpoint_model import locate_model
 from finetune.messages.job import Job
 from finetune.plan.alternatives import plan_with_alternatives
 from finetune.plan.defaults import choose_settings
-from finetune.plan.facts import Workload
+from finetune.plan.facts import ImageLoad, Workload
 from finetune.plan.hardware import KEEP_FREED_MEMORY, Hardware, Rates, described, detect, this_cpu
+from finetune.plan.images import assumed_images
 from finetune.plan.problem import Problem
 from finetune.plan.schema import Plan
 from finetune.prepare.going_on import (
@@ -55,6 +59,7 @@ from finetune.prepare.model_source import (
     reward_parameters,
     shape_of,
     shrink,
+    with_image_tokens,
     with_samples,
 )
 from finetune.prepare.topology import Topology, find_topology
@@ -71,7 +76,7 @@ from finetune.run.identity import (
 from finetune.scoring.rewards import RewardModel, find_models, identify
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
-_FOLLOW_THE_JOB = ("train.epochs", "train.batch_size", "train.lr", "data.eval_fraction")
+_FOLLOW_THE_JOB = ("train.epochs", "train.batch_size", "train.lr", "data.eval_fraction", "data.image_size")
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,7 @@ class Prepared:
             return self.run_of_0_1.record().identity
         identity = _identity(self.requested, self.problem.config, self.files, self.reward_models) | self.inherited
         identity |= {"data.max_length": self.plan.workload.max_length, "data.path (content)": self.data.content}
+        identity["model.chat_template (with the tokenizer)"] = self.data.setup.identity  # perhaps the processor's
         if trained_before := self.data.corpus.trained_before:
             identity["data.eval_fraction (less the rows that model.name was trained on)"] = len(trained_before)
         if self.data.has_overlong_rows:
@@ -232,7 +238,10 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
 
     def read(settings: dict[str, Any]) -> tuple[Config, ModelFiles, PreparedData]:
         whole = config.updated(settings) if settings else config
-        return whole, files, prepare_data(whole, files, context_of(files.folder), earlier_training(files))
+        try:
+            return whole, files, prepare_data(whole, files, context_of(files.folder), earlier_training(files))
+        except ImagesFound as found:
+            return _read_with_images(whole, files, found.longest_side)
 
     try:
         with suppress(PlainText):
@@ -242,6 +251,17 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
         raise DataError(
             error.what, "\n".join([error.fix, *differences_from_earlier_run(config)]), error.evidence
         ) from None
+
+
+def _read_with_images(config: Config, files: ModelFiles, longest_side: int) -> tuple[Config, ModelFiles, PreparedData]:
+    if config.data.image_size == "auto":
+        config = config.updated({"data.image_size": min(max(longest_side, SMALLEST_AUTO), LARGEST_AUTO)})
+    if config.miniature:
+        config = with_image_tokens(config)
+        files = locate_model(config.model.name)
+    assert config.data.image_size != "auto"
+    vision = vision_of(files, config.data.image_size)
+    return config, files, prepare_data(config, files, context_of(files.folder), earlier_training(files), vision)
 
 
 def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:
@@ -285,8 +305,18 @@ def _measured(config: Config, data: PreparedData) -> Workload:
         examples=len(train),
         trained_tokens=len(data.vocabulary.trained_ids),
         good_share=float(train.column("label").mean()) if config.traits.rows == "labelled" and len(train) else None,
+        images=_image_load(train, held_out),
     )
     return with_samples(config, workload)
+
+
+def _image_load(train: Examples, held_out: Examples) -> ImageLoad | None:
+    largest = max(int(each.column("largest_image").max(initial=0)) for each in (train, held_out))
+    if not largest:
+        return None
+    tokens = train.column("image_tokens")
+    _, first_of_each = np.unique(train.column("image"), return_index=True)
+    return ImageLoad(mean=float(tokens.mean()), largest=largest, distinct=float(tokens[first_of_each].sum()))
 
 
 def _problem(
@@ -295,6 +325,8 @@ def _problem(
     # Timings differ from node to node, and the nodes must reach one plan.
     measures = hardware.host_gib is not None and topology.is_whole_job
     facts = facts_of(shape, config.model)
+    if not data:
+        workload = workload.replace(images=assumed_images(config, facts, workload.max_length))
     fraction = data.corpus.eval_fraction if data else 0
     if config.data.eval_fraction != "auto":
         fraction = config.data.eval_fraction

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import base64
+import io
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from PIL import Image
 
 from finetune.common.display import duration
 from finetune.common.stored import cached_record, write_record
 from finetune.config.command import as_command
 from finetune.config.values import Frozen
+from finetune.data.read.images import load_image
+from finetune.data.read.records import Malformed
+from finetune.data.report import ImageReport
 from finetune.report import charts
 from finetune.run import sample_log
 from finetune.run.folder import RunFolder
@@ -27,6 +33,7 @@ class WorstRow(Frozen):
     prompt: str
     expected: str
     prediction: str
+    images: tuple[str, ...] = ()
 
 
 class Scored(Frozen):
@@ -53,6 +60,8 @@ def read_scored(folder: Path, job: str | None) -> list[Scored]:
 
 
 # The page.
+
+_THUMBNAIL = 320
 
 # Any other metric gets a plot under its own name.
 _DRAWN_BELOW = frozenset((
@@ -99,6 +108,7 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
         summary=summary,
         verdict=Verdict.model_validate(summary["verdict"]) if summary.get("verdict") else None,
         plan=folder.plan(),
+        images=ImageReport.model_validate(images) if (images := summary["data"].get("images")) else None,
         plots=[plot for plot in plots if plot],
         frame=charts,
         rewards=[reward for _, reward in series("eval_reward") or rewards],
@@ -110,7 +120,20 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     )
 
 
+def _thumbnail(path: str) -> str:
+    """As a data: URI, so that the page stays one file. It is empty if the image is gone."""
+    try:
+        image = load_image(path)
+    except Malformed:
+        return ""
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    content = io.BytesIO()
+    Image.frombytes("RGB", image.size, image.tobytes()).save(content, "JPEG", quality=80)  # without its metadata
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["thumbnail"] = _thumbnail
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))

@@ -1,6 +1,7 @@
 """The examples that stay with a run, so that `eval` and `export` need neither the data file nor the token cache.
 
 `held_out.npz` has all that were held out. `trained.npz` has a few that were trained on, and every prompt's hash.
+Of an image they have the path and the digest, and not the file.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from finetune.common.errors import Damaged
 from finetune.common.stored import REBUILD
 from finetune.data.examples import Example, Examples, Integers, shuffled
 from finetune.data.rows.prompts import Question
+from finetune.data.tokens.vision import Media
 
 _TRAINED_KEPT = 16
 
@@ -61,6 +63,11 @@ def _opened(path: Path) -> Iterator[Any]:
 def _examples(stored: Any) -> list[Example]:
     ids, supervised = (np.split(stored[name], stored["ends"][:-1]) for name in ("ids", "supervised"))
     rows = list(map(Example, ids, supervised, stored["origins"].tolist()))
+    if "media" in stored:
+        listed = json.loads(stored["media"].tobytes())
+        rows = [
+            replace(row, media=tuple(Media(*image) for image in own)) for row, own in zip(rows, listed, strict=True)
+        ]
     if "paired" in stored:
         rows = [replace(one, rejected=other) for one, other in zip(rows[::2], rows[1::2], strict=True)]
     if "labels" in stored:
@@ -81,6 +88,8 @@ def _as_bytes(rows: list[Example], **more: Any) -> bytes:
         if any(found := [getattr(row, name) for row in rows]):
             more[f"{name}s"] = np.frombuffer(json.dumps(found).encode(), np.uint8)
     sequences = [sequence for row in rows for sequence in row.sequences]
+    if any(media := [sequence.media for sequence in sequences]):
+        more["media"] = np.frombuffer(json.dumps(media).encode(), np.uint8)
     np.savez_compressed(
         buffer := io.BytesIO(),
         ids=np.concatenate([sequence.ids for sequence in sequences]),

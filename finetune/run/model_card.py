@@ -26,6 +26,7 @@ from finetune.config.values import Frozen, parse_scorer
 from finetune.data.labels import Label
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import Vocabulary
+from finetune.data.tokens.vision import Vision
 from finetune.guards.preflight import versions
 from finetune.messages.job import Training
 from finetune.plan.schema import Plan
@@ -49,8 +50,9 @@ class SavedModel(Frozen):
     template_options: dict[str, Any] = Field(default_factory=dict)
     has_tools: bool = False
     has_reasoning: bool = False
+    vision: Vision | None = None
     context: int | None = None
-    """The tokens that a server should make room for. Release 0.1 did not store it, nor the three fields above."""
+    """The tokens that a server should make room for. Release 0.1 did not store it, nor the four fields above."""
     labels: tuple[Label, ...] = ()
     """If it is a classifier."""
     calibration: Calibration = Calibration()
@@ -134,13 +136,18 @@ def usage(plan: Plan, has_towers: bool, is_adapter: bool, vocabulary: Vocabulary
         "import transformers",
         "tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)",
     ]
+    if plan.workload.images:
+        lines.append("processor = transformers.AutoProcessor.from_pretrained(FOLDER)")
     if not is_adapter:
         lines.append(f"model = transformers.{auto}.from_pretrained(FOLDER)")
     else:
         lines += ["import peft", "adapter = peft.PeftConfig.from_pretrained(FOLDER)"]
         base = "adapter.base_model_name_or_path, revision=adapter.revision"
         if plan.method in _QUANTIZATION and not plan.facts.quantized_bits:
-            lines.append(f"as_trained = transformers.BitsAndBytesConfig({_QUANTIZATION[plan.method]})")
+            options = _QUANTIZATION[plan.method]
+            if plan.workload.images:  # only the language model's blocks were quantized
+                options += f', llm_int8_skip_modules=["(?!{plan.facts.blocks}).*"]'
+            lines.append(f"as_trained = transformers.BitsAndBytesConfig({options})")
             base += ", quantization_config=as_trained"
         lines.append(f"model = transformers.{auto}.from_pretrained({base})")
         if vocabulary.trained_ids:
@@ -168,6 +175,7 @@ def _verdict_section(verdict: Verdict) -> str:
 def _card(job: Training, verdict: Verdict | None) -> str:
     config, is_adapter = job.config, job.config.method != "full"
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    header |= {"pipeline_tag": "image-text-to-text"} if job.prompting.vision else {}
     header |= {"base_model": job.files.name} if job.files.commit else {}
     recipe = config.model_dump(
         mode="json",

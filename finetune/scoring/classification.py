@@ -81,6 +81,7 @@ class Doubted(Stored):
     probability: float
     """That it gave to the label, before the steps that trained on this row."""
     other_label: str
+    images: tuple[str, ...] = ()
     """The one that the finished model would give in its place."""
 
 

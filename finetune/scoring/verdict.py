@@ -71,6 +71,10 @@ class Verdict(Stored):
     well_formed: float | None = None
     forgetting: float | None = None
     """How far the loss on general text has risen, in nats a token."""
+    uses_images: bool | None = None
+    """Whether it does worse when the held-out rows' images are swapped. None without images, or if that is unclear."""
+    swapped: tuple[float, float] | None = None
+    """Its loss, or its reward, with each row's own images and with another row's."""
     settings: dict[str, Any] = {}  # noqa: RUF012
     """The keys to change for the next run, if one is advised."""
     advice: str = ""
@@ -83,6 +87,12 @@ class Verdict(Stored):
             lines.append(self._score_in_words(self.metric))
         if self.metric and self.well_formed is not None:
             lines.append(f"{self.well_formed:.0%} of its {_WELL_FORMED_IS[self.metric]}.")
+        if self.swapped:
+            finding = {True: "It uses the images", False: "It does not use the images", None: "Images"}
+            lines.append(
+                f"{finding[self.uses_images]}: its {'reward' if self.metric == 'reward' else 'loss'} is "
+                f"{self.swapped[0]:.3f} with each row's own, and {self.swapped[1]:.3f} with another row's."
+            )
         if self.forgetting is not None:
             lines.append(f"Forgetting: its loss on general text has moved by {self.forgetting:+z.2f} a token.")
         return lines
@@ -138,6 +148,23 @@ def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, com
         well_formed=tuned.well_formed,
         forgetting=forgetting,
     )
+
+
+def with_image_check(verdict: Verdict, own: ByRow, swapped: ByRow) -> Verdict:
+    """From the losses on some held-out rows, with their own images and with others."""
+    if len(own) < _FEWEST_FOR_LOSS or not math.isfinite(mean_of(own) + mean_of(swapped)):
+        return verdict
+    gain = _Gain.of(swapped, own, lower_is_better=True)
+    sign = -1 if verdict.metric == "reward" else 1
+    verdict = verdict.replace(swapped=(sign * mean_of(own), sign * mean_of(swapped)))
+    if gain.is_gain:
+        return verdict.replace(uses_images=True)
+    if gain.mean > _LARGE_GAIN * abs(mean_of(own)):  # more rows might show it
+        return verdict
+    if verdict.status in ("learned", "no_gain"):
+        sentence = "The model does not use the images: it does as well on a row when it is shown another row's."
+        verdict = verdict.replace(status="no_gain", sentence=sentence)
+    return verdict.replace(uses_images=False)
 
 
 def _judge(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest: ByRow | None) -> tuple[Status, str]:

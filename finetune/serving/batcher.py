@@ -113,7 +113,7 @@ class Batcher:
     def _classify(self, model: Served, tickets: list[Ticket]) -> None:
         if not (tickets and model.labels):
             return
-        results = model.labels.classify(model.sampler, [ticket.request.prompt for ticket in tickets])
+        results = model.labels.classify(model.sampler, [ticket.request for ticket in tickets])
         for ticket, classified in zip(tickets, results, strict=True):
             ticket.classified = classified
             ids = classified.label.ids

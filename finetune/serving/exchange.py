@@ -63,7 +63,12 @@ class Exchange:
         tools = prompts[0].tools if isinstance(prompts[0], Conversation) else None
         decoding = body.decoding()
         copies = body.n or 1
-        requests = [tuned.request(prompt, decoding, copy) for prompt in prompts for copy in range(copies)]
+
+        def ask() -> list[Any]:
+            firsts = [tuned.request(prompt, decoding) for prompt in prompts]
+            return [replace(first, seed=(decoding.seed, copy)) for first in firsts for copy in range(copies)]
+
+        requests = await asyncio.to_thread(ask) if tuned.saved.vision else ask()  # decoding an image takes a while
         self._usage["prompt_tokens"] = sum(len(request.prompt) for request in requests) // copies
 
         options = body.sampling_options(self._is_chat, len(tuned.tokenizer))

@@ -17,6 +17,7 @@ from finetune.serving.exchange import Exchange, Failure
 from finetune.serving.models import BASE, Served
 
 MAX_BODY_BYTES = 1 << 20
+MAX_BYTES_WITH_IMAGES = 32 << 20
 
 
 def make_app(models: Mapping[str, Served], batcher: Batcher, key: str | None) -> FastAPI:
@@ -24,6 +25,7 @@ def make_app(models: Mapping[str, Served], batcher: Batcher, key: str | None) ->
     started = int(time.time())
     cards = {name: {"id": name, "object": "model", "created": started, "owned_by": "finetune"} for name in models}
     runs = [model for model in models.values() if not model.is_base]
+    most_bytes = MAX_BYTES_WITH_IMAGES if any(model.tuned.saved.vision for model in runs) else MAX_BODY_BYTES
 
     def admit(request: Request) -> None:
         if key and not secrets.compare_digest(
@@ -75,7 +77,7 @@ def make_app(models: Mapping[str, Served], batcher: Batcher, key: str | None) ->
     async def complete(request: Request) -> Response:
         admit(request)
         try:
-            body = read_body(await _content_of(request))
+            body = read_body(await _content_of(request, most_bytes))
             exchange = Exchange(chosen(body.model), body, is_chat="/chat/" in request.url.path)
             await exchange.prepare()
         except UsageError as error:
@@ -89,13 +91,13 @@ def make_app(models: Mapping[str, Served], batcher: Batcher, key: str | None) ->
     return app
 
 
-async def _content_of(request: Request) -> bytes:
+async def _content_of(request: Request, most_bytes: int) -> bytes:
     content = bytearray()
     try:
         async for chunk in request.stream():
             content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise Failure(413, f"The request is over {MAX_BODY_BYTES >> 20} MiB.")
+            if len(content) > most_bytes:
+                raise Failure(413, f"The request is over {most_bytes >> 20} MiB.")
     except ClientDisconnect:
         raise Failure(400, "The request was cut off.") from None
     return bytes(content)

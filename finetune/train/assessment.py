@@ -17,8 +17,9 @@ import numpy as np
 from finetune.common.files import digest, redact
 from finetune.common.findings import Finding
 from finetune.common.stored import cached_record, write_record
-from finetune.data.examples import Example
+from finetune.data.examples import Example, swap_images
 from finetune.data.labels import right_answer
+from finetune.data.tokens.vision import image_paths
 from finetune.guards.proof import prove_sampler
 from finetune.inference.replies import Replies
 from finetune.messages import events
@@ -30,7 +31,7 @@ from finetune.plan.defaults import settings_to_try
 from finetune.run import metrics
 from finetune.scoring.checks import exact_fields, valid_json
 from finetune.scoring.classification import Calibration, Doubted, LabelReport, Outcome
-from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict
+from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict, with_image_check
 from finetune.train.rows import LabelledRows, RowSource, logprobs_of
 from finetune.train.samples import room_to_sample
 
@@ -77,6 +78,7 @@ class Assessment:
             calibration, report = _calibrated(right, self._classified)
 
         verdict = give_verdict(self._base, tuned, self._curve(step), commonest)
+        verdict = self._with_swapped_images(verdict)
         if context.config.miniature:
             verdict = Verdict(status="unmeasured", sentence="A miniature has random weights, so it is not judged.")
         verdict = verdict.replace(settings=settings_to_try(verdict, context.config, context.plan))
@@ -85,6 +87,14 @@ class Assessment:
             doubted = self._doubted()
         context.tell(events.Assessed(verdict, report, doubted))
         return Assessed(verdict, calibration)
+
+    def _with_swapped_images(self, verdict: Verdict) -> Verdict:
+        """A loss can fall a long way on the form of the answers alone."""
+        pairs = swap_images([example for example in self._asked if example.label is not False])
+        if not pairs:
+            return verdict
+        own, swapped = (self._source.losses_of(examples) for examples in zip(*pairs, strict=True))
+        return with_image_check(verdict, own, swapped)
 
     def _stored_or_scored_base(self) -> Scores:
         context = self._context
@@ -191,10 +201,9 @@ class Assessment:
         slack = _REASONING_TOKENS if context.job.prompting.has_reasoning else 8
 
         def answer(examples: Sequence[Example]) -> list[str]:
-            pairs = [example.last_answer() for example in examples]
-            requests = [Request(prompt, len(right) * 5 // 4 + slack) for prompt, right in pairs]
+            requests = [Request.for_answer(each, len(each.last_answer()[1]) * 5 // 4 + slack) for each in examples]
             completions = sampler.sample(requests)
-            return [replies.read(pair[0], each).content for pair, each in zip(pairs, completions, strict=True)]
+            return [replies.read(asked.prompt, each).content for asked, each in zip(requests, completions, strict=True)]
 
         texts = self._shared_out(answer, self._asked)
         shares = [exact_fields(text, right_answer(example)) for text, example in zip(texts, self._asked, strict=True)]
@@ -212,7 +221,7 @@ class Assessment:
 
     def _score_labels(self, is_base: bool) -> dict[str, Any]:
         tree = LabelTree(self._context.job.labels)
-        asked = [(example.last_answer()[0], tree) for example in self._asked]
+        asked = [(Request.for_answer(example, tree.depth), tree) for example in self._asked]
         self._classified = self._classify(asked, greedily=is_base)
         pairs = zip(self._classified, self._asked, strict=True)
         return {
@@ -238,7 +247,7 @@ class Assessment:
         asked = []
         for example in hardest:
             others = [label for label in self._context.job.labels if label.name != right_answer(example)]
-            asked.append((example.last_answer()[0], LabelTree(others)))
+            asked.append((Request.for_answer(example, 1), LabelTree(others)))
         doubted = []
         for example, loss, other in zip(hardest, losses.values(), self._classify(asked, greedily=True), strict=True):
             assert example.reference
@@ -249,6 +258,7 @@ class Assessment:
                     label=right_answer(example),
                     probability=math.exp(-loss),
                     other_label=other.label.name,
+                    images=tuple(image_paths(example.media)),
                 )
             )
         return doubted

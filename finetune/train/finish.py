@@ -25,6 +25,7 @@ from finetune.model.build import load_saved
 from finetune.model.network import Network
 from finetune.model.probe import Outputs, observe
 from finetune.model.save import write_model
+from finetune.model.tower import Tower
 from finetune.model.weights.load import Keys
 from finetune.plan.schema import INFERENCE_KERNELS, Execution
 from finetune.run.model_card import describe_model
@@ -51,7 +52,7 @@ def finish(
         return
     network = engine.network
     execution = network.execution
-    examples = probe_examples(replace(context.examples[0], rejected=None), context.plan.facts.context)
+    examples = probe_examples(replace(context.examples[0], rejected=None), network)
     probe = [make_pack([each]) for each in examples]
     network.temperature = 1
     network.configure(own_code(execution))  # as the saved model will be run, so that no kernel's rounding is in the way
@@ -67,7 +68,7 @@ def finish(
         del state
         with _keeping_the_model(context, "it could not be run"):
             engine.release()
-            _run_saved(context, execution, probe, in_memory, first_answers)
+            _run_saved(context, execution, network.tower, probe, in_memory, first_answers)
 
 
 def _finish_on_shards(
@@ -136,7 +137,12 @@ def _keeping_the_model(context: Context, what: str) -> Iterator[None]:
 
 
 def _run_saved(
-    context: Context, execution: Execution, probe: list[Pack], in_memory: Outputs, first_answers: samples.Answers | None
+    context: Context,
+    execution: Execution,
+    tower: Tower | None,
+    probe: list[Pack],
+    in_memory: Outputs,
+    first_answers: samples.Answers | None,
 ) -> None:
     plan = context.plan
     if not fits_whole(plan):
@@ -146,6 +152,7 @@ def _run_saved(
         context.heartbeat()
         execution = own_code(execution).replace(recompute=0)
         tuned = Network(reloaded, plan.facts, execution, context.group.device)
+        tuned.tower = tower
         context.enforce(check_outputs(observe(tuned, tuned, probe), in_memory, keys, plan.precision.compute))
         tuned.configure(execution.with_kernels(INFERENCE_KERNELS))
         with _keeping_the_model(context, "it gave no sample answers"):

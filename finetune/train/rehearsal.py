@@ -36,7 +36,7 @@ _ADAPTER_SHARE = 0.1
 
 def prove(context: Context, engine: Engine) -> None:
     if context.guard_is_on("fast_paths"):
-        examples = probe_examples(context.examples[0], context.plan.facts.context)
+        examples = probe_examples(context.examples[0], engine.network)
         compute, network = context.plan.precision.compute, engine.network
         is_plain = context.config.traits.rows == "examples"
         observe = partial(engine.observe, loss_fn=negative_log_likelihood if is_plain else weighted_likelihood)
@@ -73,6 +73,9 @@ def _nonzero_adapter(context: Context, engine: Engine) -> Iterator[None]:
 
 def take_heaviest_passes(context: Context, engine: Engine) -> None:
     """The optimizer's state is allocated by now, so the heaviest passes meet the run's real peak."""
+    if tower := engine.network.tower:
+        for examples in filter(len, (context.examples, context.held_out)):
+            tower.features(examples[int(examples.column("largest_image").argmax())].media)
     for pack, loss_fn, denominator in _heaviest_passes(context, engine):
         with watching_gradients(engine.network) as seen:
             result = engine.step([pack], loss_fn, denominator * context.group.size, lr=0.0)

@@ -12,6 +12,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -97,6 +98,12 @@ class RowSource:
     def evaluate(self) -> Evaluated:
         batches = self.context.held_out.batches(self.context.config.batch_size)
         return evaluate_on(self.engine, self.objective, batches)
+
+    def losses_of(self, examples: Sequence[Example]) -> ByRow:
+        """How badly the model answers each of these, which need not be of the data. A pair's chosen answer counts."""
+        answers = [replace(example, rejected=None) for example in examples]
+        log_probs = logprobs_of(self.engine, answers)
+        return [(-log_probs[answer.key], answer.supervised_tokens) for answer in answers]
 
 
 class LabelledRows(RowSource):
@@ -232,6 +239,10 @@ def cache_ref_logprobs(engine: Engine, objective: Objective[Any], examples: Sequ
 
 def longest_of(examples: Examples, count: int) -> list[Example]:
     longest_first = np.argsort(-examples.pass_lengths(), kind="stable")
+    # Rows on one image would share it, and make a lighter pack than rows on different ones.
+    images = examples.column("image")[longest_first]
+    is_first = (images == 0) | np.isin(np.arange(len(images)), np.unique(images, return_index=True)[1])
+    longest_first = longest_first[np.argsort(~is_first, kind="stable")]
     return [examples[int(index)] for index in longest_first[:count]]
 
 

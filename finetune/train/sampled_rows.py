@@ -18,6 +18,7 @@ from finetune.common.errors import ScoringError
 from finetune.common.findings import Finding
 from finetune.data.examples import Example, Samples
 from finetune.data.packs import Pack, idle_pack
+from finetune.data.tokens.vision import image_paths
 from finetune.guards.proof import prove_sampler
 from finetune.guards.rewards import LosingSample, StepRewards, check_groups, differs
 from finetune.inference.replies import Replies
@@ -126,12 +127,12 @@ class SampledRows(RowSource):
         groups = self.sample(prompts, 0, count)
         measured = measure(groups)
         shown = {name: measured[name] for name in ("reward", "reward_std", "length")}
-        rewards: ByRow = []
-        for group in _rewards_of(groups):
-            known = [reward for reward in group if reward is not None]
-            rewards.append((sum(known), len(known)))
+        rewards = _by_row(groups)
         losses = [(-total, samples) for total, samples in rewards]
         return Evaluated({"loss": -measured["reward"], **shown}, {"loss": losses, "reward": rewards})
+
+    def losses_of(self, examples: Sequence[Example]) -> ByRow:
+        return [(-total, samples) for total, samples in _by_row(self.sample(examples, 0, 1))]
 
     def sample(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         """A group of `count` scored samples for each prompt, on every rank."""
@@ -218,12 +219,17 @@ class SampledRows(RowSource):
                     "rewards": sample.parts,
                     "cut_off": not sample.has_stopped,
                 }
-                lines.append(line)
+                lines.append(line | ({"images": image_paths(prompt.media)} if prompt.media else {}))
         sample_log.append(self.context.folder.path, lines)
 
 
 def _rewards_of(groups: list[list[Sample]]) -> list[list[float | None]]:
     return [[sample.reward for sample in group] for group in groups]
+
+
+def _by_row(groups: list[list[Sample]]) -> ByRow:
+    known = [[reward for reward in group if reward is not None] for group in _rewards_of(groups)]
+    return [(sum(rewards), len(rewards)) for rewards in known]
 
 
 def _reward_or_zero(sample: Sample) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from finetune.data.tokens.vision import Media, image_paths
 from finetune.guards.proof import prove_sampler
 from finetune.inference.replies import Replies, frame_of, without_frame
 from finetune.messages import events
@@ -107,29 +108,31 @@ def from_saved(context: Context, network: Network, before: Answers | None, load_
         return
     if before is None and context.plan.method == "full":
         release(network.model)
-        before = _answer(context, Network(load_base(), network.facts, network.execution, network.device))
+        base = Network(load_base(), network.facts, network.execution, network.device)
+        base.tower = network.tower
+        before = _answer(context, base)
     elif before is None:
         with network.model.disable_adapter():
             before = _answer(context, network, may_fail=True)
     _tell(context, before, after)
 
 
-def _examples(context: Context) -> list[tuple[list[int], list[int]]]:
-    """Each prompt, and the answer to it that the data has."""
+def _examples(context: Context) -> list[tuple[list[int], list[int], tuple[Media, ...]]]:
+    """Each prompt, the answer to it that the data has, and its images."""
     source = context.held_out if len(context.held_out) else context.examples
     examples = list(itertools.islice((each for each in source if each.label is not False), context.config.eval.samples))
     if context.job.is_chat or context.config.traits.rows != "examples":
-        return [example.last_answer() for example in examples]
+        return [(*example.last_answer(), example.media) for example in examples]
     cuts = [min(_TEXT_PROMPT_TOKENS, len(example.ids) // 2) for example in examples]
     return [
-        (e.ids[:cut].tolist(), e.ids[cut:][:_SAMPLE_TOKENS].tolist()) for e, cut in zip(examples, cuts, strict=True)
+        (e.ids[:cut].tolist(), e.ids[cut:][:_SAMPLE_TOKENS].tolist(), ()) for e, cut in zip(examples, cuts, strict=True)
     ]
 
 
 def _answer(
     context: Context, network: Network, on_shards: bool = False, tokens: int = _SAMPLE_TOKENS, may_fail: bool = False
 ) -> Answers:
-    if not (requests := [Request(prompt, tokens) for prompt, _ in _examples(context)]):
+    if not (requests := [Request(prompt, tokens, media=media) for prompt, _, media in _examples(context)]):
         return []
     stop_ids = stop_ids_of(network.base, context.job.vocabulary)
     # On shards each token is a collective. Ranks that round differently must not stop at different ones.
@@ -148,9 +151,9 @@ def _tell(context: Context, before: Answers, after: Answers) -> None:
     tokenizer = context.tokenizer
     frame = frame_of(tokenizer, job.prompting) if job.is_chat else ("", "")
     replies = Replies(tokenizer, job.chat_prompting)
-    for (prompt, expected), old, new in zip(_examples(context), before, after, strict=True):
+    for (prompt, expected, media), old, new in zip(_examples(context), before, after, strict=True):
         if expected[-1:] and expected[-1] in (job.vocabulary.stop_id, job.vocabulary.eos_id):
             expected = expected[:-1]
-        found = (Completion(ids) for ids in (expected, old, new))
-        answers = (replies.read(prompt, completion).shown() for completion in found)
-        context.tell(events.Sampled(without_frame(tokenizer, frame, prompt), *answers))
+        wanted, first, last = (replies.read(prompt, Completion(ids)).shown() for ids in (expected, old, new))
+        question = without_frame(tokenizer, frame, prompt, media)
+        context.tell(events.Sampled(question, wanted, first, last, image_paths(media)))

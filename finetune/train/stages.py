@@ -6,6 +6,7 @@ A *guard* is a check, and what it reports is a `Finding`. `context.enforce` warn
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -26,11 +27,14 @@ from finetune.guards.audit import (
 )
 from finetune.guards.preflight import versions
 from finetune.messages import events
+from finetune.messages.job import WARM_UP
 from finetune.model.build import build_network
 from finetune.model.kernels.attention import without_cudnn
 from finetune.model.network import Network
+from finetune.model.tower import Shelf, Tower
 from finetune.model.weights.format1 import as_trained
 from finetune.model.weights.shards import Checkpoint, tensor_names
+from finetune.plan.hardware import GIB
 from finetune.plan.targets import active_adapter_values, adapter_shape
 from finetune.plan.work import pack_flops
 from finetune.train import rehearsal, samples
@@ -140,6 +144,8 @@ def _time_steps(context: Context, source: RowSource) -> None:
 
     context.enter("training")
     for step in steps:
+        if step == WARM_UP + 1 and source.engine.network.tower:
+            source.engine.network.tower.forget()
         started = time.perf_counter()
         tokens = loop.step(step)
         context.group.all_reduce_max(context.mailbox.stop_requested(), False)
@@ -164,6 +170,7 @@ def _flops_of(context: Context, source: RowSource, step: int, tokens: int) -> fl
 
 _ALL_REDUCE_SECONDS = 120
 _ALL_REDUCE_VALUES = 1 << 20
+_SPARE_DISK_GIB = 2
 
 
 def check_group(context: Context) -> None:
@@ -189,6 +196,7 @@ def check_group(context: Context) -> None:
 
 def start_engine(context: Context) -> Engine:
     job, config, plan, group = context.job, context.config, context.plan, context.group
+    tower = _load_tower(context)
     torch.manual_seed(config.train.seed)
     planned = adapter_shape(config, plan.facts)
     expert_tensors = [tensor.name for tensor in plan.facts.expert_tensors]
@@ -206,6 +214,7 @@ def start_engine(context: Context) -> Engine:
     else:
         network, missing, keys = build_network(config, plan, job.files, job.vocabulary, group.device, shape)
         engine = ReplicatedEngine(network, group, plan.precision, config.train)
+    network.tower = tower
     engine.heartbeat = context.heartbeat
     context.enforce(check_complete(missing))
     if not job.resume:  # a checkpoint replaces the adapter's values
@@ -228,6 +237,16 @@ def start_engine(context: Context) -> Engine:
     return engine
 
 
+def _load_tower(context: Context) -> Tower | None:
+    job, plan = context.job, context.plan
+    if not (job.prompting.vision and plan.workload.images):
+        return None
+    local_ranks = math.ceil(plan.world_size / plan.nodes)
+    room, spared = plan.memory.features_gib * GIB, (plan.memory.disk_gib + _SPARE_DISK_GIB) * GIB
+    shelf = Shelf(job.features_folder, math.ceil(room / local_ranks), int(spared)) if room else None
+    return Tower(job.files.folder, job.prompting.vision, plan.precision.compute, context.group.device, shelf)
+
+
 def _earlier_keys(context: Context) -> list[str]:
     """The tensor names of the checkpoint or adapter that this run continues. Only rank 0 may see a checkpoint."""
     job, group = context.job, context.group
@@ -242,6 +261,8 @@ def _check_vocabulary(context: Context, network: Network) -> Iterator[Finding]:
     vocabulary = context.job.vocabulary
     # A padding token's embedding is zero by design, and it often doubles as the last token of an example.
     exempt = {*vocabulary.trained_ids, getattr(network.base.config.get_text_config(), "pad_token_id", None)}
+    if network.tower:  # no placeholder's embedding is read
+        exempt.add(network.tower.vision.token_id)
     used = context.examples.uses(tuple(token for token in vocabulary.added if token not in exempt))
     return check_tokens(network, {token: vocabulary.added[token] for token in used}, context.config.method == "full")
 

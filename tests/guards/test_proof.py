@@ -125,7 +125,9 @@ def test_a_reference_that_is_not_finite_proves_nothing(monkeypatch, overflowing)
         outputs = engine.observe(packs, scale)
         return outputs._replace(loss=torch.nan) if network.base.config._attn_implementation in overflowing else outputs
 
-    findings = list(proof.prove_fast_paths(network, observe, proof.probe_examples(context.examples[0]), "fp32"))
+    findings = list(
+        proof.prove_fast_paths(network, observe, proof.probe_examples(context.examples[0], network), "fp32")
+    )
     assert len(findings) == 1 and "rotary" not in network.execution.kernels
     assert bool(network.execution.kernels) == ("sdpa" not in overflowing)
 

@@ -101,12 +101,13 @@ def read_arrow(file: BinaryIO, parquet: bool) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(file) if parquet else None
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) if parquet else None
         if table:
-            for group in map(table.metadata.row_group, range(table.num_row_groups)):
-                if group.total_byte_size > MAX_RECORD * max(group.num_rows, 1):
-                    raise too_large()
-            batches = table.iter_batches(1024)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            if row_bytes > MAX_RECORD:
+                raise too_large()
+            batches = table.iter_batches(min(MAX_RECORD // max(row_bytes, 1), 1024))  # rows may hold images
         else:
             batches = pyarrow.ipc.open_stream(file)
         yield from (Record(*row) for row in enumerate((row for batch in batches for row in batch.to_pylist()), 1))

@@ -7,6 +7,7 @@ from typing import Any
 
 from finetune.data.read.records import Malformed
 from finetune.data.rows.fields import as_text, find, plain_json, spelling, spellings, take, take_json, take_text
+from finetune.data.rows.images import IMAGE, take_source
 
 # Tool definitions and calls, in each vendor's spelling, to OpenAI's form, which chat templates expect.
 
@@ -63,8 +64,8 @@ def _definition(tool: Tool) -> Tool:
 
 # A block's `type`, or for Bedrock and Gemini its key. Media come first, so that text beside them cannot hide them.
 _KINDS = spellings({
-    "media": "image image_url input_image audio audio_url input_audio video video_url document file input_file "
-    "inline_data file_data",
+    "image": "image image_url input_image",
+    "media": "audio audio_url input_audio video video_url document file input_file inline_data file_data",
     "call": "tool_use function_call tool_call",
     "result": "tool_result function_response function_call_output",
     "reasoning": "thinking reasoning reasoning_content",
@@ -83,6 +84,8 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
+    """What each block says of its image, in the order of the places in `text`."""
 
 
 def read_content(value: Any, name: str = "a turn") -> Content:
@@ -111,7 +114,7 @@ def read_result(fields: dict[str, Any]) -> dict[str, Any]:
     """What a tool answered, as a message."""
     value = take(fields, "content", "value", "text", "response", "output", "result")
     content = read_content(value) if are_blocks(value, any_key=False) else Content(take_text(value, "a tool's result"))
-    if content.reasoning or content.calls or content.results:
+    if content.reasoning or content.calls or content.results or content.images:
         raise Malformed("a tool's result holds blocks other than text", "Give each a turn of its own.")
     names = {"name": take(fields, "name"), "tool_call_id": take(fields, "tool_call_id", "tool_use_id", "call_id")}
     return {"role": "tool", "content": content.text} | {
@@ -154,7 +157,7 @@ def _read_blocks(blocks: list[Any]) -> Content:
         if not is_learned(block):
             raise Malformed("a part of a turn is marked not to be learned", "Mark the whole turn, or remove the mark.")
         if kind == "media":
-            raise Malformed("a turn holds something other than text", "Remove images and audio; only text is trained.")
+            raise Malformed("a turn holds something other than text", "Remove audio, video and files.")
         if kind is None and any(value is not None for value in block.values()):
             named = str(block.get("type") or next(iter(block)))[:40]
             raise Malformed(
@@ -163,7 +166,10 @@ def _read_blocks(blocks: list[Any]) -> Content:
         take(block, "type")
         if kind in ("call", "result") and not isinstance(body, dict):
             raise Malformed(f"a tool {kind} is not a JSON object", 'Write {"name": "…", …}.')
-        if kind == "call":
+        if kind == "image":
+            content.text += IMAGE
+            content.images.append(take_source(block))
+        elif kind == "call":
             content.calls.append(read_call(body))
         elif kind == "result":
             content.results.append(read_result(body))

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from finetune.common.errors import DataError, listing, suggest
@@ -94,6 +95,18 @@ class Columns:
     system: str | None = None
     reference: str | None = None
     """For a reward: the right answer, where the row has it apart from any response."""
+    images: tuple[str, ...] = ()
+    folder: Path = Path()
+    """Where the images' paths start."""
+    ignores_images: bool = False
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.prompts or self.template or self.is_only_images)
+
+    @property
+    def is_only_images(self) -> bool:
+        return bool(self.images) and not (self.prompts or self.template or self.messages or self.text)
 
     @cached_property
     def named(self) -> frozenset[str]:
@@ -106,7 +119,7 @@ class Columns:
             self.system,
             self.reference,
         )
-        given += (*self.prompts, *self.placeholders)
+        given += (*self.prompts, *self.placeholders, *self.images)
         return frozenset(canonical(name) for name in given if name)
 
     def describe(self) -> str:
@@ -118,6 +131,12 @@ class Columns:
         return (self if self.rejected else replace(self, response=None))._describe_example()
 
     def _describe_example(self) -> str:
+        images = f"images from {' and '.join(map(repr, self.images))}"
+        if self.is_only_images:
+            return images + (f", answers from {self.response!r}" if self.response else "")
+        return f"{images}, {self._describe_text()}" if self.images else self._describe_text()
+
+    def _describe_text(self) -> str:
         if self.rejected and not (self.prompts or self.template):
             return f"prompts with their answers from {self.response!r}"
         if self.text or self.messages:
@@ -136,11 +155,13 @@ class PlainText(DataError):
 def named_paths(source: Source) -> list[str]:
     given = [name for name in (source.text, source.messages, source.prompt, source.response) if name]
     given += [name for name in (source.chosen, source.rejected, source.label, source.system_column) if name]
+    given += [source.images, *source.images.split("+")] if source.images else []
     return [*given, *(source.prompt or "").split("+"), *PLACEHOLDER.findall(source.prompt_template or "")]
 
 
 def known_names(source: Source) -> Known:
     names = {canonical(name) for path in named_paths(source) if path for name in (path, path.partition(".")[0])}
+    names |= {"image", "images"}
     if not source.names_columns:
         names |= {*_MESSAGES, *_PROMPTS, *_CONTEXTS, *_TEXTS, "contents"}
     if not (source.response or source.text or source.messages):
@@ -148,8 +169,10 @@ def known_names(source: Source) -> Known:
     return lambda cells: sum(len(cell) < 200 and canonical(cell) in names for cell in cells)
 
 
-def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_answers: bool = True) -> Columns:
-    """From a file's first rows."""
+def recognise(
+    rows: Sequence[dict[str, Any]], source: Source, file: str, needs_answers: bool = True, has_images: bool = False
+) -> Columns:
+    """From a file's first rows, which are given without their columns of images."""
     found = {canonical(name): name for row in rows for name in row}
 
     def exists(path: str) -> bool:
@@ -214,6 +237,9 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
         late = tuple(name for name in (*([prompt] if prompt else _PROMPTS), *_CONTEXTS, *supports) if name != answers)
     if has_enough and (prompts or source.prompt_template):
         return Columns(None, None, prompts, late, source.prompt_template, placeholders, response)
+    if has_images:
+        around = Columns(prompts=prompts, template=source.prompt_template, placeholders=placeholders, response=response)
+        return _beside_images(rows, found, source, file, around, needs_answers)
     if not needs_answers and (text := usual("text", _TEXTS, response)):
         return Columns(prompts=(text,), response=response) if response or source.system else Columns(text=text)
 
@@ -232,6 +258,36 @@ def recognise(rows: Sequence[dict[str, Any]], source: Source, file: str, needs_a
     columns = listing([repr(name[:60]) for name in found.values()])
     what = f"It is not clear which columns of {file} {'to learn from' if needs_answers else 'hold the prompts'}."
     raise DataError(what, _advice(rows, source, needs_answers), f"its columns are {columns}")
+
+
+def _beside_images(
+    rows: Sequence[dict[str, Any]],
+    found: dict[str, str],
+    source: Source,
+    file: str,
+    columns: Columns,
+    needs_answers: bool,
+) -> Columns:
+    """An image is a prompt by itself, so a lone column beside it holds the answers, whatever its name."""
+    if classifier := _of_classifier(rows, found, source, columns.prompts):
+        return replace(classifier, placeholders=columns.placeholders)
+    if columns.response:
+        return columns
+    unused = {key: name for key, name in found.items() if key not in columns.named and not _METADATA.fullmatch(key)}
+    questions = [unused.pop(key) for key in (*_PROMPTS, *_CONTEXTS) if key in unused]
+    if not (columns.prompts or columns.template):
+        columns = replace(columns, prompts=tuple(questions))
+    answers = _label_among(unused) or (next(iter(unused)) if len(unused) == 1 else None)
+    if answers:
+        return replace(columns, response=unused[answers])
+    if not needs_answers:
+        return columns
+    if not unused:
+        fix = "Add a column of answers, or sort the images into folders that are named after their labels."
+        raise DataError(f"{file} has images, and no answers to them.", fix)
+    options = " or ".join(f"data.response={shlex.quote(name)}" for name in list(unused.values())[:5])
+    fix = f"Add {options}. data.prompt names a column of questions."
+    raise DataError(f"It is not clear which column of {file} holds the answers to its images.", fix)
 
 
 def _of_classifier(

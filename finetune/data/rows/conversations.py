@@ -20,7 +20,10 @@ from finetune.data.rows.blocks import (
 from finetune.data.rows.fields import find, spelling, spellings, take, take_json, take_text
 
 Message = dict[str, Any]
-"""`role` and `content`; perhaps `reasoning_content`, `tool_calls`, `name`, `tool_call_id` and `weight`, which is 0."""
+"""`role` and `content`; perhaps `reasoning_content`, `tool_calls`, `name`, `tool_call_id` and `weight`, which is 0.
+
+`images.py` describes a turn with `images`.
+"""
 
 _ROLES = spellings({
     "system": "system developer",
@@ -141,7 +144,7 @@ def _messages(turn: dict[str, Any]) -> Iterator[Message]:
         raise Malformed(f"a {role} turn holds reasoning or a tool call", "Move it to an assistant turn.")
     optional = {"reasoning_content": content.reasoning, "tool_calls": content.calls, "name": words(take(turn, "name"))}
     message: Message = {"role": "assistant" if is_answer else role, "content": content.text}
-    message |= {key: value for key, value in optional.items() if value}
+    message |= {key: value for key, value in (optional | {"images": content.images}).items() if value}
     yield message if learned or not is_answer else message | {"weight": 0}
 
 

@@ -205,7 +205,7 @@ def as_text(value: Any, name: str) -> str:
     if isinstance(value, Unreadable):
         raise value.problem
     if isinstance(value, bytes):
-        raise Malformed(f"{name} holds binary data, not text", "Remove images and audio; only text is trained.")
+        raise Malformed(f"{name} holds binary data, not text", "If it is an image, name its column in data.images.")
     text = _as_json(value, name) if isinstance(value, dict | list | bool) else str(value)
     try:
         text.encode()

@@ -17,12 +17,14 @@ from typing import TextIO
 from finetune.config.schema import Source
 from finetune.data.read import tables
 from finetune.data.read.decoding import guess_encoding, lines, open_bytes, open_text, read_plain, undecodable
+from finetune.data.read.images import is_listing
 from finetune.data.read.jsonfiles import read_json_rows
 from finetune.data.read.records import MAX_RECORD, Doubt, Malformed, Note, Row
 from finetune.data.read.tables import read_arrow
 from finetune.data.read.workbooks import sheets_of
 from finetune.data.rows import headers, layouts
 from finetune.data.rows.columns import known_names
+from finetune.data.rows.images import listing_rows
 
 _HEAD = 1 << 18
 _JSON = re.compile(r'\s*(\{\s*["\'}]|\[\s*([{\[]|"[^\n]*",?\s*["\]]|\]\s*$))|.*[\r\n]+\{"')
@@ -43,6 +45,9 @@ def format_named(path: Path) -> str | None:
 
 def read_rows(path: Path, source: Source, note: Note) -> Iterator[Row]:
     """Raises Malformed when the rest of the file cannot be read."""
+    if is_listing(path):
+        yield from listing_rows(path, note)
+        return
     known = known_names(source)
     try:
         with open_bytes(path) as file:

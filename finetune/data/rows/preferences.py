@@ -9,11 +9,13 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from finetune.common.errors import DataError, listing, suggest
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
+from finetune.data.read.images import folder_of
 from finetune.data.read.records import Malformed, canonical
 from finetune.data.rows.blocks import are_blocks
 from finetune.data.rows.columns import (
@@ -23,11 +25,13 @@ from finetune.data.rows.columns import (
     Columns,
     has_prompt,
     has_response,
+    named_paths,
     recognise,
     unanswered_turns,
 )
 from finetune.data.rows.conversations import Conversation, Message, role_of
 from finetune.data.rows.fields import Fields, spelt_out
+from finetune.data.rows.images import ImageSearch, image_columns
 from finetune.data.rows.shapes import Empty, Excluded, as_turns, read_row
 
 _LABELS = ("label", "kto_tag", "is_good", "desirable", "thumbs_up")
@@ -67,8 +71,24 @@ class Preference(NamedTuple):
     label: bool | None = None
 
 
-def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
-    columns = _recognise_for(kind, rows, source, file)
+def recognise_for(
+    kind: RowKind,
+    rows: Sequence[dict[str, Any]],
+    source: Source,
+    path: Path,
+    search: ImageSearch,
+    table: str | None = None,
+) -> Columns:
+    file = f"{path} ({table})" if table else str(path)
+    images: tuple[str, ...] = ()
+    if not source.text and search != "none":
+        named = set(map(canonical, named_paths(source.replace(images=None))))
+        candidates = [{name: value for name, value in row.items() if canonical(name) not in named} for row in rows]
+        images = image_columns(candidates, source.images, folder_of(path), file, search)
+    taken = set(map(canonical, images))
+    rows = [{name: value for name, value in row.items() if canonical(name) not in taken} for row in rows]
+    columns = _recognise_for(kind, rows, source, file, bool(images))
+    columns = replace(columns, images=images, folder=folder_of(path), ignores_images=search == "none")
     if source.system_column:
         columns = replace(columns, system=_column(rows, "system_column", source.system_column, ()))
     if kind == "prompts" and not (source.response or columns.rejected):
@@ -77,7 +97,9 @@ def recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source,
     return columns
 
 
-def _recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str) -> Columns:
+def _recognise_for(
+    kind: RowKind, rows: Sequence[dict[str, Any]], source: Source, file: str, has_images: bool
+) -> Columns:
     chosen, rejected = (
         _column(rows, "chosen", source.chosen, CHOSEN),
         _column(rows, "rejected", source.rejected, REJECTED),
@@ -85,7 +107,7 @@ def _recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source
     if rejected and kind in ("pairs", "prompts"):  # ms-swift's chosen answer is the last of `messages`
         chosen = chosen or _answered_turns(rows, source)
     if kind == "prompts":
-        return _for_prompts(chosen, rejected, rows, source, file)
+        return _for_prompts(chosen, rejected, rows, source, file, has_images)
     label = _column(rows, "label", source.label, (*_LABELS, *_VERDICTS))
     names = f"its columns are {listing([repr(name[:60]) for name in rows[0]])}"
     if kind == "pairs":
@@ -107,7 +129,7 @@ def _recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source
             raise DataError(
                 f"{file} holds pairs of a chosen and a rejected answer.", for_pairs(rows, source, file) or ""
             ) from None
-    columns = recognise(rows, source, file)
+    columns = recognise(rows, source, file, has_images=has_images)
     has_no_answers = columns.text or canonical(label or "") in columns.named
     if has_no_answers and (kind == "labelled" or source.label):
         raise DataError(f"{file} has no answers to go with its labels.", "Set data.prompt and data.response.", names)
@@ -115,15 +137,22 @@ def _recognise_for(kind: RowKind, rows: Sequence[dict[str, Any]], source: Source
 
 
 def _for_prompts(
-    chosen: str | None, rejected: str | None, rows: Sequence[dict[str, Any]], source: Source, file: str
+    chosen: str | None,
+    rejected: str | None,
+    rows: Sequence[dict[str, Any]],
+    source: Source,
+    file: str,
+    has_images: bool,
 ) -> Columns:
     """A pair's prompt is the one that training takes, and its right answer is the chosen one."""
     if not (chosen and rejected) or source.text or source.response or has_response(rows):
-        return recognise(rows, source, file, needs_answers=False)
+        return recognise(rows, source, file, needs_answers=False, has_images=has_images)
     columns = _around(chosen, rows, source, file)
     if columns.prompts or columns.template:
         return columns
-    return Columns(messages=chosen) if as_turns(rows[0].get(chosen)) else replace(columns, rejected=rejected)
+    if as_turns(rows[0].get(chosen)):
+        return Columns(messages=chosen)
+    return columns if has_images else replace(columns, rejected=rejected)
 
 
 def for_pairs(rows: Sequence[dict[str, Any]], source: Source, file: str) -> str | None:
@@ -217,16 +246,18 @@ def each_pair(row: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
 
 def read_pair(fields: Fields, columns: Columns, system: str | None) -> Preference:
     names = columns.response or "", columns.rejected or ""
-    if not (columns.prompts or columns.template) and not as_turns(fields.peek(names[0])):
+    if not columns.has_prompt and not as_turns(fields.peek(names[0])):
         return _from_transcripts(*(fields.text(name, "a transcript") for name in names))
     if len({isinstance(fields.peek(name), list) for name in names if _is_bare(fields.peek(name))}) > 1:
         raise Malformed("one answer is a list, and the other is not", "Give each pair a row of its own.")
     twin, sides, are_whole = fields.twin(), list[Conversation](), _is_whole(fields, names[1])
     for own, name in zip((fields, twin), names, strict=True):
-        if _is_whole(own, name) or not (columns.prompts or columns.template or sides):
-            side = read_row(own, Columns(messages=name, system=columns.system), system)
+        if _is_whole(own, name) or not (columns.has_prompt or sides):
+            whole = replace(columns, messages=name, prompts=(), template=None, response=None)
+            side = read_row(own, whole, system)
         else:
-            around = columns if columns.prompts or columns.template else replace(columns, prompts=(names[0],))
+            is_own_prompt = columns.prompts or columns.template or (columns.images and not _is_whole(own, names[0]))
+            around = columns if is_own_prompt else replace(columns, prompts=(names[0],))
             side = read_row(own, replace(around, response=name), system)
         assert isinstance(side, Conversation)
         sides.append(side)

@@ -14,6 +14,7 @@ from finetune.data.rows.blocks import Tool
 from finetune.data.rows.columns import Columns
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.rows.fields import Fields, spelt_out
+from finetune.data.rows.images import MARKER, with_markers
 from finetune.data.rows.preferences import Continuation, read_pair
 from finetune.data.rows.shapes import Empty, has_turns, read_turns
 
@@ -81,10 +82,14 @@ def by_line(rows: Iterator[Row], note: Note) -> Iterator[Row]:
 
 def plain_columns(row: dict[str, Any]) -> dict[str, Any]:
     """A copy with JSON's numbers as numbers, and anything that JSON lacks as text."""
-    return {str(key): value if type(value) is str else _plain(value) for key, value in row.items()}
+    return {str(key): _plain(value) for key, value in row.items()}
 
 
 def _plain(value: Any) -> Any:
+    if type(value) is str:
+        return MARKER if value.startswith("data:image/") else value  # an embedded image would fill the memory
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
     if isinstance(value, dict):
         return plain_columns(value)
     if isinstance(value, list | tuple):
@@ -124,7 +129,8 @@ def read_prompt(row: int, raw: dict[str, Any], fields: Fields, columns: Columns,
         or not (messages[-1]["content"].strip() or messages[-1]["role"] == "tool")
     ):
         raise Empty("empty prompt")
-    prompt = plain_columns({"": messages})[""] if is_in_turns else messages[-1]["content"]
+    shown = with_markers(messages)
+    prompt = plain_columns({"": shown})[""] if is_in_turns else shown[-1]["content"]
     answer = reference or "\n".join(answers)
     expected = answer if answer.strip() or calls else None
     return Prompt(content, Question(row, prompt, expected, raw, False, content.tools, calls, prefill))

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from finetune.common.errors import DataError, listing
 from finetune.config.schema import Source
 from finetune.config.traits import RowKind
+from finetune.data.read.images import ImageSource
 from finetune.data.read.records import Document, Doubt, Malformed, Note, Record, Row, Unread, canonical
 from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names, named_paths
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
 from finetune.data.rows.formats import read_rows
+from finetune.data.rows.images import ImageSearch, images_in
 from finetune.data.rows.layouts import UNANNOTATED, expand
 from finetune.data.rows.preferences import (
     Continuation,
@@ -54,6 +56,8 @@ _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1 << 20
 _ROWS_FOR_COLUMNS = 100
 _COLUMNS_KEPT = 300
+# Checking an image takes about as long as tokenizing this many characters.
+_IMAGE_CHARACTERS = 1 << 14
 
 
 class SourceRow(NamedTuple):
@@ -74,11 +78,18 @@ class Item(NamedTuple):
     content: Content | Document
     row: SourceRow | None = None
 
+    @property
+    def images(self) -> list[ImageSource]:
+        content: Any = self.content
+        parts = content.answers if isinstance(content, Preference) else [getattr(content, "given", content)]
+        return [source for part in parts if isinstance(part, Conversation) for source in images_in(part.messages)]
+
 
 class Leniency(NamedTuple):
     skips_bad_rows: bool
     skips_unread_text: bool
     """Whether a row is bad if one of its turns holds text in an unknown field. Otherwise a guard decides."""
+    image_search: ImageSearch = "present"
 
 
 class Table(NamedTuple):
@@ -223,7 +234,7 @@ class Scanner:
                 continue
             if columns is None:
                 where = f"{path} ({table.name})" if table.name else str(path)
-                columns, label = self._recognise(sample or [row.fields], where)
+                columns, label = self._recognise(sample or [row.fields], path, table.name)
                 unused = UnusedColumns(columns, where)
                 note(f"{table.name!r}: {columns.describe()}" if table.name else columns.describe())
             assert unused
@@ -261,10 +272,12 @@ class Scanner:
         tally.other_splits[split] = tally.other_splits.get(split, 0) + 1
         return False
 
-    def _recognise(self, sample: list[dict[str, Any]], where: str) -> tuple[Columns, str | None]:
+    def _recognise(self, sample: list[dict[str, Any]], path: Path, table: str | None) -> tuple[Columns, str | None]:
         """The columns, and one that labels answers as bad though they would all be learned."""
         content = [without(row, frozenset(filter(None, [self._split_column(sample)]))) for row in sample]
-        columns = recognise_for(self._kind, content if any(content) else sample, self._source, where)
+        search = self._leniency.image_search
+        columns = recognise_for(self._kind, content if any(content) else sample, self._source, path, search, table)
+        where = f"{path} ({table})" if table else str(path)
         if self._kind != "examples":
             return columns, None
         if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, self._source, where)):
@@ -315,7 +328,8 @@ class Scanner:
         options = (self._source.template_options or {}) | own_options
         tally.text += _answers_text(content)
         is_scored = kind != "prompts" and not columns.text
-        return Item(place, _with_options(content, options, tally), original if is_scored else None), len(pickled)
+        item = Item(place, _with_options(content, options, tally), original if is_scored else None)
+        return item, len(pickled) + _IMAGE_CHARACTERS * len(item.images)
 
     def _content(self, fields: Fields, columns: Columns, original: SourceRow, place: Place) -> Content:
         system = self._source.system

@@ -14,6 +14,7 @@ from finetune.data.rows.blocks import Tool, are_blocks, read_content, read_tools
 from finetune.data.rows.columns import CHOICES, PLACEHOLDER, REASONING, SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation, Message, read_conversation, role_of
 from finetune.data.rows.fields import Fields, as_text, is_blank, plain_json, spelt_out, take
+from finetune.data.rows.images import USUAL_COLUMNS, place_images, refuse_lone_markers, take_images
 
 # Columns that add to a conversation of any shape.
 _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction", "system_message")
@@ -99,7 +100,18 @@ def read_turns(fields: Fields, columns: Columns, system: str | None) -> str | Co
     if dot and f"{holder}.tools" in fields:  # beside nested turns, as in OpenAI's pairs
         tools += _tools(fields, f"{holder}.tools")
     tools += [tool for part in parts for tool in part.tools or () if tool not in tools]
+    _add_images(fields, columns, messages)
     return Conversation(messages, tools or None)
+
+
+def _add_images(fields: Fields, columns: Columns, messages: list[Message]) -> None:
+    # Rows of text alone may lack the column, and so may all of a file's first rows.
+    names = columns.images or sorted(fields.among(USUAL_COLUMNS) - columns.named)
+    listed = [] if columns.ignores_images else take_images(fields, names)
+    if listed or any("images" in turn for turn in messages):
+        place_images(messages, listed, columns.folder, to_files=True)
+    elif not columns.ignores_images:
+        refuse_lone_markers(messages, has_column=bool(names))
 
 
 def read_options(fields: Fields) -> dict[str, Any]:
@@ -163,6 +175,8 @@ def _prompt(fields: Fields, columns: Columns) -> Conversation:
             lambda at: fields.text(at[1], at[1]) if at[1] in columns.placeholders else at[0], columns.template
         )
         return Conversation([{"role": "user", "content": text}])
+    if not columns.prompts:  # the images are all of it
+        return Conversation([{"role": "user", "content": ""}])
     first = columns.prompts[0]
     if turns := as_turns(fields.peek(first)):
         return fields.consume(first, turns, read_conversation)
@@ -248,7 +262,7 @@ def _lettered(choices: Any) -> str | None:
 
 def _only_text(fields: Fields, path: str, value: Any) -> str:
     content = fields.consume(path, value, read_content)
-    if content.reasoning or content.calls or content.results:
+    if content.reasoning or content.calls or content.results or content.images:
         raise Malformed(f"{path} holds blocks other than text", "Store the row as a list of turns.")
     return content.text
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.images import with_markers
 
 MOST_LOST = 0.05
 """The share of the rows, or of the answers' text, that may be left out without the user's asking."""
@@ -84,6 +85,9 @@ class Tally(BaseModel):
     has_options_column: bool = False
     has_tools: bool = False
     has_reasoning: bool = False
+    image_prompts: list[str | None] = []
+    """Likewise, of the questions around images. None stands for a conversation with several."""
+    has_rows_without_images: bool = False
     file_notes: list[tuple[int, str]] = []
     answer_tokens: int = 0
     """Supervised tokens of conversations, before any cut."""
@@ -93,6 +97,8 @@ class Tally(BaseModel):
     """The characters of those rows' answers."""
     longest: int = 0
     """The longest conversation, before any cut."""
+    image_sides: dict[int, int] = {}
+    """How often each length in pixels is an image's longer side."""
 
     __setattr__ = object.__setattr__  # pydantic's own would take a tenth of the time of a scan
 
@@ -115,6 +121,11 @@ class Tally(BaseModel):
         _keep_two(self.systems, system)
         _keep_two(self.template_options, conversation.options or {})
         self.has_tools = self.has_tools or conversation.uses_tools
+        if any("images" in turn for turn in messages):
+            questions = [turn["content"] for turn in with_markers(messages) if turn["role"] == "user"]
+            _keep_two(self.image_prompts, questions[0] if len(questions) == 1 else None)
+        else:
+            self.has_rows_without_images = True
         self.has_reasoning = self.has_reasoning or any(map(_has_reasoning, messages))
 
     def absorb(self, other: Tally) -> None:
@@ -122,6 +133,8 @@ class Tally(BaseModel):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.longest = max(self.longest, other.longest)
         self.accepted |= other.accepted
+        for side, images in other.image_sides.items():
+            self.image_sides[side] = self.image_sides.get(side, 0) + images
         for name in _REASONS:
             for reason, found in getattr(other, name).items():
                 mine = getattr(self, name).setdefault(reason, Occurrences())

@@ -15,6 +15,7 @@ from finetune.data.read.records import canonical
 from finetune.data.rows.columns import SUPPORTS, USUAL_PROMPTS, Columns
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields
+from finetune.data.rows.images import IMAGE_COLUMN, images_in
 from finetune.data.rows.tally import MOST_LOST
 
 _BELONGS = re.compile("|".join(("inputs?", "context", *SUPPORTS)))
@@ -45,6 +46,9 @@ class UnusedColumns:
         roots = {path if path in row else path.partition(".")[0] for path in unread}
         names = [name for name in roots if name in row and canonical(name) not in self._used]
         text = "\n".join(turn["content"] for turn in prompt.messages)
+        if images := images_in(prompt.messages):
+            text += repr(images)
+            names = [name for name in names if not IMAGE_COLUMN.fullmatch(canonical(name))]  # its other names
         for name in names:
             if _MEDIA.fullmatch(canonical(name)) or (self._belongs(name) and not _is_in(row[name], text)):
                 self._belonging[name] += 1
@@ -70,7 +74,7 @@ class UnusedColumns:
     def findings(self) -> Iterator[tuple[str, str, str]]:
         """What is wrong, the evidence and the fix."""
         if media := [name for name in self._belonging if _MEDIA.fullmatch(canonical(name))]:
-            what = f"The column {media[0]!r} of {self._file} holds media, and only text is trained."
+            what = f"The column {media[0]!r} of {self._file} holds media that the prompts lack."
             fix = f"If the answers do not depend on it, add {_ignoring(media)}."
             yield what, f"it is filled in {count(self._belonging[media[0]], 'row')}", fix
         elif names := sorted(self._belonging):

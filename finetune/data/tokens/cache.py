@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import itertools
 import json
 import multiprocessing
@@ -13,7 +14,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -27,16 +28,21 @@ from finetune.common.lifeline import die_with_parent
 from finetune.common.stored import cached_folder, is_cached
 from finetune.config.schema import Config, Source
 from finetune.config.traits import RowKind
+from finetune.data.read.images import folder_of, inspect_image, is_listing, listed_images, stamp_of
+from finetune.data.read.records import Malformed
+from finetune.data.rows.images import ImageSearch
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, Leniency, Scanner, bad_row, scanner_for
 from finetune.data.rows.tally import Tally
 from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, Encoder, Settings
 from finetune.data.tokens.encode_rows import PreferenceEncoder, PromptEncoder
 from finetune.data.tokens.tokenizer import TokenizerSetup
+from finetune.data.tokens.vision import Media, Vision
 
-FORMAT = 9
+FORMAT = 10
 _BATCHES_WORTH_WORKERS = 8
 _MAX_WORKERS = 16
+_IMAGES_MEASURED = 32
 
 _encoder: Encoder
 
@@ -48,6 +54,26 @@ class Lengths(NamedTuple):
     """What plain text is cut into."""
     context: int | None
     """What the model reads, if it has a limit."""
+
+
+class Sight(NamedTuple):
+    """What becomes of images. With neither `vision` nor `why_blind`, the first one raises ImagesFound."""
+
+    search: ImageSearch
+    vision: Vision | None = None
+    why_blind: str | None = None
+    """Why a row with an image is refused."""
+
+
+NO_IMAGES = Sight("none", why_blind="this run was trained on text alone")
+
+
+class ImagesFound(Exception):
+    """The data has images that the model can see, so it must be read again with a `Vision`."""
+
+    def __init__(self, longest_side: int) -> None:
+        self.longest_side = longest_side
+        """Of the first few."""
 
 
 class CacheEntry:
@@ -62,17 +88,28 @@ class CacheEntry:
         lengths: Lengths,
         setup: TokenizerSetup,
         amend: Callable[[Item], Item | None] | None = None,
+        sight: Sight = NO_IMAGES,
     ) -> None:
         """`amend` may change each item, or drop it, before it is tokenized."""
         self._amend = amend
         self._scanner: Scanner | None = None
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._setup, self._kind = files, source, data, setup, kind
-        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip)
+        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, sight.search)
         control_tokens = (*data.control_tokens, *config.model.new_tokens)
-        self._settings = Settings(lengths.most, lengths.block, data.overlong_rows, control_tokens, source.system)
+        self._settings = Settings(
+            lengths.most,
+            lengths.block,
+            data.overlong_rows,
+            control_tokens,
+            source.system,
+            sight.vision,
+            sight.why_blind,
+        )
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
-        self.content = digest([file_digest(file) for file in files])
+        self.content = self._files_digest = digest(
+            [listed_images(file) if is_listing(file) else file_digest(file) for file in files]
+        )
         settings = (
             options,
             kind,
@@ -80,6 +117,7 @@ class CacheEntry:
             self._leniency,
             [file.suffixes for file in files],
             amend and amend.__name__,
+            sight.vision and [folder_of(file) for file in files],
         )
         self.folder = cache_folder("tokens") / digest(FORMAT, self.content, setup.key, settings)
 
@@ -88,10 +126,18 @@ class CacheEntry:
         if self._scanner is None and not is_cached(self.folder):
             self._scanner = scanner_for(self.files, self._source, self._leniency, self._kind)
             self._rest = self._scanner.batches(self.files)
+            if not (self._settings.vision or self._settings.why_blind):
+                self._rest = _until_images(self._rest, self._scanner.tally)
             self._first = list(itertools.islice(self._rest, _BATCHES_WORTH_WORKERS))
 
     def encode(self) -> Tally:
         cached_folder(self.folder, self._write)
+        if self._settings.vision:
+            if changes := _changed_images(self.folder):  # the first entry stays, as the list of files to look at
+                self.folder = self.folder.with_name(digest(self.folder.name, changes))
+                self._scanner = None
+                cached_folder(self.folder, self._write)
+            self.content = digest(self._files_digest, (self.folder / "image_digest").read_text())
         return Tally.model_validate_json((self.folder / "tally.json").read_bytes())
 
     def _write(self, folder: Path) -> None:
@@ -114,6 +160,29 @@ class CacheEntry:
             if batch.refused and self._data.on_bad_row == "error":
                 raise bad_row(self.files[batch.refused[0]], batch.refused[1])
             yield batch
+
+
+def _until_images(batches: Iterator[bytes], tally: Tally) -> Iterator[bytes]:
+    for batch in batches:
+        if tally.image_prompts:
+            sides = [0]
+            for source in [source for item in pickle.loads(batch) for source in item.images][:_IMAGES_MEASURED]:
+                with suppress(Malformed):  # the next reading reports it, with its line
+                    sides += inspect_image(source)[2:]
+            raise ImagesFound(max(sides))
+        yield batch
+
+
+def _changed_images(folder: Path) -> str | None:
+    """A digest of the entry's image files as they are now, unless they are as they were."""
+    present = hashlib.sha256()
+    has_changed = False
+    with (folder / "image_files").open() as lines:
+        for path, stamp in map(json.loads, lines):
+            now = stamp_of(path)
+            present.update(now.encode())
+            has_changed |= now != stamp
+    return present.hexdigest() if has_changed else None
 
 
 def _in_parallel(batches: Iterator[bytes], scratch: Path) -> Iterator[Encoded]:
@@ -145,15 +214,18 @@ def write_store(folder: Path, batches: Iterable[Encoded], tally: Tally) -> None:
     """`tally` is the scan's, which may still be growing until the batches end."""
     folder.mkdir()
     of_tokens = Tally()
+    images = hashlib.sha256()
     with ExitStack() as stack:
-        names = "ids", "mask", "index", "questions"
-        ids, mask, index, questions = (stack.enter_context((folder / name).open("wb")) for name in names)
+        names = "ids", "mask", "index", "questions", "media"
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        image_files = stack.enter_context((folder / "image_files").open("w"))
         for batch in batches:
-            ids.write(batch.ids)
-            mask.write(batch.mask)
-            index.write(batch.index)
-            questions.write(batch.questions)
+            for name, file in files.items():
+                file.write(getattr(batch, name))
+            image_files.writelines(json.dumps(each) + "\n" for each in batch.image_files.items())
+            images.update("".join(batch.image_digests).encode())
             of_tokens.absorb(batch.tally)
+    (folder / "image_digest").write_text(images.hexdigest())
     tally.absorb(of_tokens)
     (folder / "tally.json").write_text(tally.model_dump_json(), encoding="utf-8")
 
@@ -179,6 +251,7 @@ class TokenStore:
         self.ids = np.memmap(folder / "ids", np.int32, "r") if len(index) else np.zeros(0, np.int32)
         self.mask = np.memmap(folder / "mask", np.bool_, "r") if len(index) else np.zeros(0, np.bool_)
         self._folder, self._question_ends = folder, np.cumsum(self.columns["question"] + self.columns["reference"])
+        self._media_ends = np.cumsum(self.columns["media"])
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -189,6 +262,14 @@ class TokenStore:
             return None
         with (self._folder / "questions").open("rb") as file:
             return Question(*json.loads(os.pread(file.fileno(), size, int(self._question_ends[row]) - size)))
+
+    def media(self, row: int) -> list[tuple[Media, ...]]:
+        """The images of the row's sequence, and for a pair of the rejected one."""
+        if not (size := int(self.columns["media"][row])):
+            return [(), ()]
+        with (self._folder / "media").open("rb") as file:
+            listed = json.loads(os.pread(file.fileno(), size, int(self._media_ends[row]) - size))
+        return [tuple(Media(*image) for image in own) for own in listed]
 
     @cached_property
     def rows_read(self) -> int:

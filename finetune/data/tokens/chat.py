@@ -15,6 +15,7 @@ import jinja2
 from finetune.common.errors import ConfigError
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.images import as_blocks
 from finetune.data.tokens.text import BREAK
 
 CHATML = (
@@ -51,6 +52,9 @@ class ChatFormat:
         self._variables = tokenizer.special_tokens_map
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self.eos: str = tokenizer.eos_token or ""
+        self.needs_blocks = False
+        """Some vision models' templates read every turn as a list of blocks, and make nothing of plain text."""
+        self.needs_blocks = MARK not in self._probe([_USER, MARKED])
         _, found, self.closing = self._probe([_USER, MARKED]).partition(MARK)
         if not found:
             raise ConfigError(
@@ -147,6 +151,8 @@ class ChatFormat:
         return self.with_options(options).render(adapted.messages, adapted.tools, generation=True)
 
     def render(self, messages: list[Message], tools: Any, generation: bool = False) -> str:
+        if self.needs_blocks or any("images" in turn for turn in messages):
+            messages = [_in_blocks(turn) if self.needs_blocks or "images" in turn else turn for turn in messages]
         try:
             if tools is None and all(len(turn) == 2 and type(turn["content"]) is str for turn in messages):
                 given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": generation}
@@ -243,6 +249,11 @@ class ChatFormat:
         called = {"role": "assistant", "content": "", "tool_calls": [call]}
         text = self._probe([_USER, called, {"role": "tool", "content": f"{MARK}3"}], [tool], generation=True)
         return all(f"{MARK}{number}" in text for number in (1, 2, 3))
+
+
+def _in_blocks(turn: Message) -> Message:
+    blocks = as_blocks(turn["content"]) if "images" in turn else [{"type": "text", "text": turn["content"]}]
+    return {key: value for key, value in turn.items() if key != "images"} | {"content": blocks}
 
 
 def _broken(token: str) -> str:

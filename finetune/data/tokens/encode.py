@@ -6,26 +6,31 @@ import hashlib
 import itertools
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from finetune.data.read.images import ImageFile, ImageSource, inspect_image, stamp_of
 from finetune.data.read.records import Document, Malformed
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.images import images_in, with_markers
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, SourceRow, skip_reason
 from finetune.data.rows.tally import Place, Tally, record
 from finetune.data.tokens.chat import ANY_TEMPLATE, ChatFormat, added_bos
 from finetune.data.tokens.spans import Turn, Turns, left_out
 from finetune.data.tokens.text import TextEncoder
+from finetune.data.tokens.vision import CHOOSE_A_MODEL, Media, Vision
 
 # Per example, as int64. `opening`, `second` and `prompt` are its `Prompts`, and `content` is its tokens' hash.
 # A pair is two sequences end to end: `chosen` is the first one's length, and `lead` is that of their prompt.
 # `label` is -1 if there is none. `question` is the size of a prompt's JSON, and `reference` that of an
-# answered example's.
+# answered example's. `media` is that of its images' JSON, and `image` the first one's hash. `image_tokens` counts
+# the placeholders of all, and `largest_image` those of one.
 INDEX_COLUMNS = (
     *("length", "supervised", "file", "line", "opening", "second", "prompt", "content"),
     *("chosen", "lead", "label", "question", "reference"),
+    *("media", "image", "image_tokens", "largest_image"),
 )
 
 # Past `max_length`, a conversation with more answers left than this is only measured.
@@ -53,6 +58,8 @@ class Settings(NamedTuple):
     """Under `data.overlong=error` it is cut too, and a guard then refuses the data."""
     control_tokens: tuple[str, ...] = ()
     system: str | None = None
+    vision: Vision | None = None
+    why_blind: str | None = None
 
 
 @dataclass
@@ -65,9 +72,20 @@ class Tokenized:
     """For each example, where each of its answers begins."""
     texts: list[str] = field(default_factory=list)
     """What is given and what is learned, in turns."""
+    media: list[tuple[Media, ...]] = field(default_factory=list)
+    """For each example, if the conversation has images."""
     longest: int = 0
     unrendered: int = 0
     """The tokens of the answers that come too far past `max_length` to be rendered."""
+
+    def cut(self, limit: int) -> list[tuple[array[int], bytearray, tuple[Media, ...]]]:
+        """The examples within that length. An image is kept whole, or left out with all that follows it."""
+        found = []
+        for (ids, mask), media in zip(self.examples, self.media or itertools.repeat(()), strict=False):
+            last_learned = mask.rfind(1, 0, limit)
+            end = min([limit, *(image.start for image in media if image.start > last_learned)])
+            found.append((ids[:end], mask[:end], tuple(image for image in media if image.start < end)))
+        return found
 
     def prompts(self) -> Prompts:
         ends = [
@@ -84,6 +102,10 @@ class Encoded:
     mask: bytearray = field(default_factory=bytearray)
     index: array[int] = field(default_factory=lambda: array("q"))
     questions: bytearray = field(default_factory=bytearray)
+    media: bytearray = field(default_factory=bytearray)
+    image_files: dict[str, str] = field(default_factory=dict)
+    """Each one that a row names, with its stamp."""
+    image_digests: list[str] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     refused: tuple[int, Malformed] | None = None
     """The first row the template refused, and its file."""
@@ -98,14 +120,27 @@ class Encoded:
         question: bytes = b"",
         reference: bytes = b"",
         prompts: Prompts | None = None,
+        media: Sequence[tuple[Media, ...]] = (),
     ) -> None:
+        """`media` has the images of each of its sequences."""
         if prompts is None:
             prompts = Prompts.only(hashed(ids[: mask.index(1)] if mask.index(1) > 1 else ids))
         self.ids += ids
         self.mask += mask
-        self.index.extend((len(ids), mask.count(1), *place, *prompts, hashed(ids)))
+        images = [image for own in media for image in own]
+        digests = "".join(image.digest for image in images).encode()
+        first_image = 0
+        if images:  # all questions on one image are then held out together
+            first_image = hashed(images[0].digest.encode())
+            second, last = (hashed(str(prompt).encode() + digests) for prompt in prompts[1:])
+            prompts = Prompts(first_image, second, last)
+        self.index.extend((len(ids), mask.count(1), *place, *prompts, hashed(ids.tobytes() + digests)))
         self.index.extend((chosen, mask.index(1), -1 if label is None else label, len(question), len(reference)))
         self.questions += question + reference
+        listed = json.dumps(media).encode() if images else b""
+        tokens = [image.tokens for image in media[0]] if images else []
+        self.index.extend((len(listed), first_image, sum(tokens), max(tokens, default=0)))
+        self.media += listed
 
     def refuse(self, problem: Malformed, place: Place) -> None:
         self.refused = self.refused or (place[0], Malformed(problem.what, problem.fix, place[1]))
@@ -119,13 +154,17 @@ class Encoder:
         self._text = TextEncoder(tokenizer)
         self._format = ChatFormat(tokenizer).keeping_text(settings.control_tokens, settings.system)
         self._system = settings.system
+        self._vision = settings.vision
+        self._why_blind = settings.why_blind
+        self._images: dict[ImageSource, ImageFile] = {}
+        """Those of the batch that is being encoded."""
         self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)
         self._opening: tuple[str | None, array[int]] = None, array("i")
         self._bos = array("i", [tokenizer.bos_token_id] if added_bos(tokenizer) else [])
 
     def encode(self, items: list[Item]) -> Encoded:
         out = Encoded()
-        for place, content, row in items:
+        for place, content, row in self._with_sound_images(items, out):
             if isinstance(content, Conversation):
                 self._add_conversation(content, place, row, out)
             elif isinstance(content, str) and self._format.keeps_text and self._format.is_formatted(content):
@@ -134,6 +173,43 @@ class Encoder:
                 assert isinstance(content, str | Document)
                 self._add_text(content, place, out)
         return out
+
+    def _with_sound_images(self, items: list[Item], out: Encoded) -> Iterator[Item]:
+        """The items, less those that are refused for an image."""
+        self._images = {}
+        for item in items:
+            try:
+                for source in item.images:
+                    self._inspect(source, out)
+            except Malformed as problem:
+                out.refuse(problem, item.place)
+            else:
+                yield item
+
+    def _inspect(self, source: ImageSource, out: Encoded) -> None:
+        if not self._vision:
+            fix = f"{CHOOSE_A_MODEL} To leave a column out, name it in data.ignore."
+            raise Malformed(f"the row has an image, and {self._why_blind}", fix)
+        if source not in self._images:
+            out.image_files[str(source)] = stamp_of(str(source))  # first, in case it changes while it is read
+            self._images[source] = image = inspect_image(source)
+            side = max(image.width, image.height)
+            out.tally.image_sides[side] = out.tally.image_sides.get(side, 0) + 1
+        out.image_digests.append(self._images[source].digest)
+
+    def _files_of(self, messages: list[Message]) -> list[ImageFile]:
+        return [self._images[source] for source in images_in(messages)]
+
+    def _tokenize_with_images(self, turns: Turns, messages: list[Message], vision: Vision) -> Tokenized:
+        result = Tokenized()
+        shown = 0
+        for place, turn in zip(turns.places, turns, strict=True):
+            images = self._files_of(messages)[: len(images_in(turns.messages[:place]))]
+            context = vision.expanded(turn.context, images[shown:] if turn.continues else images)
+            self._append(turn._replace(context=context), result)
+            shown = len(images)
+        result.media = [vision.media_in(ids, self._files_of(messages)) for ids, _ in result.examples]
+        return result
 
     def tokenize(self, turns: Turns) -> Tokenized:
         result = Tokenized()
@@ -199,7 +275,10 @@ class Encoder:
 
     def tokenize_and_remark(self, conversation: Conversation, place: Place, tally: Tally) -> Tokenized:
         turns = Turns(self._format, conversation)
-        tokenized = self.tokenize(turns)
+        if self._vision and images_in(conversation.messages):
+            tokenized = self._tokenize_with_images(turns, conversation.messages, self._vision)
+        else:
+            tokenized = self.tokenize(turns)
         for remark in self._remarks(conversation, turns, tokenized):
             record(tally.remarks, remark, place)
         if turns.preformatted:
@@ -220,7 +299,7 @@ class Encoder:
         """For each example, the last answer that begins within `max_length`, in the file's own words."""
         if row is None:
             return [b""] * len(tokenized.examples)
-        messages, found, done = conversation.messages, [], 0
+        messages, found, done = with_markers(conversation.messages), [], 0
         columns = row.columns
         places = [at for at, turn in enumerate(messages) if at and turn["role"] == "assistant" and "weight" not in turn]
         for starts in tokenized.answer_starts:
@@ -263,8 +342,8 @@ class Encoder:
 
     def _add_answers(self, tokenized: Tokenized, references: list[bytes], place: Place, out: Encoded) -> None:
         tally, limit = out.tally, self._max_length
-        examples, longest = tokenized.examples, tokenized.longest
-        supervised = sum(mask.count(1) for _, mask in examples) + tokenized.unrendered
+        examples, longest = tokenized.cut(limit), tokenized.longest
+        supervised = sum(mask.count(1) for _, mask in tokenized.examples) + tokenized.unrendered
         tally.conversations += 1
         tally.answer_tokens += supervised
         tally.longest = max(tally.longest, longest)
@@ -272,20 +351,20 @@ class Encoder:
             tally.drop("no answer to a prompt", place)
             return
         if longest > limit:
-            kept = [not self._drop_overlong and 1 in mask[:limit] for _, mask in examples]
-            examples = [(ids[:limit], mask[:limit]) for ids, mask in itertools.compress(examples, kept)]
+            kept = [not self._drop_overlong and 1 in mask for _, mask, _ in examples]
+            examples = list(itertools.compress(examples, kept))
             references = list(itertools.compress(references, kept))
             tally.cut_rows += 1
             tally.cut_text += sum(map(len, tokenized.texts[1::2]))
-            tally.lost_tokens += supervised - sum(mask.count(1) for _, mask in examples)
+            tally.lost_tokens += supervised - sum(mask.count(1) for _, mask, _ in examples)
             reason = "longer than" if examples or self._drop_overlong else "the prompt alone fills"
             if examples:
                 record(tally.truncated, f"{reason} data.max_length={limit}", place)
             else:
                 tally.drop(f"{reason} data.max_length={limit}", place, is_accepted=True)
         prompts = tokenized.prompts()
-        for (ids, mask), reference in zip(examples, references, strict=True):
-            out.add(ids, mask, place, reference=reference, prompts=prompts)
+        for (ids, mask, media), reference in zip(examples, references, strict=True):
+            out.add(ids, mask, place, reference=reference, prompts=prompts, media=[media])
 
     def _remarks(self, conversation: Conversation, turns: Turns, tokenized: Tokenized) -> Iterator[str]:
         messages = conversation.messages

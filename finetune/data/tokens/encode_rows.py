@@ -20,7 +20,7 @@ from finetune.data.tokens.spans import left_out_of_prompt
 class PreferenceEncoder(Encoder):
     def encode(self, items: list[Item]) -> Encoded:
         out = Encoded()
-        for place, content, row in items:
+        for place, content, row in self._with_sound_images(items, out):
             try:
                 if not isinstance(content, Preference):
                     raise Malformed("plain text says nothing of which answers are good", "Set objective=sft.")
@@ -45,7 +45,8 @@ class PreferenceEncoder(Encoder):
             fix = "Let the conversations differ only in their last answer, or choose another model.chat_template."
             raise Malformed("the chat template cannot score these answers as one sequence", fix)
         whole = [side.examples[0] for side in sides]
-        cut = [(ids[:limit], mask[:limit]) for ids, mask in whole]
+        cut = [side.cut(limit)[0][:2] for side in sides]
+        media = [side.cut(limit)[0][2] for side in sides]
         longest, supervised = max(side.longest for side in sides), sum(mask.count(1) for _, mask in whole)
         reason = None
         if longest > limit and self._drop_overlong:
@@ -74,9 +75,9 @@ class PreferenceEncoder(Encoder):
         prompts = prompts_of(first, prompt) if isinstance(first, Conversation) else Prompts.only(prompt)
         for other_ids, other_mask in rejected:
             ids_of_both, mask_of_both = ids + other_ids, mask + other_mask
-            out.add(ids_of_both, mask_of_both, place, len(ids), reference=reference, prompts=prompts)
+            out.add(ids_of_both, mask_of_both, place, len(ids), reference=reference, prompts=prompts, media=media)
         if not rejected:
-            out.add(ids, mask, place, label=preference.label, reference=reference, prompts=prompts)
+            out.add(ids, mask, place, label=preference.label, reference=reference, prompts=prompts, media=media)
 
     def _plain(self, text: Continuation) -> Tokenized:
         """Where the human speaks again, that is given and not scored."""
@@ -103,7 +104,7 @@ class PreferenceEncoder(Encoder):
 class PromptEncoder(Encoder):
     def encode(self, items: list[Item]) -> Encoded:
         out = Encoded()
-        for place, content, _ in items:
+        for place, content, _ in self._with_sound_images(items, out):
             assert isinstance(content, Prompt)
             try:
                 self._add_prompt(content, place, out)
@@ -114,7 +115,10 @@ class PromptEncoder(Encoder):
     def ids(self, given: str | Conversation, prefill: str = "") -> array[int]:
         """What the model reads before it writes."""
         if isinstance(given, Conversation):
-            return self._prompt_ids(self._format.prompt(*given) + self._format.as_text(prefill))
+            text = self._format.prompt(*given)
+            if self._vision and (images := self._files_of(given.messages)):
+                text = self._vision.expanded(text, images)
+            return self._prompt_ids(text + self._format.as_text(prefill))
         ids = self._text.ids(self._format.plain_as_text(given))
         return ids if ids[:1] == self._bos else self._bos + ids
 
@@ -139,4 +143,7 @@ class PromptEncoder(Encoder):
         mask = bytearray(len(ids)) + b"\1"
         prompts = prompts_of(given, hashed(ids)) if isinstance(given, Conversation) else Prompts.only(hashed(ids))
         stored = json.dumps(question).encode()
-        out.add(ids + array("i", [self._stop_id]), mask, place, question=stored, prompts=prompts)
+        media = []
+        if self._vision and isinstance(given, Conversation):
+            media.append(self._vision.media_in(ids, self._files_of(given.messages)))
+        out.add(ids + array("i", [self._stop_id]), mask, place, question=stored, prompts=prompts, media=media)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from finetune.config.values import Frozen
 from finetune.data.tokens.chat import TOOLS_INTRODUCTION, ChatFormat
+from finetune.data.tokens.vision import Vision
 
 
 class Prompting(Frozen):
@@ -17,6 +18,8 @@ class Prompting(Frozen):
     template_options: dict[str, Any] = Field(default_factory=dict)
     has_tools: bool = False
     has_reasoning: bool = False
+    vision: Vision | None = None
+    """If it was trained on images."""
 
 
 # Ends the preamble. The empty text keeps Jinja from trimming the first line of what follows.
@@ -78,7 +81,8 @@ def with_preamble(tokenizer: Any, prompting: Prompting, force_options: bool = Fa
         setting = f"{{%- set {name} = {_literal(value)} -%}}"
         preamble += setting if force_options else f"{{%- if {name} is not defined -%}}{setting}{{%- endif -%}}\n"
     if prompting.system:
-        preamble += _DEFAULT_SYSTEM.replace("SYSTEM", _literal(prompting.system))
+        content = [{"type": "text", "text": prompting.system}] if chat.needs_blocks else prompting.system
+        preamble += _DEFAULT_SYSTEM.replace("SYSTEM", _literal(content))
     if prompting.has_tools and not chat.takes_tools:
         preamble += _TOOLS_AS_TEXT.replace("INTRODUCTION", _literal(TOOLS_INTRODUCTION))
     if not chat.takes_system:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.images import IMAGE
 from finetune.data.tokens.chat import MARK, MARKED, ChatFormat
 from finetune.data.tokens.text import BREAK
 
@@ -129,7 +130,11 @@ def left_out(conversation: Conversation, text: str, chat: ChatFormat) -> Iterato
     )
     text = text.replace(BREAK, "")
     for message in messages[: last + 1]:
-        for path, piece in _texts(message) if len(message) > 2 else [("content", message["content"])]:
+        if "images" in message:  # the encoder counts those
+            message = {key: value for key, value in message.items() if key != "images"}
+            message["content"] = message["content"].split(IMAGE)
+        is_plain = len(message) == 2 and isinstance(message["content"], str)
+        for path, piece in [("content", message["content"])] if is_plain else _texts(message):
             # A result's name repeats its call's, and at inference too an earlier turn's reasoning is gone.
             if (path, message["role"]) == ("name", "tool") or (path == "reasoning_content" and "weight" in message):
                 continue

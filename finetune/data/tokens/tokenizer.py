@@ -39,7 +39,7 @@ class TokenizerSetup:
     """Loads transformers only if something is not cached yet."""
 
     def __init__(self, files: ModelFiles, model: Model, template: str | None = None) -> None:
-        """`template` is the text that `model.chat_template` had in training, for a run that stored it."""
+        """`template` is the text that `model.chat_template` had in training, or its processor's template."""
         self._files, self._model = files, model
         self.template = template or _template_text(model.chat_template)
         self.identity = digest(files.tokenizer_digest(), self.template, model.new_tokens)
@@ -63,13 +63,16 @@ class TokenizerSetup:
         from tokenizers import AddedToken
 
         tokenizer = load_tokenizer(self._files.tokenizer_folder, self._model.trust_remote_code)
-        was_chat_model, known = bool(tokenizer.chat_template), tokenizer.get_vocab()
+        was_chat_model = bool(tokenizer.chat_template or (self.template and not self._model.chat_template))
+        known = tokenizer.get_vocab()
         name = self._model.chat_template or ("own" if was_chat_model else "plain")
         needed = ["<|im_start|>", "<|im_end|>"] if name == "chatml" else []
         trained = list(dict.fromkeys([*self._model.new_tokens, *(token for token in needed if token not in known)]))
         if name != "own":
             bos = "{{ bos_token }}" if added_bos(tokenizer) and name in ("plain", "chatml") else ""
             tokenizer.chat_template = bos + (self.template or PLAIN)
+        elif self.template:  # its processor's
+            tokenizer.chat_template = without_preamble(self.template)
         for token in trained:
             # Stock readers leave control tokens out of an answer, so a label such as <|yes|> must not be one.
             is_control = token in tokenizer.get_chat_template()

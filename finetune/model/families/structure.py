@@ -6,7 +6,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -159,7 +159,18 @@ class AbsentTower(nn.Module):
 def without_towers(config: Any) -> Iterator[None]:
     """A model that is built inside this has its own class and layer names, but no tower, so none is ever loaded."""
     parts = {type(getattr(config, name, None)) for name in config.sub_configs}
-    kinds = parts - {type(config.get_text_config())} if is_wrapper(config) else set()
+    with _without(parts - {type(config.get_text_config())} if is_wrapper(config) else set()):
+        yield
+
+
+def only_vision(config: Any) -> AbstractContextManager[None]:
+    """The other way round: a wrapper that is built inside this has its vision tower and its projectors alone."""
+    return _without({type(getattr(config, name, None)) for name in config.sub_configs} - {type(config.vision_config)})
+
+
+@contextmanager
+def _without(kinds: set[type]) -> Iterator[None]:
+    """Leaves out the parts whose configs are of these classes."""
 
     def replace(_parent: nn.Module, _name: str, module: Any) -> nn.Module | None:
         is_tower = isinstance(module, PreTrainedModel) and type(module.config) in kinds

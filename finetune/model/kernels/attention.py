@@ -61,6 +61,7 @@ def packed_attention(
 
     # The other kernels save copies of their inputs, which are as large as all that recomputation would free.
     output = computed_once(attend, q, k, v) if kernel in FLASH_KERNELS else attend(q, k, v)
+    output = pack_layout.with_two_way(output, q, lambda at: (k[at], v[at]), scoring._replace(window=sliding_window))
     return output.unsqueeze(0), None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from finetune.data.packs import Segment
+from finetune.data.tokens.vision import Media
 from finetune.plan.activations import KEPT_PREFIX_SHARE, KEYS_PER_CALL
 
 
@@ -42,6 +44,14 @@ class Call(NamedTuple):
         return sum(segment.length for segment in self.segments)
 
 
+class TwoWay(NamedTuple):
+    """An image whose tokens all see each other."""
+
+    queries: slice
+    keys: Tensor
+    """Where to find every token of its sequence, up to the image's last."""
+
+
 @dataclass
 class Layout:
     segments: Sequence[Segment]
@@ -53,10 +63,46 @@ class Layout:
     """The same, for the recurrent layers."""
     copies: dict[torch.device, Layout] = field(default_factory=dict)
     """For the other devices of a model that is spread over several."""
+    two_way: Sequence[TwoWay] = ()
+    two_way_layers: str | None = None
+    """`all`, or `sliding`."""
 
     def intercept(self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor | None:
         """For the sampler, which keeps each layer's keys and values, and may give attention's result itself."""
         return None
+
+    def with_two_way(
+        self, causal: Tensor, q: Tensor, seen_at: Callable[[Tensor], tuple[Tensor, Tensor]], scoring: Scoring
+    ) -> Tensor:
+        """Attention's result, with the rows of such images computed again. No kernel then needs to know of them.
+
+        `seen_at` gives the keys and values at `TwoWay.keys`. All tensors are [tokens, heads, width].
+        """
+        if not self.two_way or (self.two_way_layers == "sliding" and not scoring.window):
+            return causal
+        pieces, done = [], 0
+        for queries, keys in self.two_way:
+            count = queries.stop - queries.start
+            keys = keys[-(count + scoring.window - 1) :] if scoring.window else keys
+            mask = None
+            if scoring.window and len(keys) > scoring.window:  # the window bounds only how far back it sees
+                places = torch.arange(len(keys), device=q.device)
+                mask = places[-count:, None] - places < scoring.window
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in seen_at(keys.to(q.device)))
+            own_q, k, v = (each.transpose(0, 1)[None] for each in (q[queries], k, v))
+            attended = functional.scaled_dot_product_attention(own_q, k, v, mask, scale=scoring.scale)
+            pieces += [causal[done : queries.start], attended[0].transpose(0, 1)]
+            done = queries.stop
+        return torch.cat([*pieces, causal[done:]])
+
+    def see_both_ways(self, media: Sequence[Media], layers: str) -> None:
+        """For a pack's images."""
+        found = []
+        for image in media:
+            segment = next(each for each in self.segments if image.start < each.end)
+            keys = np.concatenate([np.arange(part.start, min(part.end, image.end)) for part in segment.path])
+            found.append(TwoWay(slice(image.start, image.end), self.send(keys)))
+        self.two_way, self.two_way_layers = found, layers
 
     @cached_property
     def longest(self) -> int:

@@ -10,6 +10,8 @@ from collections import deque
 import numpy as np
 from torch import Tensor
 
+from finetune.data.tokens.vision import positions_of
+from finetune.model.images import placed_in
 from finetune.model.network import Network
 from finetune.model.sampling.generation import Generation
 from finetune.model.sampling.own_cache import OwnCache
@@ -143,7 +145,7 @@ class PagedBatch(Batch):
         cache = self._passes.cache
         self._running.append(row)
         # The last token runs in any case, for its logits.
-        for token in row.tokens[:-1]:
+        for token in row.keys[:-1]:
             page = cache.find(row.pages[-1] if row.pages else SCRATCH, token)
             if page is None:
                 break
@@ -158,9 +160,13 @@ class PagedBatch(Batch):
     def _next_chunk(self, row: Generation, most: int) -> Chunk:
         cache = self._passes.cache
         most_pages = self._most_pages(len(self._running))
-        ids = row.tokens[len(row.pages) : len(row.pages) + most]
+        start = len(row.pages)
+        end = min(start + most, len(row.tokens))
+        vision = self._network.tower.vision if self._network.tower else None
+        if vision and vision.two_way:  # such an image's first token needs the keys of its last
+            end = max([end, *(image.end for image in row.request.media if image.start < end)])
         writes = []
-        for token in ids:
+        for token in row.keys[start:end]:
             before = row.pages[-1] if row.pages else SCRATCH
             page = cache.find(before, token)
             if page is None:
@@ -170,7 +176,13 @@ class PagedBatch(Batch):
                 cache.hold(page)
                 writes.append(SCRATCH)
             row.pages.append(page)
-        return Chunk(ids, writes, np.array(row.pages), wants_logits=len(row.pages) == len(row.tokens))
+        chunk = Chunk(row.tokens[start:end], writes, np.array(row.pages), wants_logits=end == len(row.tokens))
+        if not (vision and row.request.media):
+            return chunk
+        placed = placed_in(row.tokens, row.request.media, vision.token_id, range(start, end))
+        if vision.family != "qwen":
+            return chunk._replace(placed=placed)
+        return chunk._replace(placed=placed, rotary=positions_of(len(row.tokens), row.request.media)[:, start:end])
 
     def _release(self, row: Generation) -> None:
         self._passes.cache.release(row.pages)
@@ -215,7 +227,7 @@ class OwnBatch(Batch):
         if not self._running:
             return None
         started = time.monotonic()
-        self._cache = OwnCache(self._network, [row.tokens for row in self._running])
+        self._cache = OwnCache(self._network, self._running)
         logits = self._cache.start()
         # Starting again reads all the text again, so at least as long is first spent on writing.
         self._restart_time = 2 * time.monotonic() - started

@@ -6,10 +6,13 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from finetune.data.examples import Example, comparable
+from finetune.data.tokens.vision import Media
 
 
 class Constraint(Protocol):
@@ -41,6 +44,13 @@ class Request:
     """Taken from it once."""
     top_log_probs: int | None = None
     """How many of the likeliest tokens `Completion.scores` lists. With None it stays empty."""
+    media: tuple[Media, ...] = ()
+    """The images in the prompt."""
+
+    @classmethod
+    def for_answer(cls, example: Example, max_tokens: int, **options: Any) -> Request:
+        """To give an example's last answer again, or the one whose place it holds."""
+        return cls(example.last_answer()[0], max_tokens, media=example.media, **options)
 
 
 class TokenScores(NamedTuple):
@@ -79,6 +89,8 @@ class Generation:
         self.completion = Completion()
         self.tokens = list(request.prompt)
         """The prompt and the answer so far."""
+        self.keys: list[int] = comparable(np.array(self.tokens), request.media).tolist()
+        """The same, but for images' tokens, which are equal only if the images are."""
         self.pages = array("q")
         """Where the cache holds each token that has been read."""
         self.counts: Counter[int] = Counter()
@@ -101,6 +113,7 @@ class Generation:
         completion.log_probs.append(log_prob)
         completion.has_stopped = is_stop
         self.tokens.append(token)
+        self.keys.append(token)
         self.counts[token] += 1
         self._drawn = None
         if self.constraint and not is_stop:

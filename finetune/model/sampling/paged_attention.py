@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from finetune.model.kernels.layout import Layout, Scoring
+from finetune.model.images import Placed
+from finetune.model.kernels.layout import Layout, Scoring, TwoWay
 from finetune.model.sampling.pages import SCRATCH, Pages
 
 # Plain attention takes this many of a prompt's queries at a time, and copies about this many keys.
@@ -33,6 +34,10 @@ class Chunk(NamedTuple):
     pages: NDArray[np.int64]
     """Of the whole sequence, up to the chunk's end."""
     wants_logits: bool
+    placed: Sequence[Placed] = ()
+    """Its images, by their indices in `ids`."""
+    rotary: NDArray[np.int64] | None = None
+    """[3, tokens], where an image has moved their positions."""
 
 
 PADDING = Chunk([0], [SCRATCH], np.array([SCRATCH]), True)
@@ -50,10 +55,12 @@ class Inputs(NamedTuple):
     """The tokens whose logits are wanted."""
     tiles: Tensor
     """The bounds of the runs of tokens that one Triton program takes."""
+    rotary: Tensor
+    """[3 × tokens], for a model that may be shown images with a grid, and otherwise empty."""
     pages: Tensor
 
 
-def flat_inputs(chunks: Sequence[Chunk], tile: int) -> tuple[Tensor, list[int]]:
+def flat_inputs(chunks: Sequence[Chunk], tile: int, has_grid: bool = False) -> tuple[Tensor, list[int]]:
     """`Inputs` end to end on the host, and the sizes of all but the last."""
     ids, positions, writes, starts, predicting, tiles = fields = [list[int]() for _ in range(6)]
     start = 0
@@ -68,6 +75,12 @@ def flat_inputs(chunks: Sequence[Chunk], tile: int) -> tuple[Tensor, list[int]]:
         if chunk.wants_logits:
             predicting.append(len(ids) - 1)
     tiles.append(len(ids))
+    rotary: list[int] = []
+    for axis in range(3 * has_grid):
+        for chunk in chunks:
+            length = len(chunk.pages)
+            rotary += range(length - len(chunk.ids), length) if chunk.rotary is None else chunk.rotary[axis].tolist()
+    fields.append(rotary)
     head = np.fromiter(itertools.chain(*fields), np.int64)
     return torch.from_numpy(np.concatenate([head, *(chunk.pages for chunk in chunks)])), list(map(len, fields))
 
@@ -93,6 +106,19 @@ class PagedPass(Layout):
     """The most tokens in one of `Inputs.tiles`."""
     triton: Any = None
     """The module `triton_kernels`, where it is used."""
+    placed: Sequence[Placed] = ()
+
+    def place_images(self, two_way_layers: str | None) -> None:
+        placed, two_way = [], []
+        first = 0
+        for chunk in self.chunks:
+            for each in chunk.placed:
+                placed.append(each._replace(indices=first + each.indices))
+                if two_way_layers:
+                    queries = slice(first + int(each.indices[0]), first + int(each.indices[-1]) + 1)
+                    two_way.append(TwoWay(queries, self.send(chunk.pages[: each.image.end])))
+            first += len(chunk.ids)
+        self.placed, self.two_way, self.two_way_layers = placed, two_way, two_way_layers
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -109,6 +135,14 @@ class PagedPass(Layout):
 
     def attend(self, q: Tensor, table: Tensor, kv_heads: int, scoring: Scoring) -> Tensor:
         """From [tokens, heads, width] to the same. The table already holds this pass's keys and values."""
+
+        def seen_at(pages: Tensor) -> tuple[Tensor, Tensor]:
+            k, v = table[pages].view(len(pages), 2, kv_heads, -1).unbind(1)
+            return k, v
+
+        return self.with_two_way(self._causal(q, table, kv_heads, scoring), q, seen_at, scoring)
+
+    def _causal(self, q: Tensor, table: Tensor, kv_heads: int, scoring: Scoring) -> Tensor:
         if self.triton:
             return self.triton.attend(q, table, kv_heads, scoring, self.inputs, self.tile)  # type: ignore[no-any-return]
         kind = (scoring.window, q.shape[1] // kv_heads)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.common.errors import is_out_of_memory
+from finetune.model.images import showing
 from finetune.model.kernels.grouped import power_of_two
 from finetune.model.network import Network
 from finetune.model.sampling.blocks import JoinedBlocks
@@ -81,9 +82,13 @@ class Passes:
         self._drop_graphs()
 
     def _layout(self, chunks: Sequence[Chunk], tile: int) -> PagedPass:
-        flat, sizes = flat_inputs(chunks, tile)
+        vision = self._network.tower.vision if self._network.tower else None
+        flat, sizes = flat_inputs(chunks, tile, has_grid=bool(vision and vision.family == "qwen"))
         fields = {"cache": self.cache, "chunks": chunks, "flat": flat, "sizes": sizes, "tile": tile}
-        return PagedPass((), "", self._network.device, triton=self._triton, **fields)  # type: ignore[arg-type]
+        layout = PagedPass((), "", self._network.device, triton=self._triton, **fields)  # type: ignore[arg-type]
+        if vision:
+            layout.place_images(vision.two_way)
+        return layout
 
     def _forward(self, layout: PagedPass) -> Tensor:
         inputs = layout.inputs
@@ -93,10 +98,11 @@ class Passes:
             return None if wants_all else args[0][:, inputs.predicting.to(args[0].device)]
 
         options = {"output_router_logits": False} if self._network.facts.experts else {}
-        with self._blocks_replaced(layout), self._head.register_forward_pre_hook(only_predicting):
+        images = showing(self._model, self._network.tower, layout.placed)
+        with self._blocks_replaced(layout), self._head.register_forward_pre_hook(only_predicting), images:
             output = self._model(
                 input_ids=inputs.ids[None],
-                position_ids=inputs.positions[None],
+                position_ids=inputs.rotary.view(3, 1, -1) if len(inputs.rotary) else inputs.positions[None],
                 pack_layout=layout,
                 use_cache=False,
                 **options,
@@ -111,6 +117,9 @@ class Passes:
         stand_in: nn.Module | None = self._joined
         if self._one_token and len(layout.inputs.ids) == 1 and len(layout.inputs.pages) <= self._one_token.most_keys:
             stand_in = self._one_token
+        tower = self._network.facts.tower
+        if layout.placed and tower and tower.levels > 1:  # features are added between the blocks
+            stand_in = None
         path, _, name = self._network.facts.blocks.rpartition(".")
         modules = self._model.get_submodule(path)._modules
         own = modules[name]

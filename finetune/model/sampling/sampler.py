@@ -83,8 +83,8 @@ class Sampler:
 
     def sample(self, requests: Sequence[Request], listen: Listener | None = None) -> list[Completion]:
         listen = listen or (lambda *_: None)
-        # From the longest prompts down, with equal ones together.
-        order = sorted(range(len(requests)), key=lambda at: (-len(requests[at].prompt), list(requests[at].prompt)))
+        # From the longest prompts down, with equal ones together, and those on one image too.
+        order = sorted(range(len(requests)), key=lambda at: _sorting_key(requests[at]))
         with self.ready():
             generations = {index: self.submit(requests[index], partial(listen, index)) for index in order}
             for generation in generations.values():
@@ -148,3 +148,7 @@ class Sampler:
         if logits is None or not rows:
             return []
         return list(zip(rows, next_tokens(logits, rows), strict=True))
+
+
+def _sorting_key(request: Request) -> tuple[list[str], int, list[int]]:
+    return [image.digest for image in request.media], -len(request.prompt), list(request.prompt)

@@ -28,7 +28,8 @@ from finetune.model.sampling.sampler import Sampler
 _PROMPTS_AT_ONCE = 32
 _LABELS_ON_ONE_PROMPT = 32
 
-Prompt = Sequence[int]
+Prompt = Request
+"""Only its prompt and its images are used."""
 Score = Callable[[Sequence[Row]], Mapping[int, float]]
 """From rows to each sequence's summed log-probability, by its key."""
 
@@ -161,8 +162,9 @@ def classify(
     def score(rows: Sequence[Row]) -> dict[int, float]:
         return {key: tokens.sum().item() for key, tokens in token_scores(sampler.network, rows).items()}
 
+    requests = [Request(each.prompt, tree.depth, allowed=tree.allowed_after, media=each.media) for each, tree in asked]
     with sampler.ready():
-        sampler.sample([Request(prompt, tree.depth, allowed=tree.allowed_after) for prompt, tree in asked], hear)
+        sampler.sample(requests, hear)
         for start in range(0, len(undecided), _PROMPTS_AT_ONCE):
             indices = undecided[start : start + _PROMPTS_AT_ONCE]
             _score_rivals(sampler.network, score, [searches[index] for index in indices])
@@ -201,6 +203,6 @@ def _score_rivals(network: Network, score: Score, searches: Sequence[_Search]) -
         search.scores[label] = scores[sequence.key]
 
 
-def _answered(prompt: Prompt, label: Label, context: int | None) -> Example:
-    ids = np.array([*prompt, *label.ids])[:context]
-    return Example(ids, np.arange(len(ids)) >= len(prompt))
+def _answered(asked: Prompt, label: Label, context: int | None) -> Example:
+    ids = np.array([*asked.prompt, *label.ids])[:context]
+    return Example(ids, np.arange(len(ids)) >= len(asked.prompt), media=asked.media)

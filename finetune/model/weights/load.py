@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoModel, GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from finetune.common.errors import GuardError
+from finetune.config.schema import Dtype
 from finetune.data.tokens.tokenizer import Vocabulary
 from finetune.model.families import structure
 from finetune.model.families.structure import without_towers
@@ -71,6 +73,22 @@ def load_base(
     quantized.conform(model, precision)
     cast_parameters(model, precision)
     return model, Keys(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
+
+
+def load_tower(folder: Path, compute: Dtype, device: torch.device) -> Any:
+    """A vision model without its language model. Call it before ZeRO-3 is set up, which would shard it."""
+    config = structure.load_config(folder)
+    options: dict[str, Any] = {"dtype": TORCH[compute], "device_map": {"": device}, "use_kernels": False}
+    source: Path | None = folder
+    if stored_format(config) in ("fp8", "mxfp4"):
+        options["state_dict"] = DenseCheckpoint(folder, config).lazily()
+        source, config = None, structure.unquantized(config)
+    with structure.only_vision(config):
+        own_class = AutoModel._model_mapping[type(config)]
+        model, report = own_class.from_pretrained(source, config=config, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise GuardError("The checkpoint lacks weights of its vision tower.", "Name a whole model.", missing[0])
+    return model.eval().requires_grad_(False)
 
 
 def _dequantizing(folder: Path, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:

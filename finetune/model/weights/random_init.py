@@ -10,8 +10,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from finetune.common.files import write_json
 from finetune.data.sources import SAMPLE
 from finetune.data.tokens.tokenizer import load_tokenizer
+from finetune.data.tokens.vision import FAMILIES
 from finetune.model.families import structure
 from finetune.model.weights.dense import stored_format
 from finetune.model.weights.shards import write_checkpoint
@@ -47,6 +49,32 @@ _TOWER_SIZES = {
     **dict.fromkeys(("head_dim", "num_position_embeddings", "position_embedding_size"), 16),
 }
 
+_TILE = 64
+_SEEING_TEMPLATE = (
+    "{% for message in messages %}{{ '### ' + message['role'] + ':\\n' }}"
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for block in message['content'] %}"
+    "{{ block['text'] if block['type'] == 'text' else 'MARKER' }}{% endfor %}{% endif %}{{ eos_token + '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### assistant:\\n' }}{% endif %}"
+)
+# By family: what its template writes for an image, and its tokens by their keys in the config.
+_IMAGE_TOKENS = {
+    "qwen": (
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        {
+            "image_token_id": "<|image_pad|>",
+            "video_token_id": "<|video_pad|>",
+            "vision_start_token_id": "<|vision_start|>",
+            "vision_end_token_id": "<|vision_end|>",
+        },
+    ),
+    "gemma3": (
+        "<start_of_image>",
+        {"image_token_id": "<image_soft_token>", "boi_token_id": "<start_of_image>", "eoi_token_id": "<end_of_image>"},
+    ),
+    "gemma4": ("<|image|>", {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"}),
+    "idefics3": ("<image>", {"image_token_id": "<image>", "border": "<fake_token_around_image>"}),
+}
+
 
 def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_code: bool = False) -> None:
     structure.silence_libraries()
@@ -59,6 +87,44 @@ def write_miniature(source: Path | dict[str, Any], folder: Path, trust_remote_co
         shrunk = {name: settings if part is text else _resized(part, _TOWER_SIZES) for name, part in parts.items()}
         settings = _resized(real, {}) | shrunk
     write_random(type(real).from_dict(settings), folder, tokenizer, quantization, trust_remote_code)
+
+
+def write_seeing_miniature(source: Path, folder: Path) -> None:
+    """A vision model's miniature once more, with a tower that fits its language model, and all that images need."""
+    structure.silence_libraries()
+    real = structure.load_config(source)
+    family = FAMILIES[real.model_type]
+    tokenizer = stand_in_tokenizer()
+    marker, tokens = _IMAGE_TOKENS[family]
+    tokenizer.add_special_tokens({"extra_special_tokens": list(tokens.values())})
+    tokenizer.chat_template = _SEEING_TEMPLATE.replace("MARKER", marker)
+
+    settings = _resized(real, {})
+    text, tower = settings["text_config"], settings["vision_config"]
+    text |= dict.fromkeys(text.keys() & {"vocab_size", "vocab_size_per_layer_input"}, len(tokenizer))
+    for name, token in tokens.items():
+        if hasattr(real, name):
+            settings[real.attribute_map.get(name, name)] = tokenizer.convert_tokens_to_ids(token)
+    if family == "qwen":  # the three axes divide the rotated values of a head among them
+        rotated = int(_SIZES["head_dim"] * text["rope_parameters"].get("partial_rotary_factor", 1))
+        text["head_dim"] = _SIZES["head_dim"] ** 2 // rotated
+        text["rope_parameters"]["mrope_section"] = [3, 3, 2]
+        tower |= {name: [0] for name in ("deepstack_visual_indexes", "fullatt_block_indexes") if tower.get(name)}
+    elif family == "gemma4":
+        tower["position_embedding_size"] = 1024
+    else:
+        tower |= {"image_size": _TILE, "patch_size": 16}
+        settings |= {"mm_tokens_per_image": 4} if family == "gemma3" else {"scale_factor": 2}
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = structure.build(type(real).from_dict(settings))
+        for name, parameter in model.named_parameters():
+            if "mm_input_projection" in name:  # Gemma 3's starts at zero, which would hide every image
+                torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    write_json(folder / "preprocessor_config.json", {})
 
 
 def _shrunk(real: Any, tokenizer: Any) -> dict[str, Any]:
