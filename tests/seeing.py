@@ -1,6 +1,7 @@
 """Tiny vision models with their families' real templates, pictures to show them, and their stock processors."""
 
 import random
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from PIL import Image
 
 from finetune.common.files import atomic, cache_folder, read_json
 from finetune.model.weights.random_init import write_miniature, write_seeing_miniature
-from tests.support import settings, write_jsonl
+from tests.support import pairs, settings, write_csv, write_jsonl
 
 _TEXT = {"num_hidden_layers": 2, "initializer_range": 0.1}
 _WINDOW = {"sliding_window": 12, "num_hidden_layers": 6}
@@ -71,6 +72,9 @@ def stock_processor(folder, kind):
         "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
         "gemma4": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
     }
+    gemma["gemma4"] |= dict.fromkeys(
+        ("audio_token", "boa_token", "eoa_token", "pad_token"), "<|video|>"
+    )  # they are never used
     stock = getattr(transformers, PROCESSOR_MAPPING_NAMES[kind])
     lenient = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
     parts = dict.fromkeys(stock.get_attributes())
@@ -151,3 +155,14 @@ def colour_folders(root="photos", each=20):
         for number in range(each):
             picture(f"{root}/{label}/{number}.png", rng.getrandbits(32), (64, 64), colour)
     return root
+
+
+@cache
+def few_images_csv():
+    """`pairs`, of which two have an image."""
+    folder = cache_folder("test-data") / "few-images"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            images = {place: picture(folder / f"{place}.png", place) for place in (1, 6)}
+            write_csv(folder / "rows.csv", [row | {"image": images.get(at, "")} for at, row in enumerate(pairs())])
+    return str(folder / "rows.csv")

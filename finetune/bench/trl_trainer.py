@@ -19,6 +19,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from finetune.bench.benchmark import Trial
+from finetune.bench.trl_images import dataset_of, processor_of
 from finetune.bench.trl_objectives import grpo_trainer, preference_trainer
 from finetune.common.lifeline import die_with_parent
 from finetune.data.examples import Example, Order
@@ -54,13 +55,15 @@ class _Clock(TrainerCallback):  # type: ignore[misc]
 
 
 def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
-    """Examples arrive already tokenized, so trl's own preparation is not timed."""
+    """Examples arrive already tokenized, so trl's own preparation is not timed. With images it has no such way."""
     from trl import SFTConfig, SFTTrainer
 
     config, plan, device = job.config, job.plan, torch.device(job.plan.hardware.kind)
-    order = Order(job.corpus.split()[0], config.batch_size, config.train.seed)
+    examples = job.corpus.split()[0]
+    order = Order(examples, config.batch_size, config.train.seed)
     batches = [order.step(step) for step in range(1, steps + 1)]
     rows = [{"input_ids": each.ids.tolist(), "labels": each.labels.tolist()} for batch in batches for each in batch]
+    has_images = plan.workload.images is not None
     kernel = "flash_attention_2" if plan.execution.attention == "flash_attn" else plan.facts.own_attention
     facts = plan.facts.replace(own_attention=kernel)
     # A loss scaler refuses fp16 trainable weights, so trl's users load those in fp32.
@@ -69,7 +72,7 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
         if (plan.method, plan.precision.compute) == ("full", "fp16")
         else plan.precision
     )
-    model, _ = load_base(job.files.folder, facts, precision, device, config.model.trust_remote_code)
+    model, _ = load_base(job.files.folder, facts, precision, device, config.model.trust_remote_code, has_images)
     add_tokens(model, job.vocabulary)
     model = make_trainable(model, config, plan.facts, precision, list(job.vocabulary.trained_ids))
     if precision.compute == "fp16":
@@ -103,6 +106,9 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
             job, model, tokenizer, [each for batch in batches for each in batch], options, warm_up
         )
     data, seen = Dataset.from_list(rows), list[tuple[int, int]]()
+    if has_images:
+        data = dataset_of(examples, [position for step in range(1, steps + 1) for position in order.positions(step)])
+        tokenizer = processor_of(job)
     trainer = SFTTrainer(model, SFTConfig(**options), train_dataset=data, processing_class=tokenizer, callbacks=[clock])
 
     def count(_module: Any, _args: Any, inputs: dict[str, Any]) -> None:
@@ -181,7 +187,7 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
         attempt(best() | {"cudnn_attention": False})
     for size in sizes[1:]:
         grouped = {"per_device_train_batch_size": size, "train_sampling_strategy": "group_by_length"}
-        if job.config.objective != "sft":  # those trainers cannot group by length
+        if job.config.objective != "sft" or job.plan.workload.images:  # trl cannot group those by length
             del grouped["train_sampling_strategy"]
         if attempt(best() | grouped) < 0.95 * max(speed for _, speed in tried):
             break
@@ -195,6 +201,9 @@ def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from ({"cache_implementation": "static"}, {"use_transformers_continuous_batching": True})
     if job.config.objective != "sft":
         yield from [{"precompute_ref_log_probs": True}] * bool(job.config.traits.reference_passes)
+        return
+    if job.plan.workload.images:  # trl does not pack them, but can read them ahead
+        yield {"dataloader_num_workers": 1}
         return
     workload, batch = job.plan.workload, job.config.batch_size
     if (size := min(max(best["per_device_train_batch_size"], 2), batch)) > 1 and batch % size == 0:

@@ -199,7 +199,9 @@ class ImageLoad(Stored):
     largest: int
     """Of one image."""
     distinct: float | None = None
-    """Of all different images together. None without data."""
+    """Of all different images that are trained on. None without data."""
+    held_out: float = 0
+    """Of all held-out examples."""
 
 
 class Workload(Stored):

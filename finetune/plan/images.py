@@ -59,7 +59,7 @@ class ImageModel:
         """On disk. Keeping an image's features pays as soon as a later step needs them."""
         if not self.load.distinct or self._uses <= 1.01:
             return 0
-        return int(min(self.load.distinct * self.token_bytes, _MOST_KEPT_BYTES))
+        return int(min((self.load.distinct + self.load.held_out) * self.token_bytes, _MOST_KEPT_BYTES))
 
     @property
     def flops_per_example(self) -> float:
@@ -69,7 +69,7 @@ class ImageModel:
         per_patch = 2 * tower.parameters + 4 * tower.layers * tower.hidden * attended
         encoded = 1.0
         if self.kept_bytes and self.load.distinct:
-            kept = self.kept_bytes / (self.load.distinct * self.token_bytes)
+            kept = min(self.kept_bytes / (self.load.distinct * self.token_bytes), 1)
             encoded = kept / self._uses + 1 - kept
         return encoded * self.load.mean * tower.patches_per_token * per_patch
 

@@ -316,7 +316,12 @@ def _image_load(train: Examples, held_out: Examples) -> ImageLoad | None:
         return None
     tokens = train.column("image_tokens")
     _, first_of_each = np.unique(train.column("image"), return_index=True)
-    return ImageLoad(mean=float(tokens.mean()), largest=largest, distinct=float(tokens[first_of_each].sum()))
+    return ImageLoad(
+        mean=float(tokens.mean()),
+        largest=largest,
+        distinct=float(tokens[first_of_each].sum()),
+        held_out=float(held_out.column("image_tokens").sum()),
+    )
 
 
 def _problem(

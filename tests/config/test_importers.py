@@ -105,7 +105,12 @@ def test_llama_factorys_index_and_defaults_give_each_row_once():
     Path("data/dataset_info.json").write_text(
         json.dumps(index | {"two": {"file_name": "b", "columns": {"images": "i"}}})
     )
-    with pytest.raises(finetune.ConfigError, match="images"):
+    result, config = imported(FACTORY + "\nimage_max_pixels: 262144\nfreeze_vision_tower: false")
+    assert (config.data.mix[1].images, config.data.image_size) == ("i", 512) and "freeze_vision_tower" in result.changed
+    Path("data/dataset_info.json").write_text(
+        json.dumps(index | {"two": {"file_name": "b", "columns": {"videos": "v"}}})
+    )
+    with pytest.raises(finetune.ConfigError, match="videos"):
         imported(FACTORY)
 
 

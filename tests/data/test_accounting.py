@@ -259,7 +259,7 @@ def test_a_column_that_the_answers_depend_on_is_not_left_unused(read):
     assert report("rows.csv", data__ignore="tongue").rows == 9
     path = write_jsonl("rows.jsonl", [{"instruction": "Sum up", "input": "The sea.", "output": "Wet"}])
     assert "The sea." in read(path, **refused(path, "'input'", data__prompt="instruction")).texts[0]
-    refused(write_jsonl("rows.jsonl", [qa("a", 1)[0] | {"images": ["a.png"]}]), "holds media")
+    refused(write_jsonl("rows.jsonl", [qa("a", 1)[0] | {"audio": ["a.wav"]}]), "holds media")
 
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"is_correct": False}, {"Correct": "no"}])

@@ -15,7 +15,8 @@ from finetune.config.importers.shared import HOUSEKEEPING, OWN_TEMPLATE, PLANNED
 _DROPPED = shared.DROPPED | {
     r"lora_\w+_kernel|cut_cross_entropy|(xformers|sdp|s2|eager|flex)_attention|activation_offloading"
     r"|tiled_mlp.*|pad_to_sequence_len|eval_sample_packing|lora_fan_in.*|\w+_parallel_size": PLANNED,
-    r"model_type|tokenizer_type|is_\w+_derived_model|eot_tokens": "it is read off the model and its template",
+    r"(model|tokenizer|processor)_type|is_multimodal"
+    r"|is_\w+_derived_model|eot_tokens": "it is read off the model and its template",
     r"loss_watchdog_.*": "the guards watch the loss",
     r"dataset_(prepared_path|processes|num_proc)|saves_per_epoch|save_(first_step|steps)|strict|debug|local_rank"
     r"|eval(s_per_epoch|_steps|_table_size|_max_new_tokens)|skip_prepare.*|hub_model_id|auto_resume.*": HOUSEKEEPING,
@@ -26,6 +27,7 @@ _CHANGED = shared.CHANGED | {
     r"train_on_inputs": "only the answers are learned, and never the prompts",
     r"lora_modules_to_save": "those layers stay frozen; only the embeddings of model.new_tokens are trained",
     r"unfrozen_parameters": "no weights are chosen by name; the method alone decides what trains",
+    r"image_resize_algorithm": "images are resized as the model's own processor does it",
     r"qat": "there is no quantization-aware training",
     r"cosine_\w+_ratio": "the cosine schedule falls to 0; train.schedule=constant does not fall",
     r"chat_template(_jinja)?": OWN_TEMPLATE + ". model.chat_template takes a Jinja file",
@@ -40,8 +42,6 @@ def convert(account: Account) -> None:
     kind = str(account.left.get("model_type") or account.left.get("type_of_model"))
     if account.has("reward_model") or account.has("process_reward_model") or "Classification" in kind:
         raise account.refuse("reward_model", "trains a reward model")
-    if account.has("processor_type") or account.has("is_multimodal"):
-        raise account.refuse("processor_type", "trains on images or audio")
     given = dict(account.left)
     account.carry("base_model", "model.name", convert=str)
     account.carry("revision_of_model", "model.revision", convert=str)
@@ -170,6 +170,7 @@ def _data(account: Account) -> None:
     account.carry("sequence_len", "data.max_length", 512)
     strategies = {"drop": "drop", "raise": "error", "truncate": "truncate"}
     account.choose("excess_length_strategy", "data.overlong", "drop", strategies, "drop")
+    account.carry("image_size", "data.image_size", convert=lambda size: max(size) if isinstance(size, list) else size)
     account.carry("default_system_message", "data.system")
     account.carry("chat_template_kwargs", "data.template_options", convert=dict)
     account.carry("tokens", "model.new_tokens", convert=names)
@@ -249,6 +250,7 @@ def _columns(entry: Account, objective: str) -> None:
     if str(kind).startswith(("alpaca", "chat_template")):
         entry.recipe["data.ignore"] = shared.unmapped(["system", "tools"])
     entry.carry("field_messages", "data.messages")
+    entry.carry("field_images", "data.images")
     for side in ("chosen", "rejected") if objective in ("dpo", "orpo", "simpo") else ():
         entry.carry(f"field_{side}", f"data.{side}")
 

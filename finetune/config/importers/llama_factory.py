@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +132,16 @@ def _data(account: Account, config: Path, stage: str) -> None:
         return found | ({"split": f"{found.get('split', 'train')}[:{most}]"} if most else {})
 
     most = shared.whole(account, "max_samples", "data.split", 1) if account.has("max_samples") else None
-    shared.carry_sources(account, list(map(source, wanted)))
+    sources = list(map(source, wanted))
+    has_images = any("images" in each for each in sources)
+    shared.carry_sources(account, sources)
+    if has_images:
+        account.carry("image_max_pixels", "data.image_size", 768 * 768, lambda pixels: math.isqrt(int(pixels)))
+    for part in ("vision_tower", "multi_modal_projector"):
+        if account.left.get(f"freeze_{part}") is False:
+            account.change(f"freeze_{part}", "the tower and its projector stay frozen")
+        elif account.has(f"freeze_{part}"):
+            account.drop(f"freeze_{part}", "it is always frozen")
     strategy = account.take("mix_strategy", "data.mix", "concat") if len(wanted) > 1 else "concat"
     if strategy == "interleave_under":
         account.change("mix_strategy", "smaller data sets repeat until the largest ends; theirs stops at the smallest")
@@ -168,7 +178,8 @@ def _source(entry: Account, folder: Path, stage: str) -> dict[str, Any]:
     ignored = shared.unmapped([key for key in columns.left if columns.has(key)])
     if columns.left and not columns.has("query"):  # once any column is named, this one has no default
         ignored.append("input")
-    if media := [key for key in ("images", "videos", "audios") if columns.has(key)]:
+    columns.carry("images", "data.images")
+    if media := [key for key in ("videos", "audios") if columns.has(key)]:
         raise columns.refuse(media[0], f"trains on {media[0]}")
     if entry.take("formatting", "the columns", "alpaca") != "alpaca":
         columns.carry("messages", "data.messages")

@@ -172,8 +172,8 @@ def test_a_call_keeps_a_weight_of_its_own():
 @pytest.mark.parametrize(
     "block",
     [
-        {"image": {"source": {"bytes": "AAAA"}}},
-        {"type": "image_url", "image_url": {"url": "a.png"}},
+        {"video": {"source": {"bytes": "AAAA"}}},
+        {"type": "audio_url", "audio_url": {"url": "a.wav"}},
         {"inlineData": {"data": "AAAA"}, "text": "x"},
         {"type": "hologram", "beam": 1},
         {"type": "text", "text": "x", "train": False},

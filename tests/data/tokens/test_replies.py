@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.common.errors import ConfigError
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
 from finetune.data.tokens.chat import ChatFormat
@@ -41,7 +40,7 @@ REPLIES = [
 CHANNELS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>blue"
 HALF_A_CALL = '<tool_call>\n{"name": "tide", "arguments": {"po'
 USER = {"role": "user", "content": "Sky?"}
-# These take only lists of parts, so they train no text.
+# These take only lists of blocks, which stock readers must give them too. tests/images has those.
 FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
 KNOWN = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.startswith(FOR_IMAGES))
 KNOWN = [name for name in KNOWN if "training" not in name]
@@ -109,11 +108,6 @@ def test_stock_transformers_builds_the_trained_prompt_from_the_users_turn(name):
             messages, tools, chat_template=template, add_generation_prompt=True, tokenize=False
         )
         assert stock == turns.whole(turns.places[-1]).context
-
-
-def test_templates_for_images_are_the_only_ones_left_out():
-    with pytest.raises(ConfigError, match="does not render an answer"):
-        ChatFormat(tokenizer_for("idefics3"))
 
 
 @given(st.dictionaries(st.sampled_from(["port", "zip"]), st.text(st.sampled_from("a1 {}\",:'\\é"), max_size=8)))

@@ -21,6 +21,7 @@ from finetune.run.folder import RunFolder
 from finetune.scoring.rewards import fetch_models
 from finetune.train.stages import run_rank
 from tests.reference import plain_pairs, plain_twin
+from tests.seeing import few_images_csv, seeing
 from tests.support import (
     FOUNDING_ON_SEVERAL,
     MINIATURE,
@@ -80,6 +81,8 @@ CASES = {
     "zero2-fused": ("llama", FUSED | {"strategy": "zero2"}),
     "ddp-fused-bf16": ("llama", FUSED | {"strategy": "ddp", "precision": "bf16"}),
     "zero3-stored-4bit": ("4bit", {"strategy": "zero3", "method": "qlora"}),
+    "zero3-images": ("seeing qwen3_vl", {"strategy": "zero3", "method": "full"}),
+    "zero2-images": ("seeing gemma3", {"strategy": "zero2", "method": "qlora"}),
     "zero3-gpt2": ("gpt2", {"strategy": "zero3"}),
     "zero3-8bit-adam": ("llama", {"strategy": "zero3", "method": "full", "train.optimizer": "adamw_8bit"}),
     "zero2-8bit-adam": ("llama", {"strategy": "zero2", "train.optimizer": "adamw_8bit"}),
@@ -136,6 +139,8 @@ UNREHEARSED = {"guards.skip": "rehearsal"}
 def alone(name):
     kind, overrides = CASES[name]
     model = settings(model__name=in_mxfp4(tiny("gpt_oss"))) if kind == "mxfp4" else None
+    if kind.startswith("seeing"):  # in most steps, one rank has no image
+        model = settings(model__name=seeing(kind.split()[1]), data__path=few_images_csv(), data__image_size=64)
     model = model or (settings(model__name=tiny(quantization=STORED_4BIT)) if kind == "4bit" else settings(kind))
     return model | UNEVEN | overrides | {"strategy": "single"}
 
