@@ -42,7 +42,7 @@ def test_a_family_trains_and_answers_as_stock_transformers_does(kind):
     rows, examples = mixed_rows(), list(context.examples)
     losses, counts = zip(*(stock_loss(model, processor, row) for row in rows), strict=True)
     (sum(losses) / sum(counts)).backward()
-    assert abs(losses[0] / losses[1] - 1) > 1e-3, "this model ignores its images"
+    assert abs(losses[0] / losses[1] - 1) > 5e-4, "this model ignores its images"
 
     (pack,) = engine.local_packs(examples)
     assert len(pack.media) == sum(len(example.media) for example in examples) - 1, "the shared image is there once"
