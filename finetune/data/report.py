@@ -188,7 +188,7 @@ def build_report(
         overlap=int(np.isin(held_out.column("prompt"), train.column("prompt")).sum()),
         max_length=max_length,
         histogram=tuple((int(top), int(size)) for top, size in zip(tops, sizes, strict=True)),
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys(notes)),  # a folder's training and test sets have the same ones
         findings=(),
         are_prompts=bool(everything.column("question").any()),
         other_splits=sum(sum(reading.tally.other_splits.values()) for reading in readings[: len(corpus.train)]),
@@ -238,7 +238,7 @@ def _decoded(example: Example, start: int, end: int, tokenizer: Any) -> str:
     for image in example.media:
         if start <= image.start < end:
             text += tokenizer.decode(example.ids[start : image.start])
-            text += f"[{Path(str(image.source)).name}: {count(image.tokens, 'token')}]"
+            text += f"[{Path(*Path(str(image.source)).parts[-2:])}: {count(image.tokens, 'token')}]"
             start = image.end
     return text + str(tokenizer.decode(example.ids[start:end]))
 

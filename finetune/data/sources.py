@@ -115,6 +115,8 @@ def _beside_images(path: Path, files: list[Path], note: Note) -> list[Path]:
         return files
     if tables := [file for file in others if format_named(file) not in (None, "md")]:
         others = [file for file in others if file not in tables]
+        names = listing([file.name for file in tables], 3)
+        note(f"{path} holds {count(images, 'image')}. Only those that are named in {names} are read.")
     elif len(others) > images / 10:
         what = (
             f"{path} holds {count(images, 'image')} and {count(len(others), 'other file')}, such as {others[0].name}."

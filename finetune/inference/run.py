@@ -210,7 +210,7 @@ def describe(run: Run) -> list[tuple[str, str]]:
     rows += [("Model", str(path / "model")), ("Report", str(path / "report.html"))]
     quoted, data = shlex.quote(str(path)), "" if held_out else " data.path=FILE"
     commands = [
-        f'finetune generate {quoted} "Your prompt"',
+        f'finetune generate {quoted} "Your prompt"' + (" --image FILE" if summary["data"].get("images") else ""),
         f"finetune eval {quoted}{data}",
         f"finetune predict {quoted} data.path=FILE --to predictions.csv",
         f"finetune serve {quoted}",

@@ -105,7 +105,7 @@ class Verdict(Stored):
             return show_data
         if self.metric in _WELL_FORMED_IS:
             return f"finetune predict {run} data.path=FILE --to predictions.csv"
-        return f'finetune generate {run} "Your prompt"'
+        return f'finetune generate {run} "Your prompt"' + (" --image FILE" if self.swapped else "")
 
     def _score_in_words(self, metric: str) -> str:
         def shown(value: float | None) -> str:

@@ -81,6 +81,11 @@ def test_a_folder_of_folders_is_a_classifier_and_a_table_in_it_takes_over():
     assert data.report.images.sides == (64, 64, 64)
     assert read("photos", "qwen3_vl", data__image_size="auto").prompting.vision.size == 512
 
+    assert len(set(data.report.notes)) == len(data.report.notes)
+    picture("photos/train/loose.png")
+    with pytest.raises(finetune.DataError, match=r"in no label's folder \(train/loose.png\)"):
+        read("photos")
+
     write_csv("photos/train/metadata.csv", [{"file_name": "red/0.png", "text": "A red thing"}])
     (example,) = read("photos").corpus.everything().with_references()
     assert (example.reference.prompt, example.reference.answer) == ("<image>", "A red thing")

@@ -104,7 +104,7 @@ def _content_of(source: ImageSource) -> bytes:
     if isinstance(source, bytes):
         return source
     if not os.path.isfile(source):  # noqa: PTH113 (it does not raise for a name that is too long)
-        fix = "In a data file, give its path from that file's folder, or name its column in data.ignore."
+        fix = "Paths start from the data file's own folder, so move that file beside the images, or correct the path."
         raise Malformed(f"an image is missing ({source:.300})", fix)
     try:
         if Path(source).stat().st_size > _MOST_BYTES:

@@ -51,6 +51,12 @@ class Unreadable(str):
     problem: Malformed
 
 
+def unreadable(text: str, what: str, fix: str) -> Unreadable:
+    cell = Unreadable(text)
+    cell.problem = Malformed(what, fix)
+    return cell
+
+
 class Document(NamedTuple):
     """A stretch of a plain-text file."""
 

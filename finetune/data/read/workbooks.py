@@ -11,7 +11,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import cached_property, partial
 from typing import Any, BinaryIO, NamedTuple
 
-from finetune.data.read.records import MAX_RECORD, Malformed, Unreadable, too_large
+from finetune.data.read.records import MAX_RECORD, Malformed, too_large, unreadable
 from finetune.data.read.tables import Cells
 
 # openpyxl tells none of these three in the mode that streams a sheet.
@@ -78,9 +78,9 @@ class Sheet:
             if getattr(cell, "coordinate", None) not in self._layout.uncalculated:
                 return ""
             fix = "Open and save the workbook in a spreadsheet. If formulas are meant as text, export the data as CSV."
-            return _unreadable("=", f"a formula has no stored result (cell {cell.coordinate})", fix)
+            return unreadable("=", f"a formula has no stored result (cell {cell.coordinate})", fix)
         if cell.data_type == "e":
-            return _unreadable(cell.value, f"a cell shows an error ({cell.value} in {cell.coordinate})", "Mend it.")
+            return unreadable(cell.value, f"a cell shows an error ({cell.value} in {cell.coordinate})", "Mend it.")
         if isinstance(cell.value, str):
             return cell.value.replace("_x000D_", "\r")
         typed = Typed(_as_shown(cell))
@@ -130,12 +130,6 @@ def _check_parts(archive: zipfile.ZipFile) -> None:
                 size = 0 if re.search(rb"</(\w+:)?(row|si)>", block) else size + len(block)
                 if size > MAX_RECORD or part.file_size > max(500 * part.compress_size, 16 * MAX_RECORD):
                     raise too_large()
-
-
-def _unreadable(text: str, what: str, fix: str) -> Unreadable:
-    cell = Unreadable(text)
-    cell.problem = Malformed(what, fix)
-    return cell
 
 
 def _as_shown(cell: Any) -> str:

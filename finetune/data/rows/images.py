@@ -16,7 +16,7 @@ from typing import Any, Literal
 from finetune.common.errors import DataError, suggest
 from finetune.common.files import expanded
 from finetune.data.read.images import ImageSource, as_file, is_image_name, listed_images
-from finetune.data.read.records import Malformed, Note, Record, canonical
+from finetune.data.read.records import Malformed, Note, Record, canonical, unreadable
 from finetune.data.rows.fields import Fields, is_blank, spelt_out, take
 from finetune.data.rows.splits import split_named
 
@@ -80,14 +80,23 @@ def _names_images(rows: Sequence[dict[str, Any]], column: str, folder: Path | No
 def listing_rows(path: Path, note: Note) -> Iterator[Record]:
     """For a folder of images. The folders within it are their labels, but for one that is named after a split."""
     note("each image is a row, and they are numbered in the order of their names")
-    for number, name in enumerate(listed_images(path), 1):
-        row = {"image": name.as_posix()}
-        folders = list(name.parent.parts)
-        if folders and split_named(folders[0]):
-            row["split"] = folders.pop(0)
-        if folders:
-            row["label"] = "/".join(folders)
+    names = listed_images(path)
+    has_labels = any("label" in _listing_row(name) for name in names)
+    for number, name in enumerate(names, 1):
+        row = _listing_row(name)
+        if has_labels and "label" not in row:
+            row["label"] = unreadable("", f"an image is in no label's folder ({name})", "Move it into one.")
         yield Record(number, row)
+
+
+def _listing_row(name: Path) -> dict[str, str]:
+    row = {"image": name.as_posix()}
+    folders = list(name.parent.parts)
+    if folders and split_named(folders[0]):
+        row["split"] = folders.pop(0)
+    if folders:
+        row["label"] = "/".join(folders)
+    return row
 
 
 # From what a cell or a block holds to the image's source.
