@@ -5,3 +5,7 @@ hardware: 1x4090
 data:
   image_size: 1024
   max_length: 4096
+  eval_fraction: 0.05
+train:
+  epochs: 2
+  batch_size: 16

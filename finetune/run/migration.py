@@ -46,7 +46,7 @@ from finetune.data.rows.tally import Tally
 from finetune.data.sources import find_files, hub_layout, listed_files
 from finetune.data.tokens.cache import FORMAT, CacheEntry, write_store
 from finetune.data.tokens.chat import MARK, ChatFormat
-from finetune.data.tokens.encode import Encoded, hashed
+from finetune.data.tokens.encode import INDEX_COLUMNS, Encoded, hashed
 from finetune.data.tokens.prompting import Prompting
 from finetune.data.tokens.tokenizer import TokenizerSetup, load_tokenizer
 from finetune.run import checkpoints, metrics
@@ -339,8 +339,9 @@ def _convert(old: Path, width: int, new: Path) -> None:
     none = np.zeros_like(length)
     chosen, lead, label, question = more or (none, none, none - 1, none)
     new.mkdir()
-    columns = length, supervised, file, line, prompt, prompt, prompt, content, chosen, lead, label, question, none
-    np.stack(columns, axis=1).tofile(new / "index")
+    columns = length, supervised, file, line, prompt, prompt, prompt, content, chosen, lead, label, question
+    later = [none] * (len(INDEX_COLUMNS) - len(columns))  # 0.1 had no references and no images
+    np.stack([*columns, *later], axis=1).tofile(new / "index")
     for name in ("ids", "mask", "questions", "tally.json"):
         if (old / name).exists():
             shutil.copyfile(old / name, new / name)

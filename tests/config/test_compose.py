@@ -21,6 +21,7 @@ READ_ANOTHER_WAY = {
     "description",  # from the recipe's file
     *("track.tensorboard", "track.wandb", "track.mlflow"),  # as a whole section
     *("data.split", "data.subset"),  # only for a Hub data set or a workbook
+    "data.image_size",  # only for data with images
 }
 
 

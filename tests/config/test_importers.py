@@ -105,7 +105,7 @@ def test_llama_factorys_index_and_defaults_give_each_row_once():
     Path("data/dataset_info.json").write_text(
         json.dumps(index | {"two": {"file_name": "b", "columns": {"images": "i"}}})
     )
-    result, config = imported(FACTORY + "\nimage_max_pixels: 262144\nfreeze_vision_tower: false")
+    result, config = imported(FACTORY | {"image_max_pixels": 262144, "freeze_vision_tower": False})
     assert (config.data.mix[1].images, config.data.image_size) == ("i", 512) and "freeze_vision_tower" in result.changed
     Path("data/dataset_info.json").write_text(
         json.dumps(index | {"two": {"file_name": "b", "columns": {"videos": "v"}}})
@@ -118,7 +118,6 @@ def test_llama_factorys_index_and_defaults_give_each_row_once():
     "settings",
     [
         AXOLOTL | {"reward_model": True},
-        AXOLOTL | {"processor_type": "x"},
         FACTORY | {"stage": "rm"},
         {"a": 1},
         FACTORY | {"do_predict": True},

@@ -4,6 +4,7 @@ import json
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -166,17 +167,25 @@ def test_sources_are_mixed_by_weight(read):
     assert (len(set(origins)), sum(origin.startswith("b") for origin in origins), len(origins)) == (14, 6, 18)
 
 
+class Numbers(list):
+    """They stand in for examples without images."""
+
+    def column(self, _name):
+        return np.zeros(len(self), int)
+
+
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 5))
 def test_each_epoch_has_every_example_once(count, batch_size, seed):
-    order, per_epoch = Order(range(count), batch_size, seed), -(-count // batch_size)
+    order, per_epoch = Order(Numbers(range(count)), batch_size, seed), -(-count // batch_size)
     steps = [order.step(step) for step in range(1, 2 * per_epoch + 1)]
     for epoch in (steps[:per_epoch], steps[per_epoch:]):
         assert sorted(example for step in epoch for example in step) == list(range(count))
-    assert Order(range(count), batch_size, seed).step(2 * per_epoch) == steps[-1]
+    assert Order(Numbers(range(count)), batch_size, seed).step(2 * per_epoch) == steps[-1]
 
 
 def test_the_order_never_changes_between_releases():
-    assert [Order(range(6), 6, 0).step(epoch) for epoch in (1, 2)] == [[3, 2, 1, 0, 4, 5], [4, 5, 1, 2, 0, 3]]
+    order = Order(Numbers(range(6)), 6, 0)
+    assert [order.step(epoch) for epoch in (1, 2)] == [[3, 2, 1, 0, 4, 5], [4, 5, 1, 2, 0, 3]]
 
 
 def test_the_cache_follows_content_template_and_options(read):
