@@ -152,7 +152,8 @@ def _as_typed(prompt: Any, tools: Any, images: Any) -> Conversation:
     is_plain = all(
         isinstance(turn, dict) and type(turn.get("role")) is type(turn.get("content")) is str for turn in turns
     )
-    listed = [] if images is None else images if isinstance(images, list | tuple) else [images]
+    listed = images if isinstance(images, list | tuple) else [images]
+    listed = [image for image in listed if image is not None]
     if turns and is_plain and not (tools or listed):
         return Conversation(turns)
     return as_conversation(prompt, tools, listed, Path.cwd())

@@ -70,8 +70,9 @@ class Tower:
         """For a benchmark, whose timed steps must do their own encoding."""
         self._recent.clear()
         self._recent_bytes = self._written = 0
-        for path in self._shelf.folder.glob("*.safetensors") if self._shelf else ():
-            remove(path)
+        if self._shelf:
+            for path in self._shelf.folder.glob("*.safetensors"):
+                remove(path)
 
     def _pixels(self, image: Media) -> dict[str, Tensor]:
         try:

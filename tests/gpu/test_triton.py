@@ -178,6 +178,7 @@ def test_the_grouped_products_take_empty_experts_several_tiles_and_a_rank(sizes,
     torch.testing.assert_close([each.float() for each in found], expected, rtol=2**-7, atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("odd")
 def test_a_tiny_qlora_run_on_triton_learns_what_plain_does_and_loads_in_stock_peft(tmp_path):
     overrides = settings(method="qlora", precision="bf16", train__max_steps=2, train__batch_size=2)
