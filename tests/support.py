@@ -383,3 +383,9 @@ def grpo(**more):
         )
     keys = {"objective": "grpo", "reward.functions": f"{path}:varied", "rollout.samples": 3, "rollout.max_tokens": 6}
     return keys | {key.replace("__", "."): value for key, value in more.items()}
+
+
+def distill(**more):
+    """Keys for a quick run under a teacher of another family, with the same tokenizer."""
+    keys = {"objective": "distill", "teacher.name": str(tiny("qwen2")), "guards.skip": "rehearsal,teacher"}
+    return keys | {key.replace("__", "."): value for key, value in more.items()}

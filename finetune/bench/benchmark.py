@@ -32,7 +32,6 @@ from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of
 from finetune.prepare.topology import Topology
-from finetune.scoring.rewards import fetch_models
 
 # The result of `finetune bench`.
 
@@ -129,8 +128,8 @@ class Benchmark(Displayable, Measurement):
 
 
 def settings_to_time(job: Job, reporter: Reporter) -> dict[str, dict[str, Any]]:
-    fetch_weights(job.files)
-    fetch_models(job.reward_models)
+    for files in (job.files, *job.other_models):
+        fetch_weights(files)
     reporter.say("Searching for trl's best setting…", "dim")
     tried = _worker(job, {"search": True})
     for settings, speed in tried:
@@ -158,7 +157,7 @@ def _worker(job: Job, request: dict[str, Any]) -> Any:
 
 # The benchmark itself.
 
-_TRL_OBJECTIVES = ("sft", "dpo", "simpo", "orpo", "kto", "grpo")
+_TRL_OBJECTIVES = ("sft", "dpo", "simpo", "orpo", "kto", "grpo", "distill")
 
 
 def benchmark(
@@ -180,6 +179,10 @@ def benchmark(
         raise ConfigError(f"There is no trl baseline for objective={first.plan.objective}.", "Remove --baseline.")
     if baseline and first.plan.workload.images and first.plan.objective != "sft":
         raise ConfigError("On images, the trl baseline covers only objective=sft.", "Remove --baseline.")
+    teacher = first.problem.config.teacher
+    if baseline and first.teacher and (teacher.answers != "student" or teacher.system):
+        what = "trl's DistillationTrainer learns only on the student's samples, and has no prompt for the teacher."
+        raise ConfigError(what, "Set teacher.answers=student and teacher.system=null, or remove --baseline.")
     if baseline and first.plan.world_size > 1:
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
     settings = settings_to_time(first.job(), reporter) if baseline else {}

@@ -128,3 +128,37 @@ def grpo_trainer(
     data = Dataset.from_list([{"prompt": str(place), "place": place} for place in range(len(prompts))])
     trainer = Trainer(model=model, reward_funcs=score, args=arguments, train_dataset=data, processing_class=tokenizer)
     return trainer
+
+
+# trl's distillation on the student's samples. At each token it takes the whole vocabulary, and we the sampled one.
+
+
+def distillation_trainer(
+    config: Config, model: Any, teacher: Any, tokenizer: Any, prompts: Sequence[Example], options: dict[str, Any]
+) -> Any:
+    """`options` are for its config. Its `tokens_seen` grows by the tokens of each sample and its prompt."""
+    import trl
+
+    rollout = config.rollout
+    arguments = trl.DistillationConfig(
+        max_completion_length=rollout.max_tokens,
+        temperature=rollout.temperature,
+        shuffle_dataset=False,
+        disable_dropout=True,
+        **options,
+    )
+
+    class Trainer(trl.DistillationTrainer):  # type: ignore[misc]
+        tokens_seen = 0
+
+        def _tokenize_prompts(self, texts: list[str]) -> Any:
+            _, *rest = super()._tokenize_prompts(texts)
+            return [prompts[int(text)].ids[:-1].tolist() for text in texts], *rest
+
+        def compute_loss(self, model: Any, inputs: dict[str, Any], *more: Any, **named: Any) -> Any:
+            self.tokens_seen += int(inputs["prompt_mask"].sum() + inputs["completion_mask"].sum())
+            return super().compute_loss(model, inputs, *more, **named)
+
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = [{"prompt": str(place)} for place in range(len(prompts)) for _ in range(config.sequences)]
+    return Trainer(model, teacher, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)

@@ -20,12 +20,12 @@ from transformers import TrainerCallback
 
 from finetune.bench.benchmark import Trial
 from finetune.bench.trl_images import dataset_of, processor_of
-from finetune.bench.trl_objectives import grpo_trainer, preference_trainer
+from finetune.bench.trl_objectives import distillation_trainer, grpo_trainer, preference_trainer
 from finetune.common.lifeline import die_with_parent
 from finetune.data.examples import Example, Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.messages.job import Job
-from finetune.model.build import make_trainable, release
+from finetune.model.build import load_saved, make_trainable, release
 from finetune.model.classifier import Classifier
 from finetune.model.weights.load import add_tokens, load_base
 from finetune.scoring.rewards import Rewards
@@ -147,12 +147,19 @@ def _run_other_objective(
 
 
 def _trainer_for(job: Job, model: Any, tokenizer: Any, examples: list[Example], options: dict[str, Any]) -> Any:
-    if job.config.objective != "grpo":
+    if not _samples(job):
         return preference_trainer(job.config, model, tokenizer, examples, options)
+    options = {key: value for key, value in options.items() if key not in ("max_length", "train_sampling_strategy")}
+    if job.teacher and job.plan.teacher:
+        files, plan, trusted = job.teacher.files, job.plan.teacher, job.config.model.trust_remote_code
+        vocabulary = job.teacher.vocabulary
+        teacher, _ = load_saved(
+            files.folder, files.adapter, vocabulary, plan.facts, plan.precision, model.device, trusted
+        )
+        return distillation_trainer(job.config, model, teacher, tokenizer, examples, options)
     rewards = Rewards(
         job.config, job.reward_models, partial(Classifier, compute=job.plan.precision.compute, device=model.device)
     )
-    options = {key: value for key, value in options.items() if key not in ("max_length", "train_sampling_strategy")}
     return grpo_trainer(
         job.config,
         model,
@@ -171,13 +178,14 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
         return max(tried, key=lambda pair: pair[1])[0]
 
     def attempt(settings: dict[str, Any]) -> float:
-        trial = _unless_out_of_memory(job, settings, warm_up=1, steps=2 if job.config.objective == "grpo" else 3)
+        trial = _unless_out_of_memory(job, settings, warm_up=1, steps=2 if _samples(job) else 3)
         tried.append((settings, trial.tokens_per_second if trial else 0))
         return tried[-1][1]
 
     sizes = _divisors(_batch_size(job))
-    # KTO takes its z from the micro-batch, and GRPO's passes over a single short sample are never the fastest.
-    sizes = sizes[min({"kto": 1, "grpo": 2}.get(job.config.objective, 0), len(sizes) - 1) :]
+    # KTO takes its z from the micro-batch, and passes over a single short sample are never the fastest.
+    skipped = {"kto": 1, "grpo": 2, "distill": 2}.get(job.config.objective, 0)
+    sizes = sizes[min(skipped, len(sizes) - 1) :]
     smallest = {"per_device_train_batch_size": sizes[0], "gradient_checkpointing": False}
     if not attempt(smallest) or job.plan.execution.recompute:
         attempt(smallest | {"gradient_checkpointing": True})
@@ -197,8 +205,10 @@ def search(job: Job) -> list[tuple[dict[str, Any], float]]:
 
 
 def _other_changes(job: Job, best: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if _samples(job):
+        yield {"cache_implementation": "static"}
     if job.config.objective == "grpo":
-        yield from ({"cache_implementation": "static"}, {"use_transformers_continuous_batching": True})
+        yield {"use_transformers_continuous_batching": True}
     if job.config.objective != "sft":
         yield from [{"precompute_ref_log_probs": True}] * bool(job.config.traits.reference_passes)
         return
@@ -230,8 +240,12 @@ def _unless_out_of_memory(job: Job, settings: dict[str, Any], warm_up: int, step
 
 
 def _batch_size(job: Job) -> int:
-    """Under GRPO, trl counts samples."""
-    return job.config.batch_size * (job.config.sequences if job.config.objective == "grpo" else 1)
+    """trl counts samples, and not prompts."""
+    return job.config.batch_size * (job.config.sequences if _samples(job) else 1)
+
+
+def _samples(job: Job) -> bool:
+    return job.config.traits.rows == "prompts"
 
 
 def _divisors(number: int) -> list[int]:

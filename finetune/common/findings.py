@@ -52,6 +52,7 @@ GUARDS: dict[str, tuple[str, str]] = {
         "rehearsal",
         "no group with differing rewards, or samples that are cut off before the reward can read them",
     ),
+    "teacher": ("rehearsal", "warns when over a tenth of the answers that a teacher writes are cut off"),
     "weights_move": ("in flight", "a first update that changes nothing"),
     "reference": ("in flight", "a first DPO loss that is not ln 2, or a first KTO loss that is not ½"),
     "collapse": (

@@ -190,6 +190,7 @@ def map_paths(tree: dict[str, Any], change: Callable[[str], str]) -> None:
 
     model, data = section("model"), section("data")
     places = [(model, "name"), (model, "chat_template"), (data, "path"), (data, "eval_path")]
+    places.append((section("teacher"), "name"))
     places += [(source, "path") for source in data.get("mix") or () if isinstance(source, dict)]
     for holder, key in places:
         if isinstance(holder.get(key), str):

@@ -18,6 +18,7 @@ from finetune.config.traits import (
     ObjectiveName,
     OptimizerName,
     OptimizerTraits,
+    RowKind,
     Strategy,
     Traits,
 )
@@ -71,6 +72,11 @@ def check_sections(config: Config) -> None:
 def check_objective(config: Config) -> None:
     rows, changed = config.traits.rows, config.preference.model_dump(exclude_defaults=True)
     is_judged = rows in ("pairs", "labelled")
+    has_teacher = config.traits.has_teacher
+    has_rewards = rows == "prompts" and not has_teacher
+    used_rollout_keys = set(Rollout.model_fields) if has_rewards else set()
+    if has_teacher:
+        used_rollout_keys = {"max_tokens", "samples", "temperature"} if rows == "prompts" else {"max_tokens"}
 
     def names(key: str) -> bool:
         return any(getattr(source, key) for source in (config.data, *config.data.mix))
@@ -78,7 +84,7 @@ def check_objective(config: Config) -> None:
     without_effect = {
         "data.chosen": rows != "pairs" and names("chosen"),
         "data.rejected": rows != "pairs" and names("rejected"),
-        "data.label": rows in ("pairs", "prompts") and names("label"),
+        "data.label": config.reads in ("pairs", "prompts") and names("label"),
         "data.response": rows == "pairs" and names("response"),
         "data.text": is_judged and names("text"),
         "preference.beta": not is_judged and "beta" in changed,
@@ -87,23 +93,32 @@ def check_objective(config: Config) -> None:
         "preference.undesirable_weight": config.objective != "kto" and "undesirable_weight" in changed,
         # Its weight is right only where the loss is a mean over tokens.
         "train.router_loss": config.objective != "sft" and config.train.router_loss,
-        "reward.functions": rows != "prompts" and config.reward.functions,
-        "reward.completions": rows != "prompts" and config.reward.completions != "content",
-        **{f"rollout.{key}": rows != "prompts" for key in config.rollout.model_dump(exclude_defaults=True)},
+        "reward.functions": not has_rewards and config.reward.functions,
+        "reward.completions": not has_rewards and config.reward.completions != "content",
+        **{f"rollout.{key}": key not in used_rollout_keys for key in config.rollout.model_dump(exclude_defaults=True)},
+        **{f"teacher.{key}": not has_teacher for key in config.teacher.model_dump(exclude_defaults=True)},
     }
+    if has_teacher:
+        without_effect["teacher.top_k"] = rows == "prompts" and config.teacher.top_k != Teacher().top_k
+    objective = f"objective={config.objective}" + (f" teacher.answers={config.teacher.answers}" if has_teacher else "")
     for key in (key for key, is_set in without_effect.items() if is_set):
         fix = f"Remove it, or add '~{key}' if a recipe sets it; or choose another objective."
-        raise ConfigError(f"{key} does not go with objective={config.objective}.", fix)
+        raise ConfigError(f"{key} does not go with {objective}.", fix)
+    if has_teacher and not (config.teacher.name or config.teacher.system):
+        fix = "Set teacher.name to a model or a run, or teacher.system to a prompt that the model is to learn."
+        raise ConfigError(f"objective={config.objective} needs a teacher.", fix)
+    if has_rewards and config.rollout.samples == 1:
+        raise ConfigError(f"{objective} compares the samples of a prompt.", "Set rollout.samples=2 or more.")
     if config.objective == "kto" and config.train.batch_size == 1:
         raise ConfigError("objective=kto compares the rows of a step.", "Set train.batch_size=2 or more.")
     if rows == "prompts" and config.train.lr == "search":
-        what = f"train.lr=search does not go with objective={config.objective}, whose short trials are mostly noise."
+        what = f"train.lr=search does not go with {objective}, whose short trials are mostly noise."
         raise ConfigError(what, "Compare whole runs: finetune -m train.lr=1e-5,3e-5,1e-4")
-    if rows == "prompts" and not config.reward.functions:
+    if has_rewards and not config.reward.functions:
         fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
         raise ConfigError(f"objective={config.objective} needs a reward.", fix)
     if rows == "prompts" and config.strategy != "auto" and SHARDING[config.strategy].weights:
-        what = "objective=grpo cannot run under ZeRO-3, where each sampled token would gather every weight."
+        what = f"{objective} cannot run under ZeRO-3, where each sampled token would gather every weight."
         raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")
 
 
@@ -242,7 +257,7 @@ class Data(Source):
     eval_fraction: Share | Auto = "auto"
     """The share to hold out. `auto` is a tenth, up to 1,000; none of fewer than 50, or beside other held-out data."""
     max_length: Count | Auto = "auto"
-    """Tokens per example, or under `grpo` per prompt. `auto` holds the longest, up to the model's context."""
+    """Tokens per example, or per prompt if that is all. `auto` holds the longest, up to the model's context."""
     image_size: Annotated[Count, Field(ge=32, le=8192)] | Auto = "auto"
     """The longest side in pixels at which images are read. `auto` follows the first ones, from 512 to 1,024."""
     overlong: Literal["error", "truncate", "drop"] = "error"
@@ -363,14 +378,25 @@ class Reward(Frozen):
 
 
 class Rollout(Frozen):
-    samples: Annotated[Count, Field(ge=2, le=1024)] = 8
-    """How many answers are sampled for each prompt, and compared with one another."""
+    samples: Annotated[Count, Field(le=1024)] = 8
+    """How many answers are sampled for each prompt. `grpo` compares them with one another."""
     max_tokens: Annotated[Count, Field(le=2**20)] = 256
-    """The most tokens that a sampled answer may have. A longer one is cut off."""
+    """The most tokens that an answer may have that is sampled, or that a teacher writes. A longer one is cut off."""
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1
     """The sampling temperature."""
     kl: NonNegative = 0
     """The weight of a term that keeps the model near what it was before step 1."""
+
+
+class Teacher(Frozen):
+    name: str | None = None
+    """For [`distill`](distillation.md): a Hub id, a model folder or a run. By default, the model before step 1."""
+    system: str | None = None
+    """A system prompt that only the teacher sees."""
+    answers: Literal["auto", "data", "teacher", "student"] = "auto"
+    """Whose answers are learned on. `auto` is `data` if the rows have answers, and otherwise `teacher`."""
+    top_k: Count = 32
+    """How many of the teacher's likeliest tokens are stored for each token of an answer."""
 
 
 class Eval(Frozen):
@@ -464,7 +490,7 @@ class Config(Frozen):
     method: Method = "qlora"
     """What is trained: an adapter on 4-bit, 16-bit or 8-bit weights, or all of the weights."""
     objective: ObjectiveName = "sft"
-    """What is learned: the answers, [which are better](preferences.md), or [what earns a reward](rewards.md)."""
+    """What teaches: answers, [preferences](preferences.md), [rewards](rewards.md) or a [model](distillation.md)."""
     precision: Dtype | Auto = "auto"
     """The compute dtype. Every other dtype follows from it."""
     strategy: Strategy | Auto = "auto"
@@ -484,6 +510,7 @@ class Config(Frozen):
     preference: Preference = Preference()
     reward: Reward = Reward()
     rollout: Rollout = Rollout()
+    teacher: Teacher = Teacher()
     eval: Eval = Eval()
     track: Track = Track()
     guards: Guards = Guards()
@@ -528,7 +555,15 @@ class Config(Frozen):
 
     @property
     def traits(self) -> Traits:
-        return OBJECTIVES[self.objective].traits
+        traits = OBJECTIVES[self.objective].traits
+        if traits.has_teacher and self.teacher.answers == "student":
+            return traits._replace(rows="prompts", follows_job=False)
+        return traits
+
+    @property
+    def reads(self) -> RowKind:
+        """What the data must hold. That is the objective's rows, unless a teacher first answers them."""
+        return "prompts" if self.teacher.answers == "teacher" else self.traits.rows
 
     @property
     def sequences(self) -> int:

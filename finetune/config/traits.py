@@ -70,6 +70,8 @@ class Traits(NamedTuple):
     """Forward passes over each row in its step, besides the one that is differentiated."""
     may_degrade: bool = False
     """Whether its guards can find that the run has got worse, so that a good checkpoint must be kept."""
+    has_teacher: bool = False
+    """Whether it learns from the model that the `teacher` keys name."""
 
 
 class Declaration(NamedTuple):

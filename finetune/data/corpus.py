@@ -64,7 +64,7 @@ def lengths_of(config: Config, context: int | None) -> Lengths:
     if config.data.max_length != "auto":
         return Lengths(config.data.max_length, config.data.max_length, context)
     most = context or _NO_LIMIT
-    if config.traits.rows == "prompts":
+    if config.reads == "prompts":
         most = max(most - config.rollout.max_tokens, most // 2)
     return Lengths(most, min(_USUAL_LENGTH, most), context)
 
@@ -76,7 +76,7 @@ def prepare_data(
 
     Without `vision`, data to train on raises ImagesFound if it has images that the model can see.
     """
-    kind, lengths = config.traits.rows, lengths_of(config, context)
+    kind, lengths = config.reads, lengths_of(config, context)
     data = config.data
     template = processors_template(files) if vision and not config.model.chat_template else None
     setup = TokenizerSetup(files, config.model, template)
@@ -128,7 +128,8 @@ def prepare_data(
         notes.append(f"The rows' system prompts differ, so {kept} with the model.")
     elif prompting.system and prompting.system != data.usual_system:
         notes.append("All rows share a system prompt, so it goes with the model.")
-    _refuse_unknown_options(sources, setup)
+    if not config.teacher.name:  # an option may be for the teacher's template, which is not known here
+        refuse_unknown_options(sources, setup)
     labels: tuple[Label, ...] = ()
     findings: list[Finding] = []
     if earlier and kind == "examples" and len(corpus.everything()):
@@ -229,10 +230,10 @@ def _template_words(setup: TokenizerSetup) -> list[str]:
     return re.findall(r"\w+", setup.tokenizer.get_chat_template())
 
 
-def _refuse_unknown_options(sources: list[Source], setup: TokenizerSetup) -> None:
+def refuse_unknown_options(sources: list[Source], *setups: TokenizerSetup) -> None:
     """Jinja ignores a variable that the template does not use, so a misspelt one would do nothing."""
     for name in (name for source in sources for name in source.template_options or ()):
-        words = _template_words(setup)
+        words = [word for setup in setups for word in _template_words(setup)]
         if name not in words:
             hint = f"Did you mean {match}?" if (match := nearest(name, words)) else "Remove it."
             raise ConfigError(f"The chat template has no option {name}, which data.template_options sets.", hint)
@@ -244,7 +245,7 @@ def sources_of(config: Config) -> list[Source]:
     shared = data.model_dump(include=set(Source.model_fields))
     if data.path is None and not data.mix:  # a recipe's column names are for the user's file, not for the sample
         sample = shared | dict.fromkeys((*_COLUMN_KEYS, "system_column", "encoding", "delimiter"))
-        continued = {"text": "question"} if data.text and config.traits.rows == "prompts" else {}
+        continued = {"text": "question"} if data.text and config.reads == "prompts" else {}
         images = {"images": "image"} if data.expects_images else continued
         sources = [Source(**sample | images)]
     else:

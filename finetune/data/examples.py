@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,16 @@ IGNORED = -100
 _MOST_REPEATED = 1000
 # More questions on one image would fill whole steps, which should see several.
 _MOST_ON_ONE_IMAGE = 8
+
+
+class SoftTargets(NamedTuple):
+    """For each supervised token, a distribution over some tokens and one bucket for all the rest.
+
+    Both are [supervised tokens, k], from the likeliest down. An unused place repeats the first id, with probability 0.
+    """
+
+    ids: Integers
+    probs: NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +54,8 @@ class Example:
     reference: Question | None = None
     """Its last answer and that answer's row, as the file has them. Only scoring asks for it."""
     media: tuple[Media, ...] = ()
+    soft_targets: SoftTargets | None = None
+    """If set, these are learned in place of the supervised tokens themselves."""
 
     @property
     def sequences(self) -> tuple[Example, ...]:

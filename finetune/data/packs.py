@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.examples import Example, Integers, Row
+from finetune.data.examples import Example, Integers, Row, SoftTargets
 from finetune.data.tokens.vision import Media, positions_of
 
 # A shorter prefix saves less than the copies of its keys and values cost.
@@ -72,6 +72,12 @@ class Pack:
     """[targets]: the ids of those next tokens."""
     media: tuple[Media, ...] = ()
     """Its images, at their places in `ids`. Each lies within one segment."""
+
+    @property
+    def soft_targets(self) -> SoftTargets | None:
+        """[targets, k]. Either all of its sequences have them, or none does."""
+        found = [sequence.soft_targets for row in self.rows for sequence in row.sequences if sequence.soft_targets]
+        return SoftTargets(*map(np.concatenate, zip(*found, strict=True))) if found else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
 from finetune.evaluation.examples import eval_config, read_examples
 from finetune.evaluation.result import Evaluation, record_evaluation
-from finetune.inference.reward_sampler import RewardSampler, measure
+from finetune.inference.reward_sampler import RewardSampler, held_out_samples, measure
 from finetune.inference.tuned import Tuned
 from finetune.model.classifier import Classifier
 from finetune.model.log_probs import LogProbs
@@ -209,7 +209,7 @@ class _Objective:
                 roller = RewardSampler(
                     config, sampler, self._tuned.replies, self._rewards, heartbeat=partial(advance, 0)
                 )
-                groups, samples = [], roller.held_out_count(len(examples))
+                groups, samples = [], held_out_samples(config, len(examples))
                 for batch in _batches(examples, _EXAMPLES_PER_PASS):
                     groups += roller.sample(batch, 0, samples)
                     advance(len(batch))

@@ -14,7 +14,7 @@ from finetune.common.errors import ConfigError, DataError, UsageError
 from finetune.common.files import digest
 from finetune.common.findings import enforce
 from finetune.common.hub import ModelFiles
-from finetune.config.schema import Config
+from finetune.config.schema import Config, Rollout, Teacher
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example
 from finetune.data.rows.preferences import NoPreferences
@@ -41,6 +41,8 @@ def eval_config(tuned: Tuned, overrides: Mapping[str, Any]) -> Config:
         fix = "Only data.* keys, eval.metrics and model.name apply."
         raise ConfigError(f"{foreign[0]} has no effect on an evaluation.", fix)
     settings: dict[str, Any] = {"model.chat_template": None, "model.new_tokens": ()}  # the saved tokenizer has both
+    if tuned.config.traits.has_teacher:  # the teacher is not at hand, so the answers themselves are scored
+        settings |= {"objective": "sft", "teacher": Teacher().model_dump(), "rollout": Rollout().model_dump()}
     settings["data.control_tokens"] = (*tuned.config.data.control_tokens, *tuned.config.model.new_tokens)
     if "data.image_size" in given:
         raise ConfigError(
@@ -77,11 +79,15 @@ def read_examples(tuned: Tuned, config: Config, overrides: Mapping[str, Any]) ->
 def _held_out(tuned: Tuned, config: Config) -> EvalData:
     if not (examples := tuned.folder.held_out()):
         raise UsageError("This run held no data out.", "Name a file to evaluate on: data.path=FILE.")
+    if tuned.config.teacher.answers == "student":
+        what = "This run held out only prompts, on which its verdict compares it with its teacher."
+        raise UsageError(what, "Name a file with answers to evaluate on: data.path=FILE.")
     for path in (path for example in examples for path in image_paths(example.media)):
         if not Path(path).is_file():
             raise UsageError(f"A held-out image is no longer at {path}.", "Restore it, or add data.path=FILE.")
     if not tuned.saved.is_chat or any(each.question or each.reference for each in examples):
-        return EvalData(config, examples, (), "held-out")
+        is_taught = tuned.config.teacher.answers == "teacher"
+        return EvalData(config, examples, ("The right answers are the teacher's.",) if is_taught else (), "held-out")
     # Release 0.1 kept only the tokens. By those each row is found again, wherever it now stands in its file.
     with suppress(UsageError):
         sides = _read(tuned, config).corpus.split()

@@ -40,17 +40,22 @@ def check_settings(config: Config, plan: Plan) -> Iterator[Finding]:
     if context and length > context:
         what = f"data.max_length={length} is beyond the model's context."
         yield Finding("context_length", what, f"it has {context} positions", f"Set data.max_length={context} or less.")
-    elif context and plan.workload.longest > context and config.traits.rows == "prompts":
+    elif context and plan.workload.longest > context and config.reads == "prompts":
         prompt = plan.workload.longest - config.rollout.max_tokens
         what = f"A prompt of {prompt} tokens leaves no room for rollout.max_tokens={config.rollout.max_tokens}."
         yield Finding(
             "context_length", what, f"it has {context} positions", "Lower rollout.max_tokens or data.max_length."
         )
     if not plan.fits:
+        needs = f"it needs {plan.memory.required_gib:.1f} GiB per device"
+        if plan.teacher and plan.workload.teacher_bytes:
+            needs += f", of which the teacher takes {plan.teacher.memory_gib:.1f}"
+        elif plan.teacher and plan.teacher.required_gib > plan.memory.usable_gib:
+            needs = f"the teacher needs {plan.teacher.required_gib:.1f} GiB per device"
         yield Finding(
             "fits",
             f"This job does not fit {plan.hardware}.",
-            f"it needs {plan.memory.required_gib:.1f} GiB per device, and {plan.memory.usable_gib:.1f} GiB is usable",
+            f"{needs}, and {plan.memory.usable_gib:.1f} GiB is usable",
             "\n".join(["Any one of these fits:", *plan.alternatives]) if plan.alternatives else "Use a smaller model.",
         )
 
@@ -74,10 +79,15 @@ def check_machine(plan: Plan, shared_memory: Path = Path("/dev/shm")) -> Iterato
             yield Finding("shared_memory", what, f"it has {free / 2**20:.0f} MiB free", fix)
 
 
-def check_disk(plan: Plan, files: ModelFiles, output: Path | None) -> Iterator[Finding]:
+def check_disk(
+    plan: Plan, files: ModelFiles, output: Path | None, teacher: ModelFiles | None = None
+) -> Iterator[Finding]:
     needs = [(files.folder, plan.memory.download_gib)] if missing_weights(files.folder) else []
+    if teacher and plan.teacher and missing_weights(teacher.folder):
+        needs.append((teacher.folder, plan.teacher.download_gib))
     if output:
-        written = sum(file.stat().st_size for file in (output / "checkpoints").glob("*/*")) / GIB
+        kept = [*output.glob("checkpoints/*/*"), *output.glob("teacher/*/*")]
+        written = sum(file.stat().st_size for file in kept) / GIB
         needs.append(
             (next(path for path in (output, *output.parents) if path.exists()), plan.memory.disk_gib - written)
         )

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ import torch
 from finetune.common.errors import FinetuneError, is_out_of_memory
 from finetune.common.findings import Finding
 from finetune.config.schema import Dtype
-from finetune.data.examples import Example, Integers
+from finetune.data.examples import Example, Integers, SoftTargets
 from finetune.data.packs import MIN_PREFIX, Pack, make_pack, pack_all
 from finetune.data.tokens.vision import Media
 from finetune.model.kernels import attention, registry
 from finetune.model.network import Network
-from finetune.model.probe import Outputs, input_gradients
+from finetune.model.probe import Outputs, input_gradients, observe
 from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
 from finetune.plan.schema import Execution
@@ -63,7 +64,30 @@ def probe_examples(source: Example, network: Network) -> list[Example]:
         chosen, rejected = (np.concatenate([stem, tail]) for tail in tails[1:])
         other = Example(rejected, np.arange(len(rejected)) >= len(stem), media=media)
         examples[1:] = [Example(chosen, np.arange(len(chosen)) >= len(stem), rejected=other, media=media)]
+    if source.soft_targets:
+        examples = [_with_soft_targets(example, source.soft_targets) for example in examples]
     return examples
+
+
+def _with_soft_targets(example: Example, source: SoftTargets) -> Example:
+    places = np.arange(example.supervised_tokens) % len(source.ids)
+    return replace(example, soft_targets=SoftTargets(source.ids[places], source.probs[places]))
+
+
+def plain_words(tokenizer: Any) -> Example:
+    """To prove a model on, where there is no data."""
+    text = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
+    ids = np.array(tokenizer.encode(text, add_special_tokens=False))
+    return Example(ids, np.arange(len(ids)) > 0)
+
+
+@torch.no_grad()
+def prove_for_inference(network: Network, source: Example, compute: Dtype) -> None:
+    """For a model that is only run. It is left in eval mode, with the fast paths that pass."""
+    network.calibrate(network)
+    examples = probe_examples(source, network)
+    list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), examples, compute))
+    network.eval()
 
 
 def prove_fast_paths(

@@ -42,18 +42,8 @@ class RewardSampler:
 
     def sample(self, prompts: Sequence[Example], step: int, count: int) -> list[list[Sample]]:
         """`count` samples for each prompt. Step 0 is for held-out ones. Raises ScoringError."""
-        settings, seed = self.config.rollout, self.config.train.seed
         asked = [(each, each.question) for each in prompts if each.question for _ in range(count)]
-        requests = [
-            Request(
-                each.ids[:-1].tolist(),
-                settings.max_tokens,
-                settings.temperature,
-                seed=(seed, step, question.row, place % count),
-                media=each.media,
-            )
-            for place, (each, question) in enumerate(asked)
-        ]
+        requests = sample_requests(self.config, prompts, step, count)
         completions = self.sampler.sample(requests, lambda *_: self.heartbeat())
         answers = [
             self._answer(question, each.origin, request, done)
@@ -81,8 +71,23 @@ class RewardSampler:
         replies = Replies(self.replies.tokenizer, None) if is_whole else self.replies
         return replies.answer(question, origin, request.prompt, done)
 
-    def held_out_count(self, prompts: int) -> int:
-        return min(math.ceil(_HELD_OUT_SAMPLES / prompts), self.config.rollout.samples)
+
+def sample_requests(config: Config, prompts: Sequence[Example], step: int, count: int) -> list[Request]:
+    """`count` for each prompt. A sample's random numbers depend on its step, row and number, and on nothing else."""
+    rollout = config.rollout
+    requests = []
+    for prompt in prompts:
+        assert prompt.question
+        ids = prompt.ids[:-1].tolist()
+        for number in range(count):
+            seed = (config.train.seed, step, prompt.question.row, number)
+            requests.append(Request(ids, rollout.max_tokens, rollout.temperature, seed=seed, media=prompt.media))
+    return requests
+
+
+def held_out_samples(config: Config, prompts: int) -> int:
+    """For each of so many prompts."""
+    return min(math.ceil(_HELD_OUT_SAMPLES / prompts), config.rollout.samples)
 
 
 def measure(groups: Sequence[Sequence[Sample]]) -> dict[str, float]:

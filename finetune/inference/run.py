@@ -185,7 +185,7 @@ def describe(run: Run) -> list[tuple[str, str]]:
     summary = run.summary
     if run.status != "finished":
         return [("Run", str(run.path)), ("Status", run.status), *([("Cause", summary["error"])] if summary else [])]
-    losses = [line["loss"] for line in run.metrics if line.get("loss") is not None]
+    losses = [line.get("divergence", line["loss"]) for line in run.metrics if line.get("loss") is not None]
     held_out = [line["eval_loss"] for line in run.metrics if line.get("eval_loss") is not None]
     loss = f"{losses[0]:.3f} → {losses[-1]:.3f}" if losses else "not known"
     loss += f"; held out {held_out[0]:.3f} → {summary['eval_loss']:.3f}" if held_out and summary["eval_loss"] else ""

@@ -11,14 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 
 from finetune.common.errors import Damaged, GuardError, UsageError
 from finetune.common.findings import enforce
 from finetune.common.hub import ModelFiles, fetch_weights, find_base, locate, places_of
 from finetune.common.stored import check_files
-from finetune.data.examples import Example
 from finetune.data.read.images import ImageFile, ImageSource, inspect_image
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
@@ -26,7 +24,7 @@ from finetune.data.rows.images import images_in
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.text import TextEncoder
 from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
-from finetune.guards.proof import probe_examples, prove_fast_paths, prove_sampler
+from finetune.guards.proof import plain_words, prove_for_inference, prove_sampler
 from finetune.inference.grammars import Grammars
 from finetune.inference.options import Decoding
 from finetune.inference.replies import Replies, frame_of, without_frame
@@ -34,7 +32,6 @@ from finetune.model.build import load_saved, release, twin_of, with_adapter
 from finetune.model.devices import free_bytes
 from finetune.model.families.structure import find_blocks, load_config, outline, silence_libraries
 from finetune.model.network import Network
-from finetune.model.probe import observe
 from finetune.model.read_facts import read_facts
 from finetune.model.sampling.generation import Request
 from finetune.model.sampling.sampler import Sampler
@@ -52,7 +49,6 @@ from finetune.plan.schema import INFERENCE_KERNELS
 from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
 
-_PROBE = "A few plain words are enough to see whether two ways of running a model give the same result, or do not."
 _PACK_TOKENS = 4096
 USUAL_LENGTH = 1024
 _SHARE_OF_FREE = 0.7
@@ -165,13 +161,9 @@ class Tuned:
     def proven_sampler(self, model: Any, room: Room) -> Sampler:
         network = self._network(model, room)
         compute = self.precision.compute
-        ids = np.array(self.tokenizer.encode(_PROBE, add_special_tokens=False))
-        source = Example(ids, np.arange(len(ids)) > 0)
-        with torch.no_grad():
-            network.calibrate(network)
-            probe = probe_examples(source, network)
-            list(prove_fast_paths(network, lambda packs, _: observe(network, network, packs), probe, compute))
-        sampler = Sampler(network.eval(), self.saved.stop_ids)
+        source = plain_words(self.tokenizer)
+        prove_for_inference(network, source, compute)
+        sampler = Sampler(network, self.saved.stop_ids)
         enforce(prove_sampler(sampler, source, compute), self.config.guards.skip, GuardError)
         return sampler
 

@@ -15,6 +15,7 @@ from finetune.messages import events
 from finetune.prepare.pipeline import Prepared
 
 _PHASES = {
+    "running the teacher": "Running the teacher",
     "loading": "Loading the model",
     "rehearsing": "Rehearsing",
     "reference": "Scoring the reference",
@@ -34,11 +35,13 @@ class Reporter:
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._bar: tuple[Progress, TaskID] | None = None
         self._notebook: Any = None
+        self._teacher_comes_first = False
         self._phase, self._steps, self._printed_at = "", 0, 0.0
 
     def introduce(self, prepared: Prepared, output: object = None) -> None:
         plan, report = prepared.plan, prepared.data.report
         self._steps = plan.steps or 0
+        self._teacher_comes_first = plan.teacher is not None and plan.teacher.answers != "student"
         rows = [*plan.brief(), ("Data", report.headline()), *([("Output", str(output))] if output else [])]
         self.show([*rows, *(("Note", note) for note in (*plan.notes, *report.notes))])
         for warning in prepared.warnings:
@@ -60,7 +63,9 @@ class Reporter:
         match event:
             case events.Entered(phase, sender="rank-0") if phase != self._phase:
                 self._phase = phase
-                if phase in _PHASES:
+                is_before_teacher = phase == "loading" and self._teacher_comes_first
+                self._teacher_comes_first = False
+                if phase in _PHASES and not is_before_teacher:
                     self.close()
                     self.say(f"{_PHASES[phase]}…", "dim")
             case events.Stopping():
@@ -68,7 +73,7 @@ class Reporter:
             case events.Metrics(line) if "eval_reward" in line:
                 self.say(f"step {line['step']}  held-out {_reward(line, 'eval_')}")
             case events.Metrics(line) if "eval_loss" in line:
-                self.say(f"step {line['step']}  held-out loss {_number(line['eval_loss'])}{_accuracy(line, 'eval_')}")
+                self.say(f"step {line['step']}  held-out {_loss(line, 'eval_')}")
             case events.Tried(trial):
                 self.say(
                     f"train.lr={trial.lr:g}  held-out loss {_number(trial.loss)} after {count(trial.steps, 'step')}"
@@ -77,6 +82,9 @@ class Reporter:
                 self.say(f"Training with train.lr={rate:g}.")
             case events.ReferenceProgress(share):
                 self.say(f"Scoring the reference: {share:.0%}", "dim")
+            case events.TeacherProgress(work, done, rows, seconds_left):
+                left = f", {duration(seconds_left)} left" if done < rows else ""
+                self.say(f"The teacher's {work}: {done:,} of {count(rows, 'row')}{left}", "dim")
             case events.Metrics(line):
                 self._advance(line)
 
@@ -90,7 +98,7 @@ class Reporter:
         step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
         speed = sum(line["tokens"] for line in self._recent) / seconds
         left = duration((self._steps - step) * seconds / len(self._recent))
-        learned = _reward(metrics) if "reward" in metrics else f"loss {_number(metrics['loss'])}{_accuracy(metrics)}"
+        learned = _reward(metrics) if "reward" in metrics else _loss(metrics)
         status = f"{learned}  {speed:,.0f} tokens/s  {left} left"
         if self.console.is_jupyter and self._live:
             self._update_cell(
@@ -120,9 +128,13 @@ def _number(value: float | None) -> str:
     return "non-finite" if value is None else f"{value:.4f}"
 
 
-def _accuracy(line: dict[str, Any], prefix: str = "") -> str:
-    value = line.get(f"{prefix}accuracy")
-    return "" if value is None else f"  accuracy {value:.0%}"
+def _loss(line: dict[str, Any], prefix: str = "") -> str:
+    name = "divergence" if f"{prefix}divergence" in line else "loss"
+    text = f"{name} {_number(line[prefix + name])}"
+    for share in ("accuracy", "agreement"):
+        if line.get(prefix + share) is not None:
+            text += f"  {share} {line[prefix + share]:.0%}"
+    return text
 
 
 def _reward(line: dict[str, Any], prefix: str = "") -> str:

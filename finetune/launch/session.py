@@ -17,7 +17,6 @@ from finetune.plan.schema import Plan
 from finetune.prepare.pipeline import Prepared
 from finetune.prepare.topology import Topology
 from finetune.run.folder import RunFolder
-from finetune.scoring.rewards import fetch_models
 
 Callback = Callable[[dict[str, Any]], object]
 E = TypeVar("E", bound=events.Event)
@@ -44,10 +43,10 @@ class Session:
 
     def launch(self, job: Job) -> None:
         """Run the ranks to their end, and raise what went wrong. Two failures before step 1 are worth another try."""
-        fetch_weights(job.files)
+        for files in (job.files, *job.other_models):
+            fetch_weights(files)
         if job.mode == "train" and self.topology.is_main:
             self._folder = RunFolder(job.output)
-        fetch_models(job.reward_models)
         env: dict[str, str] = {}
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             try:

@@ -33,7 +33,6 @@ from finetune.prepare.topology import Topology
 from finetune.run import recovery
 from finetune.run.folder import RunFolder
 from finetune.scoring.functions import file_of
-from finetune.scoring.rewards import fetch_models
 
 _LEAST_SIGNAL_SECONDS, _MOST_SIGNAL_SECONDS = 300, 65535  # the second is SLURM's limit
 # Assumed: one rank gathers, writes and checksums it, on a shared file system.
@@ -68,7 +67,11 @@ def submit(config: Config, dry_run: bool) -> Submission:
     if not recovery.needs_ranks(folder, job.replace(id=folder.id_for(job))):
         raise UsageError(f"This job has already finished in {job.output}.", "To repeat it, set output.")
     versions = [] if config.slurm.container else list(check_versions(job.plan))
-    enforce([*versions, *check_disk(job.plan, job.files, job.output)], config.guards.skip, UsageError)
+    enforce(
+        [*versions, *check_disk(job.plan, job.files, job.output, job.teacher.files if job.teacher else None)],
+        config.guards.skip,
+        UsageError,
+    )
     signal_seconds, needed = _signal_seconds(config, job.plan), _seconds_to_stop(job.plan)
     _refuse_short_limit(config.slurm, signal_seconds)
     if signal_seconds < needed - 60:
@@ -79,8 +82,8 @@ def submit(config: Config, dry_run: bool) -> Submission:
     if dry_run:
         return Submission(job_id=None, script=script, output=job.output)
     Reporter().introduce(prepared, job.output)
-    fetch_weights(job.files)
-    fetch_models(job.reward_models)
+    for files in (job.files, *job.other_models):
+        fetch_weights(files)
     with folder.locked():
         folder.logs.mkdir(exist_ok=True)
         write_text(path, script)
@@ -182,6 +185,7 @@ exit "$code"'
 newest() {{
     ls "$folder/checkpoints" 2>/dev/null | grep '^step-' | sort -V | tail -n 1
     stat -c %s "$folder/reference.npz" 2>/dev/null
+    ls "$folder/teacher/answers" "$folder/teacher/targets" 2>/dev/null | wc -l
 }}
 before=$(newest)
 
@@ -292,7 +296,8 @@ def _in_container(job: Job, config: Config, variables: dict[str, Path]) -> list[
     models = [folder for folder in (job.files.folder, job.files.adapter and job.files.adapter.parent) if folder]
     files += [file for file in job.files.folder.iterdir() if file.is_symlink()]
     files += [file_of(scorer) for scorer in map(parse_scorer, config.reward.functions) if scorer.kind == "file"]
-    files += [file for model in job.reward_models.values() for file in model.files.folder.iterdir()]
+    files += [file for model in job.other_models for file in model.folder.iterdir()]
+    models += [model.adapter.parent for model in job.other_models if model.adapter]
     folders = [Path.cwd(), job.output, *variables.values(), *models]
     folders += [form(file).parent for file in files for form in (Path.absolute, Path.resolve)]
     if job.prompting.vision:

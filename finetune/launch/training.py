@@ -72,7 +72,11 @@ def _unless_worse(run: Run, config: Config) -> Run:
 
 def _refuse_small_disk(job: Job, topology: Topology) -> None:
     output = job.output if topology.is_main else None  # only the main node writes the run
-    enforce(check_disk(job.plan, job.files, output), job.config.guards.skip, UsageError)
+    enforce(
+        check_disk(job.plan, job.files, output, job.teacher.files if job.teacher else None),
+        job.config.guards.skip,
+        UsageError,
+    )
 
 
 def _begin(folder: RunFolder, session: Session, job: Job) -> Job:

@@ -19,7 +19,17 @@ from finetune.scoring.verdict import Verdict
 
 # All that a rank can tell the parent.
 
-Phase = Literal["starting", "loading", "rehearsing", "reference", "scoring", "searching", "training", "saving"]
+Phase = Literal[
+    "starting",
+    "running the teacher",
+    "loading",
+    "rehearsing",
+    "reference",
+    "scoring",
+    "searching",
+    "training",
+    "saving",
+]
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,14 @@ class Metrics(Event):
 class ReferenceProgress(Event):
     share: float
     """Of the reference pass that is done."""
+
+
+@dataclass(frozen=True)
+class TeacherProgress(Event):
+    work: Literal["answers", "targets"]
+    done: int
+    rows: int
+    seconds_left: float
 
 
 @dataclass(frozen=True)

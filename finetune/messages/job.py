@@ -44,6 +44,17 @@ class Training(Frozen):
         return self.prompting if self.is_chat or self.is_templated else None
 
 
+class TeacherModel(Frozen):
+    """What it takes to load a teacher and to prompt it."""
+
+    files: ModelFiles
+    vocabulary: Vocabulary
+    prompting: Prompting = Prompting()
+    labels: tuple[Label, ...] = ()
+    """If it is a run that has trained a classifier."""
+    id: str
+
+
 class Job(Training):
     mode: Literal["train", "check", "bench"] = "train"
     corpus: Corpus
@@ -53,11 +64,17 @@ class Job(Training):
     """Only for the run's record, so that it is migrated again when it is next opened."""
     columns: tuple[str, ...] = ()
     reward_models: dict[str, RewardModel] = Field(default_factory=dict)
+    teacher: TeacherModel | None = None
     identity: dict[str, Any]
     output: Path
     resume: Path | None = None
     best: tuple[int, float] | None = None
     """On resuming under `eval.keep_best`: the step and the held-out loss of the best checkpoint."""
+
+    @property
+    def other_models(self) -> list[ModelFiles]:
+        """Those that score the model's answers."""
+        return [model.files for model in (*self.reward_models.values(), self.teacher) if model]
 
     @property
     def features_folder(self) -> Path:

@@ -58,6 +58,8 @@ def build_network(
     adapter_keys = start_from(model, files.adapter) if files.adapter else Keys([], [])
     network = Network(model, plan.facts, plan.execution, device, config.train.router_loss)
     network.temperature = config.rollout.temperature
+    if config.traits.has_teacher:  # to see how often the two agree
+        network.top_k = 1
     return network, keys.missing, adapter_keys
 
 

@@ -14,15 +14,37 @@ from finetune.data.examples import Row
 R = TypeVar("R", bound=Row)
 
 
+class Likeliest(NamedTuple):
+    """The tokens that the model expects most at each supervised one. Both are [supervised tokens, k]."""
+
+    ids: Tensor
+    log_probs: Tensor
+    """Without a gradient."""
+
+
 @dataclass(frozen=True)
 class LogProbs(Generic[R]):
-    """The model's log-probability of each supervised token of some whole rows, in fp32."""
+    """The model's log-probability of each supervised token of some whole rows, in fp32.
+
+    Under `Example.soft_targets`, a token's value is the mean log-probability under those: a negative cross-entropy.
+    """
 
     rows: Sequence[R]
     tokens: Tensor
     """[supervised tokens]: row by row, and within a row sequence by sequence."""
     total: Tensor
     """Their sum. If a loss needs nothing else, a head that is being trained need not compute its logits twice."""
+    likeliest: Likeliest | None = None
+    """Set if `Network.top_k` is."""
+
+    def split(self) -> Iterator[LogProbs[R]]:
+        """Each row by itself."""
+        start = 0
+        for row in self.rows:
+            own = slice(start, start + sum(sequence.supervised_tokens for sequence in row.sequences))
+            likeliest = self.likeliest and Likeliest(self.likeliest.ids[own], self.likeliest.log_probs[own])
+            yield LogProbs([row], self.tokens[own], self.tokens[own].sum(), likeliest)
+            start = own.stop
 
     def by_row(self) -> Iterator[tuple[R, list[Tensor]]]:
         """Each row, with a tensor of [supervised tokens] for each of its sequences."""

@@ -17,7 +17,7 @@ from finetune.model.images import own_inputs, placed_in, showing
 from finetune.model.kernels import attention, head, mixers, registry
 from finetune.model.kernels.layout import Layout
 from finetune.model.kernels.rotary import rotating_by_length
-from finetune.model.log_probs import LogProbs, LossFunction, negative_log_likelihood
+from finetune.model.log_probs import Likeliest, LogProbs, LossFunction, negative_log_likelihood
 from finetune.model.recompute import Recomputation
 from finetune.model.tower import Tower
 from finetune.model.weights.load import shape_of
@@ -47,6 +47,8 @@ class Network(nn.Module):
         """Set if it is to be shown images."""
         self.temperature = 1.0
         """The logits are divided by this, so that they match those that the samples were drawn from."""
+        self.top_k = 0
+        """How many of the likeliest tokens a pass gives at each supervised one."""
         self._router_weight = router_loss
         self._transform: head.LogitTransform | None = None
         """None until `calibrate` has found it, and for good if the model does something else to its logits."""
@@ -72,16 +74,26 @@ class Network(nn.Module):
         """Return the supervised tokens' log-probabilities, and the router's load-balancing loss or None."""
         self._recomputation.layers = self.execution.recomputed_layers(len(pack.ids))
         predicting, targets = self._to_device(pack.predicting), self._to_device(pack.targets)  # [supervised tokens]
+        soft_targets = None
+        if soft := pack.soft_targets:
+            soft_targets = self._to_device(soft.ids), torch.from_numpy(soft.probs).to(self.device, non_blocking=True)
+        tops: list[tuple[Tensor, Tensor]] = []
         if self._calibrating:  # once, from `calibrate`, on an idle pack that has no targets
             output = self._run_on_known_logits(pack)
             tokens, total = head.plain(output.logits[0, :0], targets)
         elif self._transform is None or "head" not in self.execution.kernels:  # the fallback: whole logits
             output = self._run(pack)
-            tokens, total = head.plain(output.logits.flatten(0, 1)[predicting], targets, self.temperature)
+            logits = output.logits.flatten(0, 1)[predicting]
+            if soft_targets:
+                tokens, total = head.plain_soft(logits, soft_targets, self.temperature)
+            else:
+                tokens, total = head.plain(logits, targets, self.temperature)
+            if self.top_k:
+                tops.append(head.likeliest(logits, head.LogitTransform().at(self.temperature), self.top_k))
         else:  # the usual way
             kernels = head.HeadKernels(*(registry.form(name, self.execution.kernels) for name in ("logits", "softmax")))
             transform = self._transform.at(self.temperature)
-            chunked = head.ChunkedHead(targets, transform, self.execution.head_rows, kernels)
+            chunked = head.ChunkedHead(targets, transform, self.execution.head_rows, kernels, soft_targets, self.top_k)
 
             # The head module returns the summed log-probability. A hook reads it, and `output.logits` is ignored.
             def sum_in_place_of_logits(hidden: Tensor) -> Tensor:  # [1, tokens, width] to [1, 1, 1]
@@ -92,7 +104,9 @@ class Network(nn.Module):
                 output = self._run(pack)
             total = results[0].view(())
             tokens = chunked.per_token(total)
-        return LogProbs(pack.rows, tokens, total), getattr(output, "aux_loss", None)
+            tops += chunked.likeliest.values()
+        likeliest = Likeliest(*map(torch.cat, zip(*tops, strict=True))) if tops else None
+        return LogProbs(pack.rows, tokens, total, likeliest), getattr(output, "aux_loss", None)
 
     @property
     def base(self) -> Any:

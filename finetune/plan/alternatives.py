@@ -47,7 +47,9 @@ def _alternatives(problem: Problem) -> Iterator[str]:
     yield from singly
     if not singly and len(freed) > 1 and (together := _tried(problem, freed)):
         yield together
-    if config.traits.rows == "prompts":
+    if config.teacher.answers == "student":  # the two models then never share a device
+        yield from filter(None, [_tried(problem, {"teacher.answers": "teacher"})])
+    if config.reads == "prompts":
         yield from _smaller_groups(problem)
     elif length := longest_context(problem, problem.workload.longest - 1):
         cuts_rows = (
@@ -78,7 +80,7 @@ def _smaller_groups(problem: Problem) -> Iterator[str]:
     prompt = workload.longest - rollout.max_tokens
     for shift in range(1, rollout.max_tokens.bit_length() - 3):
         tokens = rollout.max_tokens >> shift
-        shorter = workload.replace(longest=prompt + tokens, longest_row=prompt + rollout.samples * tokens)
+        shorter = workload.replace(longest=prompt + tokens, longest_row=prompt + problem.config.sequences * tokens)
         if text := _tried(replace(problem, workload=shorter), {"rollout.max_tokens": tokens}):
             yield text
             return

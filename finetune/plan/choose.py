@@ -16,6 +16,7 @@ from finetune.plan.images import ImageModel
 from finetune.plan.kernels import (
     attention_kernel,
     can_keep_attention,
+    plain_head_rows,
     scan_kernels,
     scan_packages,
     wants_our_grouped_product,
@@ -27,9 +28,9 @@ from finetune.plan.sampling import cached_length, rows_that_fit
 from finetune.plan.schema import FUSED_KERNELS, PLAIN_KERNELS, SPEED_ERROR, Execution, Memory, Plan, Speed, in_order
 from finetune.plan.speed import SpeedModel, best_known_rates, listed_rates
 from finetune.plan.targets import lora_targets, trainable_parameters
+from finetune.plan.teacher import with_teacher
 
 _PACKS = {"cpu": (2048, 1024, 512), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
-_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _MLP_SLICES = (2048, 512)
 # With nothing cached. Measured on two CPU cores, and assumed for a GPU.
 _COMPILING_SECONDS = 60
@@ -53,6 +54,8 @@ class _Candidate:
 
 def make_plan(problem: Problem) -> Plan:
     refuse_impossible(problem)
+    if problem.teacher:
+        return with_teacher(problem, make_plan)
     chosen, why = _choose_kernels(problem)
     return _as_plan(problem, chosen, why)
 
@@ -143,12 +146,13 @@ def tightened(problem: Problem, plan: Plan) -> Plan | None:
     ranks = problem.local_ranks if problem.hardware.kind == "cpu" else 1
     if problem.kernels is None:
         problem = replace(problem, kernels=plan.execution.kernels)
+    problem = replace(problem, teacher=None, workload=plan.workload)  # the teacher stays as it is
     for share in (0.8, 0.9, 0.98):
         budget = plan.memory.overhead_gib + plan.memory.peak_gib * share
         smaller = make_plan(replace(problem, hardware=problem.hardware.replace(usable_gib=budget * ranks)))
         if smaller.fits and (smaller.execution, smaller.precision) != (plan.execution, plan.precision):
             memory = smaller.memory.replace(usable_gib=plan.memory.usable_gib)
-            return smaller.replace(hardware=plan.hardware, memory=memory, notes=plan.notes)
+            return smaller.replace(hardware=plan.hardware, memory=memory, notes=plan.notes, teacher=plan.teacher)
     return None
 
 
@@ -185,7 +189,7 @@ def _candidates(
         levels += [(facts.layers, tokens) for tokens in _MLP_SLICES]
 
     # The fused softmax makes no fp32 copy, so twice the rows fit in no more memory, and make a better product.
-    head_rows = max(_LOGITS[hardware.kind] // facts.vocabulary // 64 * 64, 128) * (2 if "softmax" in kernels else 1)
+    head_rows = plain_head_rows(facts, hardware) * (2 if "softmax" in kernels else 1)
 
     def candidate(pack: int, keep_attention: bool, level: _Level) -> _Candidate:
         layers, mlp_slice = level
@@ -241,6 +245,7 @@ def _applicable(problem: Problem, precision: Precision, kernels: tuple[str, ...]
         "fused_experts": "fused_experts" in fusable,
         "grouped_product": "fused_experts" in fusable and wants_our_grouped_product(problem.hardware, precision),
         "logits": problem.hardware.kind == "cpu" and precision.compute == "fp32",
+        "softmax": not config.traits.has_teacher,  # it knows only one target for each token
         # fp32 gradients are made in the buffer, and ZeRO keeps its own.
         "accumulate": precision.compute != "fp32" and not precision.sharding.deepspeed,
     }

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from finetune.config.schema import Config
+from finetune.config.schema import Config, Method
 from finetune.config.values import Stored
 
 # Layers of one module that read the same input.
@@ -204,6 +204,19 @@ class ImageLoad(Stored):
     """Of all held-out examples."""
 
 
+class TeacherFacts(NamedTuple):
+    name: str | None
+    """None if it is the student before step 1."""
+    facts: Facts
+    method: Method | None = None
+    """How its weights are held, if that is not the plan's to choose."""
+    extra_tokens: int = 0
+    """By how much its prompts are longer than the student's."""
+    shares_vocabulary: bool = True
+    longest_label: int | None = None
+    """If it is a classifier."""
+
+
 class Workload(Stored):
     """The data, as far as memory and time depend on it."""
 
@@ -217,8 +230,11 @@ class Workload(Stored):
     supervised_share: float = 1
     examples: int | None = None
     """None when there is no data to measure, and full-length examples are assumed."""
+    held_out: int = 0
     trained_tokens: int = 0
     reward_parameters: int = 0
+    teacher_bytes: int = 0
+    """What a teacher takes that stays beside the model."""
     good_share: float | None = None
     """Of labelled answers."""
     images: ImageLoad | None = None

@@ -129,3 +129,9 @@ def scan_cost(mixers: Mixers | None, tokens: float, length: float) -> ScanCost:
     totals = (4 * sum(n * each for n, each in zip(counts, sizes, strict=True)) for counts in _TENSORS[mixers.scan])
     least, per_level = _LAUNCHES[mixers.scan]
     return ScanCost(*totals, launches=least + per_level * (levels - 1))  # type: ignore[misc]
+
+
+def plain_head_rows(facts: Facts, hardware: Hardware) -> int:
+    """How many positions' logits exist at a time under the plain softmax."""
+    logits = {"cpu": 2**23, "cuda": 2**26}[hardware.kind]
+    return max(logits // facts.vocabulary // 64 * 64, 128)

@@ -12,9 +12,10 @@ from functools import cached_property, partial
 
 from finetune.data.packs import MIN_PREFIX
 from finetune.plan.activations import ActivationModel, Moment
-from finetune.plan.hardware import CONTEXT_GIB, GIB
+from finetune.plan.facts import Facts
+from finetune.plan.hardware import CONTEXT_GIB, GIB, Hardware
 from finetune.plan.images import ImageModel
-from finetune.plan.precision import BYTES
+from finetune.plan.precision import BYTES, Precision
 from finetune.plan.sampling import Room, cached_length, sampling_room
 from finetune.plan.schema import Execution, Memory
 from finetune.plan.sizes import FP32_BYTES, NF4_BYTES, bytes_per_weight, whole_weights_bytes
@@ -31,9 +32,23 @@ _LENGTH_STEP = 32
 _SAMPLING_SHARE = 0.85
 _MXFP4_BYTES = 0.5 + 1 / 32
 # Assumed, not measured: allocator slack, NCCL's buffers, and a Python process with torch loaded.
-_SLACK = 0.08
+SLACK = 0.08
 _NCCL_GIB = 0.4
 _PROCESS_GIB = {"cpu": 0.7, "cuda": 2.0}
+
+
+def fixed_overhead_gib(hardware: Hardware, world_size: int) -> float:
+    if hardware.kind != "cuda":
+        return _PROCESS_GIB["cpu"]
+    return CONTEXT_GIB + (_NCCL_GIB if world_size > 1 else 0)
+
+
+def download_bytes(facts: Facts, precision: Precision) -> float:
+    smaller = {"fp8": facts.quantizable, "mxfp4": (2 - _MXFP4_BYTES) * facts.fused_experts, None: 0}
+    language = 2 * facts.parameters - smaller[facts.stored_as]
+    if facts.quantized_bits:
+        language = whole_weights_bytes(facts, precision)
+    return language + 2 * facts.tower_parameters
 
 
 class MemoryModel(ActivationModel):
@@ -63,7 +78,7 @@ class MemoryModel(ActivationModel):
         sampling = resident + self._engine_buffers + room.size if (room := self.room(execution.pack_tokens)) else 0
 
         peak_gib = max(step, self._loading, saving, sampling) / GIB
-        overhead_gib = self._fixed_overhead_gib + _SLACK * peak_gib
+        overhead_gib = self._fixed_overhead_gib + SLACK * peak_gib
         required_gib = peak_gib + overhead_gib
         return Memory(
             weights_gib=(self._weights + self._tower) / GIB,
@@ -81,7 +96,7 @@ class MemoryModel(ActivationModel):
             required_gib=required_gib,
             usable_gib=self._usable_gib,
             host_gib=self._host_gib(execution, tokens, required_gib),
-            download_gib=self._download / GIB,
+            download_gib=download_bytes(self.facts, self.precision) / GIB,
             disk_gib=self._run_folder / GIB,
             checkpoint_gib=self._checkpoint / GIB,
             reward_gib=self._reward / GIB,
@@ -93,7 +108,7 @@ class MemoryModel(ActivationModel):
         """What sampling may take, if the objective samples. No pass is alive then."""
         if self.config.traits.rows != "prompts":
             return None
-        most = (self._usable_gib - self._fixed_overhead_gib) * GIB / (1 + _SLACK)
+        most = (self._usable_gib - self._fixed_overhead_gib) * GIB / (1 + SLACK)
         encoding = self._images.encoding_bytes if self._images else 0
         spare = _SAMPLING_SHARE * (most - self._resident - self._engine_buffers - encoding)
         prompt = self.workload.longest - self.config.rollout.max_tokens
@@ -118,7 +133,8 @@ class MemoryModel(ActivationModel):
 
     @property
     def _resident(self) -> float:
-        return self._weights + self._tower + self._adapters + self._gradients + self._optimizer + self._reward
+        trained = self._weights + self._tower + self._adapters + self._gradients + self._optimizer
+        return trained + self._reward + self.workload.teacher_bytes
 
     @cached_property
     def _images(self) -> ImageModel | None:
@@ -172,9 +188,7 @@ class MemoryModel(ActivationModel):
 
     @property
     def _fixed_overhead_gib(self) -> float:
-        if not self._on_gpu:
-            return _PROCESS_GIB["cpu"]
-        return CONTEXT_GIB + (_NCCL_GIB if self.world_size > 1 else 0)
+        return fixed_overhead_gib(self.hardware, self.world_size)
 
     # What comes and goes on the device.
 
@@ -249,13 +263,6 @@ class MemoryModel(ActivationModel):
         return 2 ** math.ceil(math.log2(size)) if size >= 1 and self._on_gpu else size
 
     # The disk.
-
-    @property
-    def _download(self) -> float:
-        facts = self.facts
-        smaller = {"fp8": facts.quantizable, "mxfp4": (2 - _MXFP4_BYTES) * facts.fused_experts, None: 0}
-        language = self.whole_weights if facts.quantized_bits else 2 * facts.parameters - smaller[facts.stored_as]
-        return language + 2 * facts.tower_parameters
 
     @property
     def _checkpoint(self) -> float:

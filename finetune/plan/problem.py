@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from finetune.config.schema import Config, Dtype
 from finetune.config.traits import SHARDING, Strategy
 from finetune.data.examples import Example, Samples
-from finetune.plan.facts import Facts, Workload
+from finetune.plan.facts import Facts, TeacherFacts, Workload
 from finetune.plan.hardware import Hardware, Rates
 
 
@@ -30,6 +30,7 @@ class Problem:
     """Set when a rehearsal has already decided them."""
     reasons: Mapping[str, str] = field(default_factory=dict)
     """Why the config has its epochs, batch size and rate."""
+    teacher: TeacherFacts | None = None
 
     @property
     def local_ranks(self) -> int:

@@ -15,7 +15,7 @@ from finetune.config.traits import OBJECTIVES, ObjectiveName, Sharding, Strategy
 from finetune.config.values import Stored
 from finetune.data.packs import Packing
 from finetune.plan.facts import Facts, Workload
-from finetune.plan.hardware import SCAN_PACKAGES, Hardware
+from finetune.plan.hardware import GIB, SCAN_PACKAGES, Hardware
 from finetune.plan.precision import Precision
 
 Attention = Literal["flash_attn", "varlen", "sdpa", "tiled", "model"]
@@ -148,6 +148,46 @@ class Speed(Stored):
         return f"{slowest:,.0f} to {fastest:,.0f} tokens/s, {time} (modelled, from {source})"
 
 
+class TeacherPlan(Stored):
+    name: str | None
+    """None if it is the student before step 1."""
+    answers: Literal["data", "teacher", "student"]
+    shares_vocabulary: bool
+    facts: Facts
+    precision: Precision
+    execution: Execution
+    why_quantized: str = ""
+    memory_gib: float
+    """Its tensors on each device."""
+    required_gib: float
+    """With the process's overhead."""
+    download_gib: float
+    disk_gib: float
+    """For its answers and targets."""
+    seconds: float | None
+    """Modelled, with every written answer at its limit. None without data, or for a card whose rates are unknown."""
+
+    def describe(self) -> str:
+        weights = {"qlora": "NF4", "lora8bit": "int8"}.get(self.precision.method, self.precision.compute)
+        name = f"{self.name} ({_short(self.facts.parameters)} parameters)" if self.name else "the model itself"
+        work = {
+            "data": "It scores the rows' answers before step 1",
+            "teacher": "It writes the answers before step 1",
+            "student": "It scores the model's samples in each step",
+        }[self.answers]
+        costs = [f"{self.memory_gib:.1f} GiB per device"]
+        if self.seconds is not None:
+            costs.append(f"{'about' if self.answers == 'data' else 'up to'} {duration(self.seconds)} (modelled)")
+        if self.disk_gib:
+            costs.append(f"{max(self.disk_gib, 0.01):,.2f} GiB of disk")
+        if self.download_gib:
+            costs.append(f"{self.download_gib:.1f} GiB to download")
+        lines = [f"{name} in {weights}{self.why_quantized}", f"{work}: {', '.join(costs)}."]
+        if not self.shares_vocabulary:
+            lines.append("It has another vocabulary, so its text is learned by the supervised loss.")
+        return "\n".join(lines)
+
+
 class Plan(Displayable, Stored):
     format: int = 1
     model: str
@@ -178,11 +218,14 @@ class Plan(Displayable, Stored):
     hardware: Hardware
     workload: Workload
     facts: Facts
+    teacher: TeacherPlan | None = None
 
     @property
     def predicted_memory_gib(self) -> float:
         """To hold against a measured peak, which counts tensors on a GPU and the whole process on a CPU."""
-        return self.memory.peak_gib if self.hardware.kind == "cuda" else self.memory.required_gib
+        if self.hardware.kind == "cuda":
+            return max(self.memory.peak_gib, self.teacher.memory_gib if self.teacher else 0)
+        return max(self.memory.required_gib, self.teacher.required_gib if self.teacher else 0)
 
     @property
     def sharding(self) -> Sharding:
@@ -197,6 +240,8 @@ class Plan(Displayable, Stored):
         precision, memory = self.precision, self.memory
         frozen = {"qlora": "NF4 weights, ", "lora8bit": "int8 weights, "}.get(self.method, "")
         row = {"pairs": "pair", "prompts": "prompt"}.get(OBJECTIVES[self.objective].traits.rows, "example")
+        if self.teacher and self.teacher.answers == "student":
+            row = "prompt"
         objective = "" if self.objective == "sft" else f" under {self.objective}"
         steps = f"{count(self.steps, 'step')} of " if self.steps else ""
         rate = "peak rate to be searched for" if self.searches_rate else f"peak rate {self.learning_rate:g}"
@@ -207,6 +252,7 @@ class Plan(Displayable, Stored):
             ("Devices", f"{self.hardware}; {self.strategy} on {count(self.world_size, 'rank')}"),
             ("Memory", f"{memory.required_gib:.1f} of {memory.usable_gib:.1f} GiB per device, predicted"),
             ("Steps", f"{steps}{count(self.batch_size, row)}{objective}, {rate}"),
+            *([("Teacher", self.teacher.describe())] if self.teacher else []),
         ]
 
     def __rich__(self) -> RenderableType:
@@ -218,6 +264,7 @@ class Plan(Displayable, Stored):
 
         parts = [(f"  {part}", bar(getattr(memory, f"{part}_gib"))) for part in _PARTS]
         parts += [("  reward", bar(memory.reward_gib))] if memory.reward_gib else []
+        parts += [("  teacher", bar(self.workload.teacher_bytes / GIB))] if self.workload.teacher_bytes else []
         sampling = f", {memory.sampling_gib:.2f} while sampling" if memory.sampling_gib else ""
         totals = [("  required", bar(memory.required_gib)), ("  usable", bar(memory.usable_gib).replace("█", "░"))]
         rest = [

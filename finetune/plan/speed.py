@@ -164,23 +164,30 @@ class SpeedModel:
         return seconds + self.update_seconds(passes) + self._communication_seconds(passes)
 
     def _forward_seconds(self, step: Step) -> float:
-        return max(sum(self._seconds(self._work.inference(one)) for one in own) for own in step.passes)
+        return max(sum(map(self.inference_seconds, own)) for own in step.passes)
+
+    def inference_seconds(self, one: Pass) -> float:
+        return self._seconds(self._work.inference(one))
 
     @cached_property
     def _sampling_seconds(self) -> float:
         """Of one rank in one step, if no sample ends early. The rewards' own time is unknown."""
-        config, facts, execution = self.problem.config, self.problem.facts, self.execution
-        work = WorkModel(self.problem, self.precision, execution.uncompiled())
+        config = self.problem.config
         prompts = math.ceil(config.batch_size / self.problem.world_size)
         new_tokens = config.rollout.max_tokens
-        prompt = self.problem.workload.longest - new_tokens
+        return self.answering_seconds(prompts, config.sequences, self.problem.workload.longest - new_tokens, new_tokens)
+
+    def answering_seconds(self, prompts: int, samples: int, prompt: int, new_tokens: int) -> float:
+        """For so many `prompts` of `prompt` tokens each."""
+        facts, execution = self.problem.facts, self.execution
+        work = WorkModel(self.problem, self.precision, execution.uncompiled())
         prefill = work.inference(Pass(prompts * prompt, prompts, prompts * attended_values(facts, prompt), prompts))
 
         value_bytes = BYTES[self.precision.compute]
-        length = cached_length(facts, prompt, new_tokens, config.sequences)
+        length = cached_length(facts, prompt, new_tokens, samples)
         at_once = rows_that_fit(facts, value_bytes, length, execution.cache_bytes)
-        batches = math.ceil(prompts * config.sequences / at_once)
-        rows = prompts * config.sequences / batches
+        batches = math.ceil(prompts * samples / at_once)
+        rows = prompts * samples / batches
         cached = rows * (prompt + new_tokens / 2) * sum(2 * each.count * each.keys for each in facts.attention)
         still_quantized = max(1 - execution.dense_bytes / max(facts.quantizable * value_bytes, 1), 0)
         token = [Work("elementwise", bytes=cached * value_bytes)]

@@ -155,7 +155,7 @@ def earlier_training(files: ModelFiles) -> Earlier:
     model = files.adapter or files.folder
     if not (model / DESCRIPTION).exists():
         return Earlier()
-    saved, run = _description_and_run(model)
+    saved, run = description_and_run(model)
     trained = None
     with suppress(Damaged):  # the model is of use without it
         trained = run.trained() if run else None
@@ -163,11 +163,11 @@ def earlier_training(files: ModelFiles) -> Earlier:
 
 
 def _prompting_of(model: Path) -> Prompting:
-    saved, run = _description_and_run(model)
+    saved, run = description_and_run(model)
     return run.prompting() if run else saved.prompting  # a run may know more than its model's description
 
 
-def _description_and_run(model: Path) -> tuple[SavedModel, RunFolder | None]:
+def description_and_run(model: Path) -> tuple[SavedModel, RunFolder | None]:
     """Only its description is read, since the weights of a model on the Hub are not here yet. An export has no run."""
     saved = read_record(model / DESCRIPTION, "Restore it.", SavedModel.model_validate)
     run = open_run(model.parent.parent if model.parent.name == "models" else model.parent)

@@ -10,6 +10,7 @@ from typing import Any
 from finetune.common.errors import ConfigError
 from finetune.common.files import cache_folder, digest, read_json
 from finetune.common.stored import cached_folder, cached_record, read_record, write_record
+from finetune.config.recipes import SearchPath, read
 from finetune.config.schema import Config, Model
 from finetune.data.corpus import lengths_of
 from finetune.inference.checkpoint_model import locate_model
@@ -28,6 +29,13 @@ Shape = Path | dict[str, Any]
 def shape_of(model: Model) -> Shape:
     """The stored shape if there is one, which needs no network, and else the folder that holds the config."""
     return model.shape or locate_model(model.name, model.revision).folder
+
+
+def teachers_shape(name: str) -> Shape:
+    """That of the shipped model with this name, if there is one."""
+    shipped = (read(path) for path in SearchPath().entries("model").values())
+    shape = next((entry.get("shape") for entry in shipped if entry["name"] == name), None)
+    return shape_of(Model(name=name, shape=shape))
 
 
 def facts_of(shape: Shape, model: Model) -> Facts:
@@ -95,11 +103,11 @@ def assumed_workload(config: Config, length: int) -> Workload:
     return with_samples(config, workload, is_measured=False)
 
 
-def with_samples(config: Config, workload: Workload, is_measured: bool = True) -> Workload:
-    """From that of prompts to that of their groups, in which every sample is taken to reach its limit."""
-    if config.traits.rows != "prompts":
+def with_samples(config: Config, workload: Workload, is_measured: bool = True, limit: int | None = None) -> Workload:
+    """From that of prompts to that with their answers, each of which is taken to reach its limit."""
+    if config.reads != "prompts":
         return workload
-    samples, new = config.rollout.samples, config.rollout.max_tokens
+    samples, new = config.sequences, limit or config.rollout.max_tokens
     prompt, mean = workload.longest - is_measured, workload.mean - is_measured  # less the answer's placeholder
     return workload.replace(
         longest=prompt + new,
@@ -163,9 +171,11 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
         "launch.hostfile": None,
         "guards.skip": (*config.guards.skip, "answers_cut"),
     }
-    if config.traits.rows == "prompts":
+    if config.reads == "prompts" or config.traits.has_teacher:
         changes["rollout.max_tokens"] = min(config.rollout.max_tokens, _MAX_SAMPLED)
-        changes["guards.skip"] += ("rewards",)
+        changes["guards.skip"] += ("rewards", "teacher")
+    if config.teacher.name:
+        changes["teacher.name"] = str(miniature_of(teachers_shape(config.teacher.name), config.model))
     dtype = (
         compute if compute == real.precision.compute else f"{compute}, since {real.precision.compute} cannot run here"
     )
@@ -174,7 +184,9 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
         f"{real.facts.hidden}, random weights, a stand-in tokenizer, examples cut at {changes['data.max_length']} "
         f"tokens, {ranks} of {real.world_size} ranks on this machine. Kept: {config.method}, {real.strategy}, {dtype}. "
         "It tests the set-up, and learns nothing of use."
-        + " Samples are short, and a made-up reward is added to the real ones."
-        * (config.traits.rows == "prompts")
     )
+    if config.reward.functions:
+        note += " Samples are short, and a made-up reward is added to the real ones."
+    if config.teacher.name:
+        note += f" The teacher is a miniature of {config.teacher.name}."
     return config.updated(changes), note

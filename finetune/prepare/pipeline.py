@@ -38,7 +38,7 @@ from finetune.inference.checkpoint_model import locate_model
 from finetune.messages.job import Job
 from finetune.plan.alternatives import plan_with_alternatives
 from finetune.plan.defaults import choose_settings
-from finetune.plan.facts import ImageLoad, Workload
+from finetune.plan.facts import ImageLoad, TeacherFacts, Workload
 from finetune.plan.hardware import KEEP_FREED_MEMORY, Hardware, Rates, described, detect, this_cpu
 from finetune.plan.images import assumed_images
 from finetune.plan.problem import Problem
@@ -62,12 +62,20 @@ from finetune.prepare.model_source import (
     with_image_tokens,
     with_samples,
 )
+from finetune.prepare.teacher import (
+    FoundTeacher,
+    assumed_teacher,
+    find_teacher,
+    refuse_if_too_long,
+    with_answers_chosen,
+)
 from finetune.prepare.topology import Topology, find_topology
 from finetune.run import migration
 from finetune.run.folder import RunFolder
 from finetune.run.identity import (
     OPTIONS_COLUMN,
     REWARDS,
+    TEACHER,
     WHOLE_WEIGHTS,
     folder_mark,
     job_id,
@@ -76,7 +84,14 @@ from finetune.run.identity import (
 from finetune.scoring.rewards import RewardModel, find_models, identify
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
-_FOLLOW_THE_JOB = ("train.epochs", "train.batch_size", "train.lr", "data.eval_fraction", "data.image_size")
+_FOLLOW_THE_JOB = (
+    "train.epochs",
+    "train.batch_size",
+    "train.lr",
+    "data.eval_fraction",
+    "data.image_size",
+    "teacher.answers",
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,7 @@ class Prepared:
     """Settings that came with the model."""
     run_of_0_1: RunFolder | None = None
     """The folder in which that release began this job."""
+    teacher: FoundTeacher | None = None
 
     def job(self) -> Job:
         config, identity = self.problem.config, self.identity()
@@ -106,10 +122,11 @@ class Prepared:
             is_templated=self.data.is_templated,
             began_in_0_1=self.run_of_0_1 is not None,
             prompting=with_earlier_habits(self.data.prompting, self.files),
-            labels=self.data.labels,
+            labels=self.data.labels or (self.teacher.labels if self.teacher else ()),
             chat_template=self.data.setup.template,
             columns=self.data.columns,
             reward_models=self.reward_models,
+            teacher=self.teacher.model if self.teacher else None,
             identity=identity,
             id=job_id(identity),
             output=self.run_of_0_1.path if self.run_of_0_1 else _output(self.requested, folder_mark(identity)),
@@ -123,6 +140,8 @@ class Prepared:
         identity["model.chat_template (with the tokenizer)"] = self.data.setup.identity  # perhaps the processor's
         if trained_before := self.data.corpus.trained_before:
             identity["data.eval_fraction (less the rows that model.name was trained on)"] = len(trained_before)
+        if self.teacher:
+            identity[TEACHER] = self.teacher.model.id
         if self.data.has_overlong_rows:
             identity["data.overlong"] = self.problem.config.data.overlong_rows
         return identity | ({OPTIONS_COLUMN: True} if self.data.has_options_column else {})
@@ -165,15 +184,17 @@ def prepare(requested: Config, topology: Topology, on_this_machine: bool = True)
         findings = [*data.report.findings, *check_references(config, data.corpus.everything())]
         warnings = enforce([*findings, *check_adapter(files.adapter)], config.guards.skip, DataError)
     models = find_models(config)
-    workload = _measured(config, data).replace(reward_parameters=reward_parameters(models.values()))
-    problem = _problem(config, files.folder, workload, hardware, topology, data)
+    teacher = find_teacher(config, files, data)
+    teacher_facts = teacher.facts if teacher else None
+    workload = _measured(config, data, teacher_facts).replace(reward_parameters=reward_parameters(models.values()))
+    problem = _problem(config, files.folder, workload, hardware, topology, data, teacher_facts)
     config = problem.config
     plan = plan_with_alternatives(problem)
     plan = plan.replace(model=requested.model.name, notes=(*requested.notes, *notes, *plan.notes))
     warnings += enforce(preflight.check_settings(config, plan), config.guards.skip, UsageError)
     if on_this_machine:
         warnings += enforce(preflight.check_machine(plan), config.guards.skip, UsageError)
-    return Prepared(requested, problem, plan, files, data, warnings, models, inherited, run_of_0_1)
+    return Prepared(requested, problem, plan, files, data, warnings, models, inherited, run_of_0_1, teacher)
 
 
 def _begun_by_0_1(requested: Config, config: Config) -> tuple[RunFolder, Config, ModelFiles] | None:
@@ -201,14 +222,17 @@ def was_begun_by_0_1(requested: Config) -> bool:
 def plan_only(requested: Config, topology: Topology) -> Plan:
     config, hardware, notes = _settle(requested, topology, on_this_machine=False)
     notes += differences_from_earlier_run(requested)
+    config = with_answers_chosen(config)
     shape = shape_of(config.model)
     length = max_length_of(config, shape)
     workload = assumed_workload(config, length)
-    data = None
+    data, teacher = None, None
     if config.data.path or config.data.mix:
         try:
-            config, _, data = read_data(config)
-            workload = _measured(config, data)
+            config, files, measured = read_data(config)
+            if found := find_teacher(config, files, measured):
+                teacher = found.facts
+            data, workload = measured, _measured(config, measured, teacher)
         except UsageError as error:
             if type(error) is not UsageError:  # only a missing tokenizer is no obstacle to planning
                 raise
@@ -219,7 +243,7 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
         if type(error) is not UsageError:
             raise
         notes.append(f"The reward model is not counted: {error.what}")
-    problem = _problem(config, shape, workload, hardware, topology, data)
+    problem = _problem(config, shape, workload, hardware, topology, data, teacher or assumed_teacher(config))
     plan = plan_with_alternatives(problem)
     findings = preflight.check_settings(problem.config, plan)
     notes += [f"{found.what} {found.fix}" for found in findings if found.guard != "fits"]
@@ -233,7 +257,7 @@ def topology_of(config: Config) -> Topology:
 
 def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
     files = locate_model(config.model.name, config.model.revision)
-    config = continuing(config, files)
+    config = with_answers_chosen(continuing(config, files))
     inherited = inherited_settings(config, files)
 
     def read(settings: dict[str, Any]) -> tuple[Config, ModelFiles, PreparedData]:
@@ -254,6 +278,8 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
 
 
 def _read_with_images(config: Config, files: ModelFiles, longest_side: int) -> tuple[Config, ModelFiles, PreparedData]:
+    if config.traits.has_teacher:
+        raise DataError("The rows have images, and a teacher reads only text.", "Name their column in data.ignore.")
     if config.data.image_size == "auto":
         config = config.updated({"data.image_size": min(max(longest_side, SMALLEST_AUTO), LARGEST_AUTO)})
     if config.miniature:
@@ -293,7 +319,7 @@ def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[
     return config, here, [f"The recipe is meant for {named}; it is replanned for {here}."] if is_other else []
 
 
-def _measured(config: Config, data: PreparedData) -> Workload:
+def _measured(config: Config, data: PreparedData, teacher: TeacherFacts | None = None) -> Workload:
     train, held_out = data.corpus.split()
     both = (train, held_out)
     workload = Workload(
@@ -303,11 +329,12 @@ def _measured(config: Config, data: PreparedData) -> Workload:
         mean=float(train.column("length").sum() / max(len(train), 1)),
         supervised_share=data.report.supervised_tokens / max(data.report.tokens, 1),
         examples=len(train),
+        held_out=len(held_out),
         trained_tokens=len(data.vocabulary.trained_ids),
         good_share=float(train.column("label").mean()) if config.traits.rows == "labelled" and len(train) else None,
         images=_image_load(train, held_out),
     )
-    return with_samples(config, workload)
+    return with_samples(config, workload, limit=teacher.longest_label if teacher else None)
 
 
 def _image_load(train: Examples, held_out: Examples) -> ImageLoad | None:
@@ -325,13 +352,21 @@ def _image_load(train: Examples, held_out: Examples) -> ImageLoad | None:
 
 
 def _problem(
-    config: Config, shape: Any, workload: Workload, hardware: Hardware, topology: Topology, data: PreparedData | None
+    config: Config,
+    shape: Any,
+    workload: Workload,
+    hardware: Hardware,
+    topology: Topology,
+    data: PreparedData | None,
+    teacher: TeacherFacts | None = None,
 ) -> Problem:
     # Timings differ from node to node, and the nodes must reach one plan.
     measures = hardware.host_gib is not None and topology.is_whole_job
     facts = facts_of(shape, config.model)
     if not data:
         workload = workload.replace(images=assumed_images(config, facts, workload.max_length))
+    if teacher:
+        refuse_if_too_long(config, teacher, workload)
     fraction = data.corpus.eval_fraction if data else 0
     if config.data.eval_fraction != "auto":
         fraction = config.data.eval_fraction
@@ -344,17 +379,21 @@ def _problem(
         hardware,
         topology.nodes,
         topology.ranks,
-        first_steps=_first_steps(config, data) if data and workload.examples else (),
+        first_steps=_first_steps(config, data, teacher) if data and workload.examples else (),
         measure=partial(measured_rates, hardware) if measures else None,
         reasons=reasons,
+        teacher=teacher,
     )
 
 
-def _first_steps(config: Config, data: PreparedData) -> Sequence[Sequence[Example | Samples]]:
+def _first_steps(
+    config: Config, data: PreparedData, teacher: TeacherFacts | None
+) -> Sequence[Sequence[Example | Samples]]:
     batch_size = config.batch_size
     order = Order(data.corpus.split()[0], batch_size, config.train.seed)
-    if config.traits.rows == "prompts":
-        return [[Samples.longest(each, config.rollout.samples, config.rollout.max_tokens) for each in order.step(1)]]
+    if config.reads == "prompts":
+        limit = (teacher and teacher.longest_label) or config.rollout.max_tokens
+        return [[Samples.longest(each, config.sequences, limit) for each in order.step(1)]]
     return [order.step(step + 1) for step in range(min(math.ceil(_MODELLED_EXAMPLES / batch_size), _MODELLED_STEPS))]
 
 

@@ -20,6 +20,7 @@ from finetune.data.report import DataReport, show
 from finetune.plan.hardware import detect
 from finetune.prepare.model_source import facts_of, shrink
 from finetune.prepare.pipeline import read_data
+from finetune.prepare.teacher import find_teacher
 from finetune.scoring.rewards import fetch_models, find_models
 
 
@@ -35,10 +36,12 @@ def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown:
 
 
 def fetch_all(config: Config) -> None:
-    config, files, _ = _read(config)
+    config, files, data = _read(config)
     facts_of(files.folder, config.model)
     fetch_weights(files)
     fetch_models(find_models(config))
+    if teacher := find_teacher(config, files, data):
+        fetch_weights(teacher.model.files)
 
 
 def _read(config: Config) -> tuple[Config, ModelFiles, PreparedData]:

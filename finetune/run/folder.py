@@ -33,7 +33,7 @@ from finetune.data.tokens.prompting import Prompting
 from finetune.messages.events import Event, as_line
 from finetune.messages.job import Job
 from finetune.plan.schema import Plan
-from finetune.run import checkpoints, held_out, metrics, sample_log
+from finetune.run import checkpoints, held_out, metrics, sample_log, teacher_records
 from finetune.run.held_out import Trained
 from finetune.run.identity import REWARDS, differences, job_id
 from finetune.run.model_card import SavedModel
@@ -149,8 +149,10 @@ class RunFolder:
         return saved
 
     def held_out(self) -> list[Example]:
+        """With the teacher's answers, if it wrote them."""
         self._check("held_out.npz")
-        return held_out.read(path) if (path := self.path / "held_out.npz").exists() else []
+        paths = (folder / "held_out.npz" for folder in (self.path / teacher_records.FOLDER, self.path))
+        return next((held_out.read(path) for path in paths if path.exists()), [])
 
     def trained(self) -> Trained | None:
         """None for a run of 0.1, which did not keep it."""
@@ -277,6 +279,8 @@ class RunFolder:
             "trained.npz": held_out.trained_as_bytes(trained),
         }
         notes = []
+        if old.job not in (None, job.id):  # it never reached a step, and the cache has its teacher's work too
+            remove(self.path / teacher_records.FOLDER)
         if (self.path / "job.json").exists() and not old.identity:
             notes.append(self._set_aside("job.json"))
         notes += self.write(contents, record)

@@ -17,12 +17,14 @@ WHOLE_WEIGHTS = "model.name (all of its weights)"
 """Format 1 knew a local model only by samples of its files. Those still name the folder, and this guards it."""
 
 REWARDS = "reward.functions (content)"
+TEACHER = "teacher.name (weights, tokenizer and prompt)"
 OPTIONS_COLUMN = "data.template_options (from a column)"
 
 # What may change when a run resumes. Paths are here because content, not location, identifies a job.
 _NOT_IDENTITY = re.compile(
     r"description|strategy|hardware|cards|output|(eval|track|guards|launch|slurm)\..*"
-    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)|reward\.functions"
+    r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)"
+    r"|reward\.functions|teacher\.name"
     r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|kernels|save_every|save_minutes|keep_checkpoints)"
 )
 # Format 1 hashed these even at their defaults. The list is frozen: users' folders are named after it.

@@ -123,7 +123,7 @@ def describe_model(
 
 def context_of(config: Config, plan: Plan) -> int:
     """Room for the longest example, and no less than servers usually give. All of a model's would fill their memory."""
-    answer = config.rollout.max_tokens if config.traits.rows == "prompts" else 0
+    answer = config.rollout.max_tokens if config.reads == "prompts" else 0
     wanted = max(plan.workload.max_length + answer, _LEAST_CONTEXT)
     return min(wanted, plan.facts.context or wanted)
 
@@ -180,8 +180,13 @@ def _card(job: Training, verdict: Verdict | None) -> str:
     recipe = config.model_dump(
         mode="json",
         exclude_defaults=True,
-        include={"method", "objective", "lora", "data", "train", "preference", "reward", "rollout"},
+        include={"method", "objective", "lora", "data", "train", "preference", "reward", "rollout", "teacher"},
     )
+    teacher = recipe.get("teacher", {})
+    if config.teacher.name:
+        teacher["name"] = _unplaced(config.teacher.name)
+    if config.teacher.system:  # it is often the user's secret
+        teacher["system"] = "(not shown)"
     if config.reward.functions:
         scorers = map(parse_scorer, config.reward.functions)
         recipe["reward"]["functions"] = [str(each._replace(source=_unplaced(each.source))) for each in scorers]

@@ -39,6 +39,7 @@ _GENERALIZES = 0.6
 # Student's t at 97.5%, by the degrees of freedom. From 6 on, a series in `_half_width` is close enough.
 _T_QUANTILES = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
 
+_LOSSES = ("loss", "divergence")
 _SHARES = ("accuracy", "exact_fields", "preference_accuracy")
 _WELL_FORMED_IS = {"accuracy": "free answers are labels", "exact_fields": "answers are valid JSON"}
 
@@ -52,9 +53,12 @@ class Scores(Stored):
     loss_by_row: ByRow = []  # noqa: RUF012
     well_formed: float | None = None
     """The share of its greedy answers that are valid JSON, or that are labels without being made to."""
+    agreement: float | None = None
+    """Under a teacher: the share of the answers' tokens at which both models find the same one likeliest."""
 
     def by_loss(self) -> Scores:
-        return self.replace(metric="loss", by_row=self.loss_by_row, well_formed=None)
+        metric = "loss" if self.agreement is None else "divergence"
+        return self.replace(metric=metric, by_row=self.loss_by_row, well_formed=None)
 
 
 class Verdict(Stored):
@@ -75,6 +79,14 @@ class Verdict(Stored):
     """Whether it does worse when the held-out rows' images are swapped. None without images, or if that is unclear."""
     swapped: tuple[float, float] | None = None
     """Its loss, or its reward, with each row's own images and with another row's."""
+    divergence: float | None = None
+    """From the teacher, in nats a token."""
+    base_divergence: float | None = None
+    agreement: float | None = None
+    """The share of the answers' tokens at which the model and its teacher find the same one likeliest."""
+    base_agreement: float | None = None
+    teacher_wrote: bool = False
+    """Whether the held-out rows' right answers are the teacher's."""
     settings: dict[str, Any] = {}  # noqa: RUF012
     """The keys to change for the next run, if one is advised."""
     advice: str = ""
@@ -87,6 +99,17 @@ class Verdict(Stored):
             lines.append(self._score_in_words(self.metric))
         if self.metric and self.well_formed is not None:
             lines.append(f"{self.well_formed:.0%} of its {_WELL_FORMED_IS[self.metric]}.")
+        if self.teacher_wrote and self.metric in _SHARES:
+            lines.append("The right answers here are the teacher's, and may themselves be wrong.")
+        if self.metric in _SHARES and self.divergence is not None and self.base_divergence is not None:
+            lines.append(
+                f"Its divergence from the teacher went from {self.base_divergence:.3f} to {self.divergence:.3f}."
+            )
+        if self.agreement is not None and self.base_agreement is not None:
+            lines.append(
+                f"It agrees with the teacher on {self.agreement:.1%} of the tokens, "
+                f"and the base on {self.base_agreement:.1%}."
+            )
         if self.swapped:
             finding = {True: "It uses the images", False: "It does not use the images", None: "Images"}
             lines.append(
@@ -136,6 +159,7 @@ def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, com
         sentence = "No rows were held out, so it is not known whether the model has learned."
         return Verdict(status="unmeasured", sentence=sentence, forgetting=forgetting)
     status, sentence = _judge(base, tuned, curve, commonest)
+    has_teacher = tuned.agreement is not None
     return Verdict(
         status=status,
         sentence=sentence,
@@ -147,6 +171,10 @@ def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, com
         commonest_score=mean_of(commonest) if commonest else None,
         well_formed=tuned.well_formed,
         forgetting=forgetting,
+        divergence=finite(mean_of(tuned.loss_by_row)) if has_teacher else None,
+        base_divergence=finite(mean_of(base.loss_by_row)) if has_teacher else None,
+        agreement=tuned.agreement,
+        base_agreement=base.agreement,
     )
 
 
@@ -171,13 +199,13 @@ def _judge(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest
     rows = len(tuned.by_row)
     too_few = f"With {count(rows, 'held-out row')}, there are too few to tell whether the model has learned."
     worse = "The model is measurably worse than its base on rows that it has not seen."
-    if rows < (_FEWEST_FOR_LOSS if tuned.metric == "loss" else _FEWEST_ROWS):
+    if rows < (_FEWEST_FOR_LOSS if tuned.metric in _LOSSES else _FEWEST_ROWS):
         return "unmeasured", too_few
     if not math.isfinite(mean_of(tuned.by_row) - mean_of(base.by_row)):
         return "unmeasured", "The held-out rows got no finite score, so it is not known whether the model has learned."
 
     loss_gain = _Gain.of(base.loss_by_row, tuned.loss_by_row, lower_is_better=True)
-    gain = _Gain.of(base.by_row, tuned.by_row, lower_is_better=tuned.metric == "loss")
+    gain = _Gain.of(base.by_row, tuned.by_row, lower_is_better=tuned.metric in _LOSSES)
     if rows < _FEWEST_ROWS and not gain.is_gain:
         return "unmeasured", too_few
     if tuned.well_formed is not None and tuned.well_formed < _WELL_FORMED:
@@ -257,7 +285,7 @@ def mean_of(by_row: ByRow) -> float:
 
 def _interval(scores: Scores) -> tuple[float, float] | None:
     interval = interval_of(scores.by_row, is_share=scores.metric in _SHARES)
-    if interval and scores.metric == "loss":  # which is never negative
+    if interval and scores.metric in _LOSSES:  # which is never negative
         return max(interval[0], 0), interval[1]
     return interval
 

@@ -31,7 +31,7 @@ from finetune.plan.defaults import settings_to_try
 from finetune.run import metrics
 from finetune.scoring.checks import exact_fields, valid_json
 from finetune.scoring.classification import Calibration, Doubted, LabelReport, Outcome
-from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict, with_image_check
+from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict, mean_of, with_image_check
 from finetune.train.rows import LabelledRows, RowSource, logprobs_of
 from finetune.train.samples import room_to_sample
 
@@ -78,6 +78,7 @@ class Assessment:
             calibration, report = _calibrated(right, self._classified)
 
         verdict = give_verdict(self._base, tuned, self._curve(step), commonest)
+        verdict = verdict.replace(teacher_wrote=context.config.teacher.answers == "teacher")
         verdict = self._with_swapped_images(verdict)
         if context.config.miniature:
             verdict = Verdict(status="unmeasured", sentence="A miniature has random weights, so it is not judged.")
@@ -120,6 +121,8 @@ class Assessment:
         by_row = self._source.evaluation_at(step).by_row
         metric, logged_as = context.objective.judged_by
         scores = scores.replace(metric=metric, by_row=by_row[logged_as], loss_by_row=by_row["loss"])
+        if context.config.traits.has_teacher:
+            scores = scores.replace(agreement=mean_of(by_row["agreement"]))
         with suppress(_CannotAnswer):
             if self._can_classify:
                 return scores.replace(**self._score_labels(is_base=step == 0))
@@ -149,6 +152,8 @@ class Assessment:
         curve = []
         for line in lines:
             name, sign = ("reward", -1) if "reward" in line else ("loss", 1)
+            if "divergence" in line:  # on the student's own samples, the loss itself says little
+                name = "divergence"
             if line.get(name) is not None:
                 curve.append(sign * line[name])
         return context.group.all_gather_object(curve)[0]

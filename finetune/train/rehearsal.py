@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +37,9 @@ _ADAPTER_SHARE = 0.1
 
 def prove(context: Context, engine: Engine) -> None:
     if context.guard_is_on("fast_paths"):
-        examples = probe_examples(context.examples[0], engine.network)
+        source = context.examples[0]
+        soft_targets = context.objective.row(source).sequences[0].soft_targets
+        examples = probe_examples(replace(source, soft_targets=soft_targets), engine.network)
         compute, network = context.plan.precision.compute, engine.network
         is_plain = context.config.traits.rows == "examples"
         observe = partial(engine.observe, loss_fn=negative_log_likelihood if is_plain else weighted_likelihood)

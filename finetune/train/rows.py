@@ -1,8 +1,8 @@
 """Where a step's rows come from. The loop asks a `RowSource` to train on some examples, and knows no more.
 
 A plain source makes rows of the examples themselves. `RowsWithReference` has the model score them before step 1, and
-`SampledRows` in `sampled_rows.py` samples their answers. Every rank is given all of the examples and works on its own
-share, so all that runs the model here is a collective.
+`SampledRows` in `sampled_rows.py` samples their answers. Those in `taught_rows.py` ask a teacher. Every rank is given
+all of the examples and works on its own share, so all that runs the model here is a collective.
 """
 
 from __future__ import annotations
@@ -204,20 +204,22 @@ def train_on(
 
 
 def evaluate_on(engine: Engine, objective: Objective[Any], batches: Iterable[Sequence[Example]]) -> Evaluated:
+    return evaluate_rows(engine, objective, (_rows_of(engine, objective, examples) for examples in batches))
+
+
+def evaluate_rows(engine: Engine, objective: Objective[Any], batches: Iterable[Sequence[Row]]) -> Evaluated:
     """A mean is the sum over all rows, divided by their total denominator."""
     sums: dict[int, Tensor] = {}  # by a row's number: its loss, and then each metric
     numbers: dict[int, int] = {}  # of the batch's rows, by their `id`
     denominators: list[float] = []
 
     def row_by_row(log_probs: LogProbs[Any]) -> Loss:
-        for row, sequences in log_probs.by_row():
-            tokens = torch.cat(sequences)
-            loss = objective.loss(LogProbs([row], tokens, tokens.sum()))
+        for row, own in zip(log_probs.rows, log_probs.split(), strict=True):
+            loss = objective.loss(own)
             sums[numbers[id(row)]] = torch.stack([loss.value, *(loss.metrics[name] for name in objective.metrics)])
         return Loss(-log_probs.total)
 
-    for examples in batches:
-        rows = _rows_of(engine, objective, examples)
+    for rows in batches:
         numbers = {id(row): number for number, row in enumerate(rows, len(denominators))}
         denominators += [objective.denominator([row]) for row in rows]
         engine.evaluate(engine.local_packs(rows), row_by_row)

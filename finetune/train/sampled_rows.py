@@ -22,7 +22,7 @@ from finetune.data.tokens.vision import image_paths
 from finetune.guards.proof import prove_sampler
 from finetune.guards.rewards import LosingSample, StepRewards, check_groups, differs
 from finetune.inference.replies import Replies
-from finetune.inference.reward_sampler import RewardSampler, Sample, measure
+from finetune.inference.reward_sampler import RewardSampler, Sample, held_out_samples, measure
 from finetune.messages import events
 from finetune.model.classifier import Classifier
 from finetune.model.masters import Snapshot
@@ -123,7 +123,7 @@ class SampledRows(RowSource):
     def evaluate(self) -> Evaluated:
         """The held-out prompts always get the same random numbers. The loss is the negative reward."""
         prompts = list(self.context.held_out)
-        count = self._reward_sampler.held_out_count(len(prompts))
+        count = held_out_samples(self.context.config, len(prompts))
         groups = self.sample(prompts, 0, count)
         measured = measure(groups)
         shown = {name: measured[name] for name in ("reward", "reward_std", "length")}

@@ -48,6 +48,7 @@ from finetune.train.rows import LabelledRows, RowSource, RowsWithReference
 from finetune.train.sampled_rows import SampledRows
 from finetune.train.save_state import load_checkpoint
 from finetune.train.search import search_rate
+from finetune.train.taught_rows import JudgedSamples, TaughtRows
 from finetune.train.trackers import Status, Trackers
 
 
@@ -68,6 +69,8 @@ def run_rank(context: Context) -> None:
 
 def source_for(context: Context) -> RowSource:
     traits = context.config.traits
+    if traits.has_teacher:
+        return JudgedSamples(context) if traits.rows == "prompts" else TaughtRows(context)
     if traits.rows == "prompts":
         return SampledRows(context)
     if traits.reference_passes:

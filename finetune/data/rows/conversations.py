@@ -190,3 +190,9 @@ def _append(messages: list[Message], message: Message) -> None:
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def as_given(messages: list[Message], until: int | None = None) -> list[Message]:
+    """With the answers before that place, or all of them, marked as not to be learned."""
+    given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:until]]
+    return given + messages[len(given) :]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ class Question(NamedTuple):
     """Those of the right answer."""
     prefill: str = ""
     """How the answer begins, where the prompt ends in an assistant turn."""
+    turns: Sequence[Any] | None = None
+    """The fields of the whole `Conversation`, if a teacher is to read it under a template of its own."""
 
     @property
     def text(self) -> str:

@@ -7,6 +7,8 @@ import pickle
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from finetune.config.schema import Source
 from finetune.config.traits import RowKind
 from finetune.data.read.images import ImageSource
 from finetune.data.read.records import Document, Doubt, Malformed, Note, Record, Row, Unread, canonical
-from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, known_names, named_paths
+from finetune.data.rows.columns import CHOSEN, REJECTED, Columns, has_response, known_names, named_paths
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.fields import Fields, leftovers
 from finetune.data.rows.formats import read_rows
@@ -90,6 +92,8 @@ class Leniency(NamedTuple):
     skips_unread_text: bool
     """Whether a row is bad if one of its turns holds text in an unknown field. Otherwise a guard decides."""
     image_search: ImageSearch = "present"
+    asks_text: bool = False
+    """Whether a lone column of text holds questions to answer, and not text to continue, unless a key says so."""
 
 
 class Table(NamedTuple):
@@ -142,6 +146,28 @@ def tables_of(path: Path, source: Source, kind: RowKind, note: Note) -> Iterator
                 break
         sample = [row.fields for row in head if isinstance(row, Record) and _has_columns(row)]
         yield Table(table, sample, itertools.chain(head, group))  # noqa: B031
+
+
+def has_answers(path: Path, source: Source) -> bool:
+    """By the file's first rows. Where that is unclear it says yes, and reading them as examples then explains why."""
+    if source.text:
+        return True
+    try:
+        sample = next((table.sample for table in tables_of(path, source, "examples", lambda _: None)), [])
+    except Malformed:
+        return True
+    sample = [without(row, ignored_columns(source)) for row in sample]
+    if not sample:
+        return False
+    try:
+        columns = recognise_for("examples", sample, source.replace(system=None), path, "present")
+    except DataError:
+        return bool(source.response) or has_response(sample)
+    for row in sample:
+        with suppress(Empty, Malformed):
+            if isinstance(read_example(Fields(row), columns, None)[0], Conversation):
+                return True
+    return False
 
 
 def ignored_columns(source: Source) -> frozenset[str]:
@@ -278,6 +304,8 @@ class Scanner:
         search = self._leniency.image_search
         columns = recognise_for(self._kind, content if any(content) else sample, self._source, path, search, table)
         where = f"{path} ({table})" if table else str(path)
+        if self._kind == "prompts" and self._leniency.asks_text and columns.text and not self._source.text:
+            columns = replace(columns, text=None, prompts=(columns.text,))
         if self._kind != "examples":
             return columns, None
         if not columns.named & {*CHOSEN, *REJECTED} and (fix := for_pairs(sample, self._source, where)):

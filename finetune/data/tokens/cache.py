@@ -95,7 +95,8 @@ class CacheEntry:
         self._scanner: Scanner | None = None
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._setup, self._kind = files, source, data, setup, kind
-        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, sight.search)
+        has_teacher = config.traits.has_teacher
+        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, sight.search, has_teacher)
         control_tokens = (*data.control_tokens, *config.model.new_tokens)
         self._settings = Settings(
             lengths.most,
@@ -105,6 +106,7 @@ class CacheEntry:
             source.system,
             sight.vision,
             sight.why_blind,
+            has_teacher,
         )
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = self._files_digest = digest(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from finetune.data.read.images import ImageFile, ImageSource, inspect_image, stamp_of
 from finetune.data.read.records import Document, Malformed
-from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.conversations import Conversation, Message, as_given
 from finetune.data.rows.images import images_in, with_markers
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, SourceRow, skip_reason
@@ -60,6 +60,8 @@ class Settings(NamedTuple):
     system: str | None = None
     vision: Vision | None = None
     why_blind: str | None = None
+    keeps_turns: bool = False
+    """Whether each example is stored with its conversation, for a teacher to read."""
 
 
 @dataclass
@@ -156,6 +158,7 @@ class Encoder:
         self._system = settings.system
         self._vision = settings.vision
         self._why_blind = settings.why_blind
+        self._keeps_turns = settings.keeps_turns
         self._images: dict[ImageSource, ImageFile] = {}
         """Those of the batch that is being encoded."""
         self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)
@@ -305,6 +308,9 @@ class Encoder:
         for starts in tokenized.answer_starts:
             kept = max(sum(start < self._max_length for start in starts), 1)
             place = places[min(done + kept, len(places)) - 1]
+            turns = None
+            if self._keeps_turns:  # the answers of earlier examples are only read
+                turns = conversation._replace(messages=as_given(messages[: place + 1], places[done]))
             done += len(starts)
             before, answer = messages[:place], self._format.without_stop(messages[place])
             preformatted = self._format.preformatted(before, answer["content"])
@@ -315,6 +321,7 @@ class Encoder:
                 columns,
                 tools=conversation.tools,
                 tool_calls=answer.get("tool_calls"),
+                turns=turns,
             )
             found.append(json.dumps(question).encode())
         return found

@@ -142,6 +142,8 @@ class PromptEncoder(Encoder):
             record(tally.truncated, f"only the first data.max_length={limit} tokens are continued", place)
         mask = bytearray(len(ids)) + b"\1"
         prompts = prompts_of(given, hashed(ids)) if isinstance(given, Conversation) else Prompts.only(hashed(ids))
+        if self._keeps_turns and is_chat:
+            question = question._replace(turns=given)
         stored = json.dumps(question).encode()
         media = []
         if self._vision and isinstance(given, Conversation):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from finetune.data.read.records import Malformed
-from finetune.data.rows.conversations import Conversation, Message
+from finetune.data.rows.conversations import Conversation, Message, as_given
 from finetune.data.rows.images import IMAGE
 from finetune.data.tokens.chat import MARK, MARKED, ChatFormat
 from finetune.data.tokens.text import BREAK
@@ -155,8 +155,7 @@ def left_out(conversation: Conversation, text: str, chat: ChatFormat) -> Iterato
 def left_out_of_prompt(prompt: Conversation, chat: ChatFormat) -> Iterator[str]:
     if len(prompt.messages) == 1 and len(prompt.messages[0]) == 2 and not prompt.tools:
         return  # every template has a place for one question
-    given = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt.messages]
-    answered = prompt._replace(messages=[*given, {"role": "assistant", "content": ""}])
+    answered = prompt._replace(messages=[*as_given(prompt.messages), {"role": "assistant", "content": ""}])
     yield from left_out(answered, chat.prompt(*prompt), chat)
 
 

@@ -10,6 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 _PROBE = (2.0**-10, -0.5, 3.0, -20.0, 150.0, 2.0**30)
+# The bucket of all other tokens counts as at least this likely. Its probability can round to 0.
+_LEAST_REST = 1e-30
+
+SoftTargets = tuple[Tensor, Tensor]
+"""Ids and probabilities, both [tokens, k], as in `Example.soft_targets`."""
 
 
 class LogitTransform(NamedTuple):
@@ -53,6 +58,43 @@ def plain(logits: Tensor, targets: Tensor, temperature: float = 1) -> tuple[Tens
     return log_probs.gather(1, targets[:, None])[:, 0], -functional.nll_loss(log_probs, targets, reduction="sum")
 
 
+def plain_soft(logits: Tensor, targets: SoftTargets, temperature: float = 1) -> tuple[Tensor, Tensor]:
+    """The same for soft targets, with the gradient left to autograd."""
+    ids, probs = targets
+    log_probs = (logits.float() / temperature).log_softmax(-1)
+    own_rest = log_probs.exp().scatter(1, ids, 0).sum(-1).clamp(min=_LEAST_REST)
+    rest = (1 - probs.sum(-1)).clamp(min=0)
+    tokens = (probs * log_probs.gather(1, ids)).sum(-1) + rest * own_rest.log()
+    return tokens, tokens.sum()
+
+
+def soft_softmax(logits: Tensor, targets: SoftTargets, transform: LogitTransform, differentiate: bool) -> Tensor:
+    """`softmax.plain` for soft targets t: it gives Σ t·log p, and writes that sum's negative gradient over the logits.
+
+    The gradient is p − t at a listed token, and p · (1 − t_rest / p_rest) at any other.
+    """
+    ids, probs = targets
+    wide = transform(logits.float())
+    slope = None if transform.cap is None else 1 - (wide / transform.cap).square_()
+    torch.log_softmax(wide, -1, out=wide)
+    listed = wide.gather(1, ids)  # [tokens, k]
+    # The rest is added up. One minus the listed tokens would be mere rounding where the model is sure.
+    own_rest = wide.exp_().scatter_(1, ids, 0).sum(-1, keepdim=True).clamp_(min=_LEAST_REST)
+    rest = (1 - probs.sum(-1, keepdim=True)).clamp_(min=0)
+    if differentiate:
+        grad_listed = listed.exp() - probs
+        grad_listed = torch.where(ids == ids[:, :1], grad_listed[:, :1], grad_listed)  # unused places repeat the first
+        wide.mul_(1 - rest / own_rest).scatter_(1, ids, grad_listed)
+        logits.copy_(wide if slope is None else wide.mul_(slope))
+    return (probs * listed).sum(-1, keepdim=True) + rest * own_rest.log()
+
+
+def likeliest(logits: Tensor, transform: LogitTransform, count: int) -> tuple[Tensor, Tensor]:
+    """The ids and the log-probabilities of each row's likeliest tokens, both [tokens, count]."""
+    log_probs, ids = transform(logits.detach().float()).log_softmax(-1).topk(min(count, logits.shape[1]))
+    return ids, log_probs
+
+
 class ChunkedHead:
     """One pass through the head: `total` inside the head module's own call, and then `per_token`.
 
@@ -61,14 +103,26 @@ class ChunkedHead:
     weighs all tokens equally. Otherwise `_weigh_again` recomputes the logits.
     """
 
-    def __init__(self, targets: Tensor, transform: LogitTransform, chunk_tokens: int, kernels: HeadKernels) -> None:
+    def __init__(
+        self,
+        targets: Tensor,
+        transform: LogitTransform,
+        chunk_tokens: int,
+        kernels: HeadKernels,
+        soft_targets: SoftTargets | None = None,
+        top_k: int = 0,
+    ) -> None:
         self.targets = targets
+        self.soft_targets = soft_targets
+        self.top_k = top_k
         self.transform = transform
         self.chunk_tokens = chunk_tokens
         self.kernels = kernels
         self.differentiate = torch.is_grad_enabled()
         self.log_probs: list[Tensor] = []
         """[chunk tokens] for each chunk."""
+        self.likeliest: dict[int, tuple[Tensor, Tensor]] = {}
+        """With `top_k`, by each chunk's start."""
         self.grad_tokens: Tensor | None = None
         """[tokens], once the backward pass has come through `per_token`."""
 
@@ -86,7 +140,13 @@ class ChunkedHead:
     def score(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> tuple[Tensor, Tensor]:
         """Return a chunk's log-probabilities [tokens], and d(-log p) / d(logits) [tokens, vocabulary]."""
         logits = self.kernels.logits(hidden[chunk], weight, bias)  # [chunk tokens, vocabulary]
-        log_probs = self.kernels.softmax(logits, self.targets[chunk, None], self.transform, self.differentiate)
+        if self.top_k:
+            self.likeliest[chunk.start] = likeliest(logits, self.transform, self.top_k)
+        if self.soft_targets:
+            ids, probs = self.soft_targets
+            log_probs = soft_softmax(logits, (ids[chunk], probs[chunk]), self.transform, self.differentiate)
+        else:
+            log_probs = self.kernels.softmax(logits, self.targets[chunk, None], self.transform, self.differentiate)
         return log_probs[:, 0], logits  # the softmax has written the gradient over the logits
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from finetune.common.errors import is_out_of_memory
 from finetune.data.examples import Example, Row, Samples
 from finetune.data.labels import Label
 from finetune.data.packs import pack_all
+from finetune.model.log_probs import LogProbs, R
 from finetune.model.network import Network
 from finetune.model.sampling.generation import Completion, Request
 from finetune.model.sampling.sampler import Sampler
@@ -34,10 +35,18 @@ Score = Callable[[Sequence[Row]], Mapping[int, float]]
 """From rows to each sequence's summed log-probability, by its key."""
 
 
-@torch.no_grad()
 def token_scores(network: Network, rows: Sequence[Row]) -> dict[int, Tensor]:
     """The log-probabilities of each sequence's supervised tokens, by its key."""
     scores: dict[int, Tensor] = {}
+    for log_probs in scored_packs(network, rows):
+        for row, tensors in log_probs.by_row():
+            scores |= {each.key: tensor.cpu() for each, tensor in zip(row.sequences, tensors, strict=True)}
+    return scores
+
+
+@torch.no_grad()
+def scored_packs(network: Network, rows: Sequence[R]) -> Iterator[LogProbs[R]]:
+    """In any order. A pack that runs out of memory is halved."""
     packing = network.execution.packing
     longest = max(len(sequence.ids) for row in rows for sequence in row.sequences)
     if longest > (network.facts.rope_threshold or longest):  # each is then rotated in its own way
@@ -46,16 +55,14 @@ def token_scores(network: Network, rows: Sequence[Row]) -> dict[int, Tensor]:
     while waiting:
         pack = waiting.pop()
         try:
-            by_row = list(network.log_probs(pack)[0].by_row())
+            log_probs, _ = network.log_probs(pack)
         except RuntimeError as error:
             if not is_out_of_memory(str(error)) or len(pack.rows) == 1:
                 raise
             half = len(pack.rows) // 2
             waiting += [*pack_all(pack.rows[:half], packing), *pack_all(pack.rows[half:], packing)]
             continue
-        for row, tensors in by_row:
-            scores |= {each.key: tensor.cpu() for each, tensor in zip(row.sequences, tensors, strict=True)}
-    return scores
+        yield log_probs
 
 
 class Classified(NamedTuple):

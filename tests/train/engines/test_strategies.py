@@ -20,6 +20,7 @@ from finetune.run.checkpoints import optimizer_layout
 from finetune.run.folder import RunFolder
 from finetune.scoring.rewards import fetch_models
 from finetune.train.stages import run_rank
+from finetune.train.taught_rows import TaughtRows
 from tests.reference import plain_pairs, plain_twin
 from tests.seeing import few_images_csv, seeing
 from tests.support import (
@@ -30,6 +31,7 @@ from tests.support import (
     assert_same_curve,
     context_for,
     curve,
+    distill,
     engine_for,
     grpo,
     in_mxfp4,
@@ -128,6 +130,8 @@ WHOLE = {
     "grpo-ddp": ("ddp-lora8bit", grpo(rollout__kl=0.1, data__eval_fraction=0.1, train__batch_size=3)),
     "grpo-zero2": ("zero2-full", grpo(train__batch_size=1, train__max_steps=6, guards__skip="rehearsal")),
     "grpo-zero2-kl": ("zero2-qlora", grpo(rollout__kl=0.1, guards__skip="rehearsal")),
+    "distill-written": ("zero3-full", distill(teacher__answers="teacher", rollout__max_tokens=6)),
+    "distill-sampled": ("zero2-lora", distill(teacher__answers="student", rollout__samples=2, rollout__max_tokens=6)),
     "samples": ("zero3-qlora", {"eval.samples": 2, "guards.skip": "rehearsal", "train.lr": 1e-2}),
     "labels-search": ("ddp-lora", LABELLED | {"train.lr": "search", "train.max_steps": 12}),
     "labels-search-on-shards": ("zero3-full", LABELLED | {"train.lr": "search", "train.max_steps": 9}),
@@ -335,13 +339,16 @@ def test_while_it_loads_a_rank_holds_its_share_and_one_block(three, name):
 
 
 @pytest.mark.parametrize("label", WHOLE)
-def test_two_ranks_sample_what_one_does(group, label):
+def test_two_ranks_sample_what_one_does(group, label, monkeypatch, tmp_path):
+    monkeypatch.setattr(TaughtRows, "_cache", lambda _, work: tmp_path / work)  # or it would take the two ranks' work
     name, keys = WHOLE[label]
     context = context_for(job_for(alone(name) | keys))
     run_rank(context)
     two = RunFolder(group(label)["folder"] / label)
     assert_same_curve(steps_of(two.metrics()), steps_of(context.folder.metrics()))
-    assert list(sample_log.read(two.path)) == list(sample_log.read(context.folder.path))
+    for found, expected in zip(sample_log.read(two.path), sample_log.read(context.folder.path), strict=True):
+        assert found.pop("teacher_logprobs", []) == pytest.approx(expected.pop("teacher_logprobs", []), abs=1e-3)
+        assert found == expected
     assert [line.get("eval_reward") for line in two.metrics()] == [
         line.get("eval_reward") for line in context.folder.metrics()
     ]
