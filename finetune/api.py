@@ -293,13 +293,15 @@ def _with_data(data: Any, overrides: Overrides | None) -> Overrides:
 
 
 def _stored(key: str, value: Any) -> Any:
-    if key in ("data", "reward", "eval") and isinstance(value, Mapping):
+    if key in ("data", "reward", "eval", "rollout") and isinstance(value, Mapping):
         return {name: _stored(f"{key}.{name}", each) for name, each in value.items()}
     if key in ("data.path", "data.eval_path") and not isinstance(value, str | int | float | None):
         from finetune.data.sources import store_rows
 
         return os.fspath(value if isinstance(value, os.PathLike) else store_rows(value))
-    if key in ("reward.functions", "eval.metrics") and (callable(value) or isinstance(value, list | tuple)):
+    if key in ("reward.functions", "eval.metrics", "rollout.tools") and (
+        callable(value) or isinstance(value, list | tuple)
+    ):
         from finetune.scoring.callables import store_callable
 
         return [store_callable(each) if callable(each) else each for each in ([value] if callable(value) else value)]

@@ -45,13 +45,14 @@ GUARDS: dict[str, tuple[str, str]] = {
     "gradients": ("rehearsal", "a non-finite loss, or a trainable tensor with no gradient, in the heaviest pass"),
     "rehearsal": (
         "rehearsal",
-        "running out of memory, or failing to evaluate or save; skipping it skips the two above and the two below",
+        "running out of memory, or failing to evaluate or save; skipping it skips the two above and the three below",
     ),
     "sampler": ("rehearsal", "a sampler whose log-probabilities are not those of the training pass"),
     "rewards": (
         "rehearsal",
         "no group with differing rewards, or samples that are cut off before the reward can read them",
     ),
+    "tools": ("rehearsal", "episodes without one valid call, or whose calls all fail; warns of results that are cut"),
     "teacher": ("rehearsal", "warns when over a tenth of the answers that a teacher writes are cut off"),
     "weights_move": ("in flight", "a first update that changes nothing"),
     "reference": ("in flight", "a first DPO loss that is not ln 2, or a first KTO loss that is not ½"),

@@ -195,7 +195,7 @@ def map_paths(tree: dict[str, Any], change: Callable[[str], str]) -> None:
     for holder, key in places:
         if isinstance(holder.get(key), str):
             holder[key] = change(holder[key])
-    for holder, key in ((section("reward"), "functions"), (section("eval"), "metrics")):
+    for holder, key in ((section("reward"), "functions"), (section("eval"), "metrics"), (section("rollout"), "tools")):
         if isinstance(holder.get(key), list):
             with suppress(ConfigError):  # the schema explains it
                 scorers = [parse_scorer(str(text)) for text in holder[key]]

@@ -23,6 +23,7 @@ from finetune.config.traits import (
     Traits,
 )
 from finetune.config.values import (
+    FILE_AND_NAME,
     METRICS,
     MOST,
     REWARDS,
@@ -44,6 +45,7 @@ from finetune.config.values import (
 # Keys that are each valid, but contradict one another or have no effect under the objective.
 
 _MOST_RANKS = 8192
+NAME_A_REWARD = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
 
 
 def check_sections(config: Config) -> None:
@@ -114,9 +116,13 @@ def check_objective(config: Config) -> None:
     if rows == "prompts" and config.train.lr == "search":
         what = f"train.lr=search does not go with {objective}, whose short trials are mostly noise."
         raise ConfigError(what, "Compare whole runs: finetune -m train.lr=1e-5,3e-5,1e-4")
-    if has_rewards and not config.reward.functions:
-        fix = "Set reward.functions to exact_match, number, json, FILE.py:FUNCTION or model:HUB_ID:LABEL."
-        raise ConfigError(f"objective={config.objective} needs a reward.", fix)
+    if has_rewards and not (config.reward.functions or config.rollout.tools):  # a class of tools may give its own
+        raise ConfigError(f"objective={config.objective} needs a reward.", NAME_A_REWARD)
+    if config.rollout.tools and names("text"):
+        raise ConfigError("rollout.tools needs questions, and data.text is plain text.", "Set data.prompt instead.")
+    for key in ("max_turns", "tool_seconds"):
+        if key in config.rollout.model_dump(exclude_defaults=True) and not config.rollout.tools:
+            raise ConfigError(f"rollout.{key} has no effect without tools.", "Remove it, or set rollout.tools.")
     if rows == "prompts" and config.strategy != "auto" and SHARDING[config.strategy].weights:
         what = f"{objective} cannot run under ZeRO-3, where each sampled token would gather every weight."
         raise ConfigError(what, "Set strategy=auto. For a model that does not fit one card, try method=qlora.")
@@ -381,11 +387,25 @@ class Rollout(Frozen):
     samples: Annotated[Count, Field(le=1024)] = 8
     """How many answers are sampled for each prompt. `grpo` compares them with one another."""
     max_tokens: Annotated[Count, Field(le=2**20)] = 256
-    """The most tokens that an answer may have that is sampled, or that a teacher writes. A longer one is cut off."""
+    """The most tokens of a sample, with its tools' results, or of a teacher's answer. A longer one is cut off."""
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 1
     """The sampling temperature."""
     kl: NonNegative = 0
     """The weight of a term that keeps the model near what it was before step 1."""
+    tools: Names = ()
+    """[Tools](tools.md) that the model may call, each as `FILE.py:NAME`: a function, a list of them, or a class."""
+    max_turns: Annotated[Count, Field(ge=2, le=1000)] = 4
+    """How many turns the model may write in an episode, with its last answer."""
+    tool_seconds: Annotated[Positive, Field(le=86400)] = 30
+    """How long a call may take. After that, its result is an error."""
+
+    @field_validator("tools")
+    @classmethod
+    def _in_files(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for text in names:
+            if not FILE_AND_NAME.fullmatch(text):
+                raise ConfigError(f"rollout.tools names no tool: {text}.", "Write it as FILE.py:FUNCTION.")
+        return names
 
 
 class Teacher(Frozen):

@@ -118,6 +118,7 @@ def unlisted_card(name: str) -> Card | None:
 
 REWARDS = ("exact_match", "number", "math", "json")
 METRICS = (*REWARDS, "f1", "rouge", "chrf")
+FILE_AND_NAME = re.compile(r"(?s)(.+\.py):([^\W\d]\w*)")
 
 
 class Scorer(NamedTuple):
@@ -134,7 +135,7 @@ class Scorer(NamedTuple):
 def parse_scorer(text: str, key: str = "", built_in: Sequence[str] = METRICS) -> Scorer:
     if text in built_in:
         return Scorer("built_in", "", text)
-    if found := re.fullmatch(r"(?s)(.+\.py):([^\W\d]\w*)", text):
+    if found := FILE_AND_NAME.fullmatch(text):
         return Scorer("file", found[1], found[2])
     if key != "eval.metrics" and (found := re.fullmatch(r"model:([^:]+)(?::(.+))?", text)):
         return Scorer("model", found[1], found[2] or "")

@@ -17,6 +17,7 @@ from finetune.data.checks import check_data, room_for
 from finetune.data.examples import Corpus, Integers, Part
 from finetune.data.labels import Label, check_labels, find_labels
 from finetune.data.report import DataReport, Reading, build_report, describe_images
+from finetune.data.rows.blocks import Tool
 from finetune.data.rows.splits import HELD_OUT, split_named
 from finetune.data.rows.tally import Tally
 from finetune.data.sources import Found, find_files
@@ -70,7 +71,12 @@ def lengths_of(config: Config, context: int | None) -> Lengths:
 
 
 def prepare_data(
-    config: Config, files: ModelFiles, context: int | None, earlier: Earlier | None = None, vision: Vision | None = None
+    config: Config,
+    files: ModelFiles,
+    context: int | None,
+    earlier: Earlier | None = None,
+    vision: Vision | None = None,
+    tools: Sequence[Tool] = (),
 ) -> PreparedData:
     """`context` is the most that the model reads, if it has a limit. Data that is only scored has no `earlier`.
 
@@ -88,7 +94,7 @@ def prepare_data(
     sources = sources_of(config)
     held_out_files = find_files(sources[-1], notes.append, kind).files if data.eval_path else []
     found = [find_files(source, notes.append, kind, held_out_files) for source in sources[: len(data.mix) or 1]]
-    make_entry = partial(CacheEntry, config=config, kind=kind, lengths=lengths, setup=setup, sight=sight)
+    make_entry = partial(CacheEntry, config=config, kind=kind, lengths=lengths, setup=setup, sight=sight, tools=tools)
     entries = [make_entry(each.files, source) for each, source in zip(found, sources, strict=False)]
     if data.eval_path:
         entries.append(make_entry(held_out_files, sources[-1]))
@@ -211,7 +217,7 @@ def prompting_of(config: Config, tallies: list[Tally]) -> Prompting:
     return Prompting(
         system=_shared(systems, config.data.usual_system),
         template_options=_shared(options, config.data.template_options or {}),
-        has_tools=any(tally.has_tools for tally in tallies),
+        has_tools=bool(config.rollout.tools) or any(tally.has_tools for tally in tallies),
         has_reasoning=any(tally.has_reasoning for tally in tallies),
     )
 

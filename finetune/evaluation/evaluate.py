@@ -21,6 +21,7 @@ from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
 from finetune.evaluation.examples import eval_config, read_examples
 from finetune.evaluation.result import Evaluation, record_evaluation
+from finetune.inference.episodes import Start
 from finetune.inference.reward_sampler import RewardSampler, held_out_samples, measure
 from finetune.inference.tuned import Tuned
 from finetune.model.classifier import Classifier
@@ -34,6 +35,7 @@ from finetune.scoring.classification import Outcome, calibration_error
 from finetune.scoring.functions import Answer
 from finetune.scoring.metrics import load_metrics
 from finetune.scoring.rewards import Rewards, fetch_models, find_models, identify
+from finetune.scoring.tools import tools_muted
 
 _EXAMPLES_PER_PASS = 256
 # Room for an answer to run past its reference, so that a longer one is seen to be wrong.
@@ -89,7 +91,9 @@ def evaluate(
             found[metric], by_row[metric] = function(unforced if metric == "exact_match" else answers[prefix])
         if not prefix and (silent := [name for name in by_row if found[name] is None]):
             notes += (f"No row got a score from {', '.join(silent)}.",)
-        if cut_off and (max_new_tokens or config.eval.metrics != Eval().metrics or tuned.replies.may_reason):
+        if cut_off and (
+            max_new_tokens or config.eval.metrics != Eval().metrics or tuned.replies.may_reason or tuned.player
+        ):
             notes += (
                 f"{cut_off:,} of the {label.lower()} model's answers were cut off; --max-new-tokens raises the limit.",
             )
@@ -142,7 +146,13 @@ def _from_tokens(tuned: Tuned, config: Config, row: int, prompt: list[int], answ
 
 
 def _answer(tuned: Tuned, sampler: Sampler, asked: Sequence[Asked], label: str) -> tuple[list[Answer], int]:
-    """And how many were cut off."""
+    """And how many were cut off. An episode that reaches a limit has an empty answer."""
+    if tuned.player:
+        starts = [Start.of(*each) for each in asked]
+        with counting(label, len(asked)) as advance:
+            played = tuned.play(sampler, starts, lambda *_: advance(1))
+        answers = [each.as_answer(question, origin) for (_, question, origin), each in zip(asked, played, strict=True)]
+        return answers, sum(bool(each.episode.limit) for each in played)
     with counting(label, len(asked)) as advance:
         completions = sampler.sample([request for request, _, _ in asked], lambda _, __, has_ended: advance(has_ended))
     answers = [
@@ -191,23 +201,25 @@ class _Objective:
             None,
         )
         self.rewards_have_changed = False
-        if config.reward.functions:
-            config = tuned.folder.with_own_rewards(config)
+        if config.reward.functions or config.rollout.tools:
+            config = tuned.folder.with_own_code(config)
             fetch_models(models := find_models(config))
-            trained_with = tuned.folder.record().identity[REWARDS]
+            trained_with = tuned.folder.record().identity.get(REWARDS, ())
             # A run of 0.1 has no copy, and knew a file without the modules that it imports.
             self.rewards_have_changed = not all(map(str.startswith, identify(config, models), trained_with))
             load = partial(Classifier, compute=tuned.precision.compute, device=tuned.device)
-            self._rewards = None if self.rewards_have_changed else Rewards(config, models, load)
+            environment = tuned.player.toolbox.environment if tuned.player else None
+            self._rewards = None if self.rewards_have_changed else Rewards(config, models, load, environment)
 
     def measure(self, sampler: Sampler, label: str) -> dict[str, float]:
         config, examples, objective = self._config, self._examples, self._objective
         if self.rewards_have_changed:
             return {}
         if self._rewards:
-            with counting(f"{label}: reward", len(examples)) as advance:
+            with counting(f"{label}: reward", len(examples)) as advance, tools_muted():
+                tuned = self._tuned
                 roller = RewardSampler(
-                    config, sampler, self._tuned.replies, self._rewards, heartbeat=partial(advance, 0)
+                    config, sampler, tuned.replies, self._rewards, heartbeat=partial(advance, 0), player=tuned.player
                 )
                 groups, samples = [], held_out_samples(config, len(examples))
                 for batch in _batches(examples, _EXAMPLES_PER_PASS):

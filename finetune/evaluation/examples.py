@@ -137,7 +137,8 @@ def _read_by_any_columns(tuned: Tuned, config: Config, overrides: Mapping[str, A
 
 def _read(tuned: Tuned, config: Config) -> PreparedData:
     files = ModelFiles(str(tuned.folder.model), tuned.folder.model)
-    return prepare_data(config, files, tuned.plan.facts.context, vision=tuned.saved.vision)
+    tools = tuned.player.toolbox.schemas if tuned.player else []
+    return prepare_data(config, files, tuned.plan.facts.context, vision=tuned.saved.vision, tools=tools)
 
 
 def _trained_on(tuned: Tuned, data: PreparedData) -> int | None:

@@ -117,6 +117,7 @@ def record_evaluation(
             "correct": bool(check("exact_match", answer.reply, answer.question)),
             **({"reasoning": answer.reply.reasoning} if answer.reply.reasoning else {}),
             **({"tool_calls": answer.reply.tool_calls} if answer.reply.tool_calls else {}),
+            **({"episode": answer.messages} if answer.messages else {}),
             "scores": {metric: scores[row] for metric, scores in by_row.items()},
         }
         for row, (answer, base) in enumerate(pairs)

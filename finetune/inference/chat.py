@@ -9,6 +9,7 @@ from pathlib import Path
 from finetune.common.display import count, say
 from finetune.data.rows.conversations import Conversation, Message
 from finetune.data.tokens.replies import Reply
+from finetune.inference.episodes import Start
 from finetune.inference.options import Decoding, as_conversation
 from finetune.inference.replies import ReplyStream
 from finetune.inference.tuned import Tuned
@@ -24,9 +25,29 @@ def chat(tuned: Tuned, prompts: Iterable[str], decoding: Decoding, images: Seque
     with tuned.sampling(rows=1) as sampler:
         for turn, prompt in enumerate(prompts):
             messages = [*history, *as_conversation(prompt, images=() if turn else images, folder=Path.cwd()).messages]
+            if tuned.player:
+                history = [*messages, *_play(tuned, sampler, tuned.start(Conversation(messages), decoding, turn))]
+                continue
             reply = _answer(tuned, sampler, tuned.request(Conversation(messages), decoding, turn))
             if tuned.saved.uses_template:  # a model of plain text continues each line by itself
                 history = [*messages, reply.as_message()]
+
+
+def _play(tuned: Tuned, sampler: Sampler, start: Start) -> list[Message]:
+    """The calls and their results go to stderr, so that a pipe gets only the answer."""
+    ((episode, _),) = tuned.play(sampler, [start])
+    for turn in episode.messages if episode.limit else episode.messages[:-1]:
+        if turn["role"] == "tool":
+            say(f"  → {turn['content']}", stderr=True)
+            continue
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+        say("\n".join(filter(None, [turn.get("reasoning_content"), turn["content"], *calls])), stderr=True)
+    if episode.answer.reasoning:
+        say(episode.answer.reasoning, stderr=True)
+    say(episode.answer.content)
+    if note := episode.note():
+        say(f"({note.capitalize()}.)", stderr=True)
+    return episode.messages
 
 
 def _answer(tuned: Tuned, sampler: Sampler, request: Request) -> Reply:

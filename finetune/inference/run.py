@@ -34,10 +34,13 @@ class Generated(str):
     reasoning: str
     tool_calls: list[dict[str, Any]]
     cut_off: bool
+    messages: list[dict[str, Any]]
+    """All of the model's turns, and between them the results of the run's tools."""
 
     @classmethod
-    def of(cls, reply: Reply, cut_off: bool) -> Generated:
+    def of(cls, reply: Reply, cut_off: bool, messages: list[dict[str, Any]] | None = None) -> Generated:
         text = cls(reply.content)
+        text.messages = messages or [reply.as_message()]
         text.reasoning, text.tool_calls, text.cut_off = reply.reasoning, reply.tool_calls, cut_off
         return text
 
@@ -113,6 +116,7 @@ class Run(Displayable):
 
         It is greedy unless `temperature` or `top_p` is given. With `base`, it is that of the model before training.
         `images` is a path or one of Pillow's images, or a list of them. For a list of prompts, it has an entry each.
+        A run that was trained with tools calls them, unless `tools` describes the caller's own.
         """
         decoding, given = Decoding.of(max_new_tokens, temperature, top_p, seed), only_base(overrides)
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
@@ -126,10 +130,18 @@ class Run(Displayable):
         from finetune.inference.tuned import Tuned
 
         tuned = Tuned(folder, given)
+        answers: list[str]
+        if not any(each.tools for each in conversations) and tuned.player:
+            starts = [tuned.start(each, decoding, row) for row, each in enumerate(conversations)]
+            with tuned.sampling(tuned=not base, rows=len(starts)) as sampler:
+                episodes = [played.episode for played in tuned.play(sampler, starts)]
+            answers = [Generated.of(each.answer, bool(each.limit), each.messages) for each in episodes]
+            return answers if is_batch else answers[0]
+
         requests = [tuned.request(each, decoding, row) for row, each in enumerate(conversations)]
         with tuned.sampling(tuned=not base, rows=len(requests)) as sampler:
             completions = sampler.sample(requests)
-        answers: list[str] = [
+        answers = [
             Generated.of(tuned.replies.read(request.prompt, completion, asked.tools), not completion.has_stopped)
             for asked, request, completion in zip(conversations, requests, completions, strict=True)
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,11 +20,12 @@ from finetune.common.stored import check_files
 from finetune.data.read.images import ImageFile, ImageSource, inspect_image
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation, Message
-from finetune.data.rows.images import images_in
+from finetune.data.rows.images import images_in, with_markers
 from finetune.data.tokens.chat import ChatFormat, added_bos
 from finetune.data.tokens.text import TextEncoder
 from finetune.data.tokens.tokenizer import Vocabulary, load_tokenizer
 from finetune.guards.proof import plain_words, prove_for_inference, prove_sampler
+from finetune.inference.episodes import Played, Player, Start
 from finetune.inference.grammars import Grammars
 from finetune.inference.options import Decoding
 from finetune.inference.replies import Replies, frame_of, without_frame
@@ -48,6 +49,7 @@ from finetune.plan.sampling import MOST_ROWS, Room, sampling_room, spread_blocks
 from finetune.plan.schema import INFERENCE_KERNELS
 from finetune.run import checkpoints
 from finetune.run.folder import RunFolder
+from finetune.scoring.tools import Toolbox, tools_muted
 
 _PACK_TOKENS = 4096
 USUAL_LENGTH = 1024
@@ -216,6 +218,32 @@ class Tuned:
     @cached_property
     def replies(self) -> Replies:
         return Replies(self.tokenizer, self.saved.prompting if self.saved.uses_template else None)
+
+    @cached_property
+    def player(self) -> Player | None:
+        """None unless it was trained with tools. Making it runs their files."""
+        if not self.config.rollout.tools:
+            return None
+        config = self.folder.with_own_code(self.config)
+        return Player(config, Toolbox(config), self.replies, lambda prompt: self.request(prompt, Decoding.of(1)).prompt)
+
+    def start(
+        self, given: Conversation, decoding: Decoding, row: int = 0, columns: dict[str, Any] | None = None
+    ) -> Start:
+        """The start of an episode, with the run's tools on offer."""
+        assert self.player
+        prompt = given._replace(tools=self.player.toolbox.schemas)
+        request = self.request(prompt, decoding, row)
+        return Start(
+            request, prompt._replace(messages=with_markers(prompt.messages)), columns or {}, f"prompt {row + 1}"
+        )
+
+    def play(
+        self, sampler: Sampler, starts: Sequence[Start], listen: Callable[[int, Played], object] = lambda *_: None
+    ) -> list[Played]:
+        assert self.player
+        with tools_muted():
+            return self.player.play(sampler, starts, listen)
 
     @cached_property
     def grammars(self) -> Grammars:

@@ -139,5 +139,8 @@ def _loss(line: dict[str, Any], prefix: str = "") -> str:
 
 def _reward(line: dict[str, Any], prefix: str = "") -> str:
     reward, spread, length = (line[prefix + name] for name in ("reward", "reward_std", "length"))
+    calls = ""
+    if f"{prefix}tool_calls" in line:
+        calls = f"  calls {line[f'{prefix}tool_calls']:.1f} ({line[f'{prefix}tool_failures']:.0%} failed)"
     kl = f"  KL {line['kl']:.3f}" if line.get("kl") is not None else ""
-    return f"reward {'none' if reward is None else f'{reward:.3f} ± {spread:.3f}'}  length {length:.0f}{kl}"
+    return f"reward {'none' if reward is None else f'{reward:.3f} ± {spread:.3f}'}  length {length:.0f}{kl}{calls}"

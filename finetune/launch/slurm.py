@@ -295,7 +295,8 @@ def _in_container(job: Job, config: Config, variables: dict[str, Path]) -> list[
     files += [path for name in [config.model.chat_template] if name and (path := expanded(name)).is_file()]
     models = [folder for folder in (job.files.folder, job.files.adapter and job.files.adapter.parent) if folder]
     files += [file for file in job.files.folder.iterdir() if file.is_symlink()]
-    files += [file_of(scorer) for scorer in map(parse_scorer, config.reward.functions) if scorer.kind == "file"]
+    scorers = map(parse_scorer, (*config.reward.functions, *config.rollout.tools))
+    files += [file_of(scorer) for scorer in scorers if scorer.kind == "file"]
     files += [file for model in job.other_models for file in model.folder.iterdir()]
     models += [model.adapter.parent for model in job.other_models if model.adapter]
     folders = [Path.cwd(), job.output, *variables.values(), *models]

@@ -30,26 +30,28 @@ from finetune.config.values import Frozen
 from finetune.data.read.images import stamp_of
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.images import images_in
+from finetune.data.rows.prompts import plain_columns
 from finetune.inference.options import Decoding
 from finetune.prediction.questions import InputRow, Questions
 from finetune.prediction.tables import EXCELS_COLUMNS, EXCELS_ROWS, WRITERS
 from finetune.run.folder import RunFolder
 
 if TYPE_CHECKING:
+    from finetune.inference.episodes import Played
     from finetune.inference.tuned import Tuned
     from finetune.model.sampling.generation import Completion
     from finetune.model.sampling.sampler import Sampler
     from finetune.model.sampling.scores import Classified
 
 _FORMAT = 2
-_ADDED = ("prediction", "confidence", "prediction_note", "reasoning", "tool_calls")
+_ADDED = ("prediction", "confidence", "prediction_note", "reasoning", "tool_calls", "episode")
 # Rows that are sorted by length together.
 _ROWS_AT_ONCE = 4096
 
 Results = dict[int, dict[str, Any]]
 """By row: the columns that are added."""
-Asked = list[tuple[int, Conversation, str]]
-"""Each row's place, its prompt, and how its answer begins."""
+Asked = list[tuple[int, Conversation, str, dict[str, Any]]]
+"""Each row's place, its prompt, how its answer begins, and its columns."""
 Finish = Callable[..., None]
 """Takes a row's place, its prediction, a note, and any further columns."""
 
@@ -131,6 +133,8 @@ def predict(
         if gives_labels and decoding.temperature:
             what = "This is a classifier, which gives each row its likeliest label and does not sample."
             raise UsageError(what, "Leave out --temperature and --top-p, or add --free.")
+        if schema is not None and tuned.config.rollout.tools:
+            raise UsageError("A schema would keep this run's model from calling its tools.", "Leave out --schema.")
         if schema is not None:
             tuned.grammars.compile(Form(schema), tuned.replies, ())  # so that it is refused before the model loads
         how = gives_labels or dataclasses.astuple(decoding)
@@ -139,7 +143,7 @@ def predict(
             if results and not quiet:
                 say(f"Going on after {count(len(results), 'row')}.", stderr=True)
             if len(results) < rows.rows:
-                answer = _classify if gives_labels else partial(_generate, schema)
+                answer = _classify if gives_labels else _play if tuned.player else partial(_generate, schema)
                 with tuned.sampling() as sampler, counting("Predicting", rows.rows, len(results), quiet) as advance:
                     _answer(partial(answer, tuned, decoding, sampler), rows, journal, results, advance)
             notes = _write(rows, results, to, origin)
@@ -201,11 +205,11 @@ def _answer(
     pending = ((place, row) for place, row in enumerate(rows) if place not in results)
     while chunk := list(itertools.islice(pending, _ROWS_AT_ONCE)):
         asked: Asked = []
-        for place, (_, prompt, prefill) in chunk:
+        for place, (columns, prompt, prefill) in chunk:
             if isinstance(prompt, str):
                 finish(place, None, prompt and f"not answered: {prompt}")
             else:
-                asked.append((place, prompt, prefill))
+                asked.append((place, prompt, prefill, columns))
         answer(asked, finish)
 
 
@@ -215,9 +219,9 @@ def _generate(
     from finetune.inference.grammars import Form
 
     replies = tuned.replies if schema is None else tuned.replies.without_calls()
-    usable: Asked = []
+    usable = []
     requests = []
-    for place, prompt, prefill in asked:
+    for place, prompt, prefill, _ in asked:
         try:
             request = tuned.request(prompt, decoding, place, prefill)
             if schema is not None:
@@ -243,11 +247,34 @@ def _generate(
     sampler.sample(requests, listen)
 
 
+def _play(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish) -> None:
+    places = []
+    starts = []
+    for place, prompt, prefill, columns in asked:
+        try:
+            if prefill:
+                raise UsageError("an episode cannot go on from a given start", "")
+            starts.append(tuned.start(prompt, decoding, place, plain_columns(columns)))
+            places.append(place)
+        except UsageError as problem:
+            finish(place, None, f"not answered: {problem.what}")
+
+    def listen(index: int, played: Played) -> None:
+        episode = played.episode
+        more = {"reasoning": episode.answer.reasoning, "episode": episode.messages}
+        if episode.limit:
+            finish(places[index], None, f"not answered: {episode.note()}", **more)
+        else:
+            finish(places[index], episode.answer.content, episode.note(), **more)
+
+    tuned.play(sampler, starts, listen)
+
+
 def _classify(tuned: Tuned, decoding: Decoding, sampler: Sampler, asked: Asked, finish: Finish) -> None:
     assert tuned.labels
     places = []
     prompts = []
-    for place, prompt, prefill in asked:
+    for place, prompt, prefill, _ in asked:
         if prefill:
             finish(place, None, "not answered: a label cannot go on from a given start; --free can")
             continue

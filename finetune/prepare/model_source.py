@@ -173,7 +173,7 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
     }
     if config.reads == "prompts" or config.traits.has_teacher:
         changes["rollout.max_tokens"] = min(config.rollout.max_tokens, _MAX_SAMPLED)
-        changes["guards.skip"] += ("rewards", "teacher")
+        changes["guards.skip"] += ("rewards", "tools", "teacher")
     if config.teacher.name:
         changes["teacher.name"] = str(miniature_of(teachers_shape(config.teacher.name), config.model))
     dtype = (

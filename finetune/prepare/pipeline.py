@@ -28,6 +28,7 @@ from finetune.common.stored import cached_record, write_record
 from finetune.config.schema import Config, Dtype
 from finetune.data.corpus import PreparedData, prepare_data
 from finetune.data.examples import Example, Examples, Order, Samples
+from finetune.data.rows.blocks import Tool
 from finetune.data.rows.columns import PlainText
 from finetune.data.tokens.cache import ImagesFound
 from finetune.data.tokens.tokenizer import TokenizerSetup
@@ -76,12 +77,14 @@ from finetune.run.identity import (
     OPTIONS_COLUMN,
     REWARDS,
     TEACHER,
+    TOOLS,
     WHOLE_WEIGHTS,
     folder_mark,
     job_id,
     learning_settings,
 )
 from finetune.scoring.rewards import RewardModel, find_models, identify
+from finetune.scoring.tools import Toolbox, identify_tools
 
 _MODELLED_STEPS, _MODELLED_EXAMPLES = 12, 192
 _FOLLOW_THE_JOB = (
@@ -157,6 +160,8 @@ def _identity(requested: Config, config: Config, files: ModelFiles, models: dict
         WHOLE_WEIGHTS: files.commit or digest(files.digests()),
         "model.chat_template (with the tokenizer)": TokenizerSetup(files, config.model).identity,
     }
+    if config.rollout.tools:
+        identity[TOOLS] = identify_tools(config)
     return identity | ({REWARDS: identify(config, models)} if config.reward.functions else {})
 
 
@@ -229,7 +234,7 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
     data, teacher = None, None
     if config.data.path or config.data.mix:
         try:
-            config, files, measured = read_data(config)
+            config, files, measured = read_data(config, with_tools=False)
             if found := find_teacher(config, files, measured):
                 teacher = found.facts
             data, workload = measured, _measured(config, measured, teacher)
@@ -243,6 +248,8 @@ def plan_only(requested: Config, topology: Topology) -> Plan:
         if type(error) is not UsageError:
             raise
         notes.append(f"The reward model is not counted: {error.what}")
+    if config.rollout.tools:
+        notes.append("A plan runs none of your code, so the tools' descriptions are not counted in the prompts.")
     problem = _problem(config, shape, workload, hardware, topology, data, teacher or assumed_teacher(config))
     plan = plan_with_alternatives(problem)
     findings = preflight.check_settings(problem.config, plan)
@@ -255,7 +262,9 @@ def topology_of(config: Config) -> Topology:
     return find_topology(launch, os.environ)
 
 
-def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
+def read_data(config: Config, with_tools: bool = True) -> tuple[Config, ModelFiles, PreparedData]:
+    """To put the tools into the prompts, their files are run."""
+    tools = Toolbox(config).schemas if config.rollout.tools and with_tools else []
     files = locate_model(config.model.name, config.model.revision)
     config = with_answers_chosen(continuing(config, files))
     inherited = inherited_settings(config, files)
@@ -263,9 +272,10 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
     def read(settings: dict[str, Any]) -> tuple[Config, ModelFiles, PreparedData]:
         whole = config.updated(settings) if settings else config
         try:
-            return whole, files, prepare_data(whole, files, context_of(files.folder), earlier_training(files))
+            context = context_of(files.folder)
+            return whole, files, prepare_data(whole, files, context, earlier_training(files), tools=tools)
         except ImagesFound as found:
-            return _read_with_images(whole, files, found.longest_side)
+            return _read_with_images(whole, files, found.longest_side, tools)
 
     try:
         with suppress(PlainText):
@@ -277,7 +287,9 @@ def read_data(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
         ) from None
 
 
-def _read_with_images(config: Config, files: ModelFiles, longest_side: int) -> tuple[Config, ModelFiles, PreparedData]:
+def _read_with_images(
+    config: Config, files: ModelFiles, longest_side: int, tools: list[Tool]
+) -> tuple[Config, ModelFiles, PreparedData]:
     if config.traits.has_teacher:
         raise DataError("The rows have images, and a teacher reads only text.", "Name their column in data.ignore.")
     if config.data.image_size == "auto":
@@ -287,7 +299,7 @@ def _read_with_images(config: Config, files: ModelFiles, longest_side: int) -> t
         files = locate_model(config.model.name)
     assert config.data.image_size != "auto"
     vision = vision_of(files, config.data.image_size)
-    return config, files, prepare_data(config, files, context_of(files.folder), earlier_training(files), vision)
+    return config, files, prepare_data(config, files, context_of(files.folder), earlier_training(files), vision, tools)
 
 
 def _settle(config: Config, topology: Topology, on_this_machine: bool) -> tuple[Config, Hardware, list[str]]:

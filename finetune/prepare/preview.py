@@ -36,7 +36,7 @@ def preview(config: Config, dump: str | os.PathLike[str] | None, examples_shown:
 
 
 def fetch_all(config: Config) -> None:
-    config, files, data = _read(config)
+    config, files, data = _read(config, with_tools=False)
     facts_of(files.folder, config.model)
     fetch_weights(files)
     fetch_models(find_models(config))
@@ -44,8 +44,8 @@ def fetch_all(config: Config) -> None:
         fetch_weights(teacher.model.files)
 
 
-def _read(config: Config) -> tuple[Config, ModelFiles, PreparedData]:
-    return read_data(shrink(config, detect())[0] if config.miniature else config)
+def _read(config: Config, with_tools: bool = True) -> tuple[Config, ModelFiles, PreparedData]:
+    return read_data(shrink(config, detect())[0] if config.miniature else config, with_tools)
 
 
 def _dump(examples: Examples, path: Path) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import io
-from functools import cache
+import json
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -136,4 +137,5 @@ def _thumbnail(path: str) -> str:
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["thumbnail"] = _thumbnail
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))

@@ -35,7 +35,7 @@ from finetune.messages.job import Job
 from finetune.plan.schema import Plan
 from finetune.run import checkpoints, held_out, metrics, sample_log, teacher_records
 from finetune.run.held_out import Trained
-from finetune.run.identity import REWARDS, differences, job_id
+from finetune.run.identity import REWARDS, TOOLS, differences, job_id
 from finetune.run.model_card import SavedModel
 from finetune.scoring.callables import files_needed, source_digest
 
@@ -117,11 +117,15 @@ class RunFolder:
             Path(file.name).write_text(_as_yaml(tree), encoding="utf-8")
             return compose(file.name, overrides)
 
-    def with_own_rewards(self, config: Config) -> Config:
-        """With the run's copy of each reward's file that has been edited since."""
-        record, functions = self.record(), []
-        trained_with = record.identity.get(REWARDS, ())
-        for scorer, identity in zip(map(parse_scorer, config.reward.functions), trained_with, strict=True):
+    def with_own_code(self, config: Config) -> Config:
+        """With the run's copy of each file of rewards or tools that has been edited since."""
+        reward = config.reward.replace(functions=self._as_trained(config.reward.functions, REWARDS))
+        rollout = config.rollout.replace(tools=self._as_trained(config.rollout.tools, TOOLS))
+        return config.replace(reward=reward, rollout=rollout)
+
+    def _as_trained(self, entries: tuple[str, ...], key: str) -> tuple[str, ...]:
+        record, found = self.record(), []
+        for scorer, identity in zip(map(parse_scorer, entries), record.identity.get(key, ()), strict=True):
             files = []
             if scorer.kind == "file":
                 files = [Path(scorer.source), *(self.path / place for place in record.kept.values())]
@@ -129,8 +133,8 @@ class RunFolder:
                 if identity == f"{scorer.name} in {source_digest(file)}":
                     scorer = scorer._replace(source=str(file))
                     break
-            functions.append(str(scorer))
-        return config.replace(reward=config.reward.replace(functions=tuple(functions)))
+            found.append(str(scorer))
+        return tuple(found)
 
     def prompting(self) -> Prompting:
         return self.record().prompting or Prompting()
@@ -368,7 +372,7 @@ class RunFolder:
         return str(path) if path.exists() or "*" in name else name
 
     def _code_to_keep(self, config: Config) -> dict[str, str]:
-        scorers = map(parse_scorer, (*config.reward.functions, *config.eval.metrics))
+        scorers = map(parse_scorer, (*config.reward.functions, *config.eval.metrics, *config.rollout.tools))
         names = [config.model.chat_template, *(scorer.source for scorer in scorers if scorer.kind == "file")]
         kept = {}
         for path in (expanded(name).absolute() for name in names if name):

@@ -17,6 +17,7 @@ WHOLE_WEIGHTS = "model.name (all of its weights)"
 """Format 1 knew a local model only by samples of its files. Those still name the folder, and this guards it."""
 
 REWARDS = "reward.functions (content)"
+TOOLS = "rollout.tools (content)"
 TEACHER = "teacher.name (weights, tokenizer and prompt)"
 OPTIONS_COLUMN = "data.template_options (from a column)"
 
@@ -24,7 +25,7 @@ OPTIONS_COLUMN = "data.template_options (from a column)"
 _NOT_IDENTITY = re.compile(
     r"description|strategy|hardware|cards|output|(eval|track|guards|launch|slurm)\..*"
     r"|model\.(name|revision|shape|trust_remote_code|chat_template)|data\.(path|eval_path|eval_split|mix)"
-    r"|reward\.functions|teacher\.name"
+    r"|reward\.functions|teacher\.name|rollout\.(tools|tool_seconds)"
     r"|train\.(pack_tokens|recompute|offload_activations|share_prefix|kernels|save_every|save_minutes|keep_checkpoints)"
 )
 # Format 1 hashed these even at their defaults. The list is frozen: users' folders are named after it.

@@ -187,9 +187,9 @@ def _card(job: Training, verdict: Verdict | None) -> str:
         teacher["name"] = _unplaced(config.teacher.name)
     if config.teacher.system:  # it is often the user's secret
         teacher["system"] = "(not shown)"
-    if config.reward.functions:
-        scorers = map(parse_scorer, config.reward.functions)
-        recipe["reward"]["functions"] = [str(each._replace(source=_unplaced(each.source))) for each in scorers]
+    for section, key in (("reward", "functions"), ("rollout", "tools")):
+        if scorers := list(map(parse_scorer, recipe.get(section, {}).get(key, ()))):
+            recipe[section][key] = [str(each._replace(source=_unplaced(each.source))) for each in scorers]
     for source in (data := recipe.get("data", {}), *data.get("mix", [])):  # a card gets published; its paths need not
         source |= {key: _unplaced(source[key]) for key in ("path", "eval_path") if source.get(key)}
     settings = yaml.safe_dump({"method": config.method} | recipe, sort_keys=False, allow_unicode=True)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from finetune.common.errors import ConfigError, ScoringError, suggest
 from finetune.common.files import expanded, redact
 from finetune.config.values import Scorer
+from finetune.data.rows.conversations import Message
 from finetune.data.rows.prompts import Question
 from finetune.data.tokens.replies import Reply
 from finetune.scoring import modules
@@ -31,6 +32,9 @@ class Answer(NamedTuple):
     origin: str
     reply: Reply
     ids: list[int]
+    messages: list[Message] | None = None
+    """Of an episode: all of the model's turns and the tools' results. `reply` is the last."""
+    environment: Any = None
 
     @property
     def text(self) -> str:
@@ -57,6 +61,12 @@ def file_of(scorer: Scorer) -> Path:
 
 def load_function(scorer: Scorer) -> Callable[..., Any]:
     """Runs the file."""
+    if not callable(found := load_name(scorer)):
+        raise ConfigError(f"{scorer} is no function.", "Name one that scores answers.")
+    return found  # type: ignore[no-any-return]
+
+
+def load_name(scorer: Scorer) -> Any:
     path = file_of(scorer)
     try:
         names = vars(modules.import_file(path))
@@ -64,10 +74,10 @@ def load_function(scorer: Scorer) -> Callable[..., Any]:
         raise
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{path} fails as it is loaded.", "Mend it.", trace(error)) from None
-    if not callable(names.get(scorer.name)):
-        own = [name for name, value in names.items() if inspect.isfunction(value)]
+    if scorer.name not in names:
+        own = [name for name, value in names.items() if inspect.isfunction(value) or inspect.isclass(value)]
         raise ConfigError(f"{path} has no function {scorer.name}.", suggest(scorer.name, own))
-    return names[scorer.name]  # type: ignore[no-any-return]
+    return names[scorer.name]
 
 
 def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], at: Position | None = None) -> Scores:
@@ -78,7 +88,7 @@ def call(function: Callable[..., Any], name: str, answers: Sequence[Answer], at:
     except (Exception, SystemExit) as error:
         answer, detail = _culprit(function, answers, state), trace(error)
         if isinstance(error, TypeError | AttributeError):  # most often, it was written for the other form
-            is_text = isinstance(answer.question.prompt, str)
+            is_text = isinstance(answer.question.prompt, str) and answer.messages is None
             detail += f"\neach completion is {'a string, as the data has no' if is_text else 'a list of'} messages"
         raise blame(name, "raised an exception", answer, detail) from None
     returned = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -141,9 +151,12 @@ def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: Posi
 
     def prompt(answer: Answer) -> Any:
         given = answer.question.prompt
-        return [{"role": "user", "content": given}] if as_messages and isinstance(given, str) else given
+        wants_messages = as_messages or answer.messages is not None
+        return [{"role": "user", "content": given}] if wants_messages and isinstance(given, str) else given
 
     def completion(answer: Answer) -> Any:
+        if answer.messages is not None:
+            return answer.messages
         reply = replace(answer.reply, content=answer.reply.text, reasoning="") if is_whole else answer.reply
         return reply.content if isinstance(prompt(answer), str) else [reply.as_message()]
 
@@ -161,6 +174,8 @@ def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: Posi
         "log_metric": _ignore,
         "log_extra": _ignore,
     }
+    if answers[0].environment is not None:
+        offered["environments"] = [answer.environment for answer in answers]
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
@@ -173,15 +188,20 @@ def _invoke(function: Callable[..., Any], answers: Sequence[Answer], state: Posi
     ]
     if lacking:
         raise TypeError(f"it takes {lacking[0]!r}, and the data has no such column. {suggest(lacking[0], names)}")
-    result = function(**offered)
-    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
+    return awaited(function(**offered))
+
+
+def awaited(value: Any) -> Any:
+    if not inspect.iscoroutine(value):
+        return value
+    return asyncio.run_coroutine_threadsafe(value, event_loop("finetune-reward")).result()
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
+def event_loop(thread_name: str) -> asyncio.AbstractEventLoop:
     """One for good, since clients and semaphores stay bound to it. A notebook's own thread already runs another."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=thread_name, daemon=True).start()
     return loop
 
 

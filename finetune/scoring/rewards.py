@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,22 @@ from finetune.common.errors import ConfigError, listing, suggest
 from finetune.common.files import digest
 from finetune.common.hub import ModelFiles, fetch_weights, locate
 from finetune.common.stored import read_record
-from finetune.config.schema import Config
+from finetune.config.schema import NAME_A_REWARD, Config
 from finetune.config.values import Scorer, parse_scorer
 from finetune.scoring.callables import source_digest
 from finetune.scoring.checks import check
-from finetune.scoring.functions import Answer, Position, Scores, blame, call, checked, file_of, load_function, trace
+from finetune.scoring.functions import (
+    Answer,
+    Position,
+    Scores,
+    awaited,
+    blame,
+    call,
+    checked,
+    file_of,
+    load_function,
+    trace,
+)
 from finetune.scoring.modules import refuse_namesakes
 
 # A function that hangs is stopped before the parent would end the ranks, so that the run can still be saved.
@@ -89,7 +101,9 @@ def _find_model(scorer: Scorer) -> RewardModel:
 class Rewards:
     """Making one runs the user's files, and loads the reward models."""
 
-    def __init__(self, config: Config, models: Mapping[str, RewardModel], load: LoadClassifier) -> None:
+    def __init__(
+        self, config: Config, models: Mapping[str, RewardModel], load: LoadClassifier, environment: type | None = None
+    ) -> None:
         self._functions: dict[str, Callable[[Sequence[Answer], Position], Scores]] = {}
         self.patience_seconds = _SHARE_OF_STALL * 60 * config.guards.stall_minutes
         if "stall" in config.guards.skip:
@@ -103,9 +117,18 @@ class Rewards:
                 self._functions[name] = _by_model(name, load(models[text].files.folder, models[text].label))
             else:
                 self._functions[name] = _by_check(scorer) if scorer.kind == "built_in" else _by_file(scorer)
+        if environment and hasattr(environment, "get_reward"):
+            self._functions[environment.__name__] = partial(call, _environments_rewards, "get_reward")
+            self._weights.append(1)
+        if not self._functions:
+            raise ConfigError(f"objective={config.objective} needs a reward.", NAME_A_REWARD)
         if config.miniature:  # random weights earn no real reward, and then no step would have a gradient
             self._functions["made_up"] = lambda answers, *_: [sum(answer.ids) % 10 / 10 for answer in answers]
             self._weights.append(1)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
 
     def score(self, answers: Sequence[Answer], at: Position | None = None) -> list[Scored]:
         """Raises ScoringError."""
@@ -148,6 +171,10 @@ def _time_limit(name: str, seconds: float, answer: Answer) -> Iterator[None]:
     finally:
         timer.cancel()
         signal.signal(signal.SIGVTALRM, before)
+
+
+def _environments_rewards(environments: list[Any]) -> list[Any]:
+    return [awaited(environment.get_reward()) for environment in environments]
 
 
 def _by_check(scorer: Scorer) -> Callable[..., Scores]:

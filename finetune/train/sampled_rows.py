@@ -7,20 +7,24 @@ update, since some need no pass and the others differ in length.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from finetune.common.display import count
 from finetune.common.errors import ScoringError
 from finetune.common.findings import Finding
-from finetune.data.examples import Example, Samples
+from finetune.config.schema import Config
+from finetune.data.examples import Example
 from finetune.data.packs import Pack, idle_pack
+from finetune.data.teaching import AnswerEncoder
 from finetune.data.tokens.vision import image_paths
 from finetune.guards.proof import prove_sampler
 from finetune.guards.rewards import LosingSample, StepRewards, check_groups, differs
+from finetune.inference.episodes import Episode, Player
 from finetune.inference.replies import Replies
 from finetune.inference.reward_sampler import RewardSampler, Sample, held_out_samples, measure
 from finetune.messages import events
@@ -31,6 +35,7 @@ from finetune.model.save import stop_ids_of
 from finetune.objectives.grpo import Group, Grpo, advantages_of
 from finetune.run import sample_log
 from finetune.scoring.rewards import Rewards
+from finetune.scoring.tools import Toolbox
 from finetune.scoring.verdict import ByRow
 from finetune.train.context import Context
 from finetune.train.engines.base import Engine, StepResult
@@ -38,7 +43,11 @@ from finetune.train.rows import Evaluated, RowSource
 
 # The rehearsal gives up on finding a group with differing rewards after this many prompts.
 _PROMPTS_TRIED = 48
+# And on finding a call that works after this many episodes.
+_EPISODES_TRIED = 128
+_MOST_RESULTS_CUT = 0.25
 _CHARACTERS_SHOWN = 300
+_HELD_OUT_METRICS = ("reward", "reward_std", "length", "tool_calls", "tool_failures", "turns")
 
 
 class SampledRows(RowSource):
@@ -48,7 +57,15 @@ class SampledRows(RowSource):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         load_classifier = partial(Classifier, compute=context.plan.precision.compute, device=context.group.device)
-        self._rewards = Rewards(context.config, context.job.reward_models, load_classifier)
+        config = context.config
+        self._replies = Replies(context.tokenizer, context.job.chat_prompting)
+        self._player = None
+        if config.rollout.tools:
+            control_tokens = (*config.data.control_tokens, *config.model.new_tokens)
+            encoder = AnswerEncoder(context.tokenizer, control_tokens, config.data.usual_system)
+            self._player = Player(config, Toolbox(config), self._replies, encoder.ids)
+        environment = self._player.toolbox.environment if self._player else None
+        self._rewards = Rewards(config, context.job.reward_models, load_classifier, environment)
 
     def attach(self, engine: Engine) -> None:
         super().attach(engine)
@@ -59,11 +76,12 @@ class SampledRows(RowSource):
         self._reward_sampler = RewardSampler(
             config,
             self.sampler,
-            Replies(context.tokenizer, context.job.chat_prompting),
+            self._replies,
             self._rewards,
             steps=context.plan.steps or 0,
             steps_per_epoch=context.plan.steps_per_epoch or 1,
             heartbeat=context.heartbeat,
+            player=self._player,
         )
         self._ref_weights = None
         if config.rollout.kl:
@@ -82,10 +100,14 @@ class SampledRows(RowSource):
         for step in itertools.count(1):
             prompts += self.order.step(step)
             groups += self.sample(self.order.step(step), step, context.config.rollout.samples)
-            if len(prompts) >= _PROMPTS_TRIED or any(map(differs, _rewards_of(groups))):
+            episodes = [sample.episode for group in groups for sample in group if sample.episode]
+            lacks_calls = bool(episodes) and all(each.calls == each.failed_calls for each in episodes)
+            has_gradient = any(map(differs, _rewards_of(groups))) and not lacks_calls
+            if has_gradient or len(prompts) >= _PROMPTS_TRIED or (lacks_calls and len(episodes) >= _EPISODES_TRIED):
                 break
         if context.job.mode != "bench":
             self._show_best_and_worst(prompts, groups)
+        context.enforce(_check_episodes(context.config, episodes))
         cut_off = measure(groups)["cut_off"]
         context.enforce(check_groups(context.config, _rewards_of(groups), cut_off, context.job.is_chat))
 
@@ -100,8 +122,7 @@ class SampledRows(RowSource):
         self._watch(step, groups, measured)
         tokens = 0
         for prompt, group in zip(examples, groups, strict=True):
-            prompt_tokens = len(prompt.ids) - 1  # the last id is a placeholder for the answer
-            tokens += sum(prompt_tokens + len(sample.ids) for sample in group)
+            tokens += sum(len(sample.as_sequence(prompt).ids) for sample in group)
         return result._replace(metrics={**measured, **result.metrics}), tokens
 
     def check(self, step: int, result: StepResult) -> list[Finding]:
@@ -126,7 +147,7 @@ class SampledRows(RowSource):
         count = held_out_samples(self.context.config, len(prompts))
         groups = self.sample(prompts, 0, count)
         measured = measure(groups)
-        shown = {name: measured[name] for name in ("reward", "reward_std", "length")}
+        shown = {name: value for name, value in measured.items() if name in _HELD_OUT_METRICS}
         rewards = _by_row(groups)
         losses = [(-total, samples) for total, samples in rewards]
         return Evaluated({"loss": -measured["reward"], **shown}, {"loss": losses, "reward": rewards})
@@ -153,7 +174,7 @@ class SampledRows(RowSource):
     def update(self, prompts: Sequence[Example], samples: Sequence[Sequence[Sample]], lr: float) -> StepResult:
         groups = []
         for prompt, group in zip(prompts, samples, strict=True):
-            sequences = Samples.of(prompt, [sample.ids for sample in group]).sequences
+            sequences = [sample.as_sequence(prompt) for sample in group]
             advantages = advantages_of([sample.reward for sample in group])
             groups.append(Group(sequences, advantages))
 
@@ -188,7 +209,7 @@ class SampledRows(RowSource):
         rewards = _rewards_of(groups)
         watch.add(StepRewards.of(rewards, measured["cut_off"], measured["repetition"]))
         for index, group in enumerate(groups):
-            if differs(rewards[index]):
+            if differs(rewards[index]) and not self._player:  # an episode cannot be scored without its tools' state
                 scored = [sample for sample in group if sample.reward is not None]
                 worst = min(scored, key=_reward_or_zero)
                 best = max(scored, key=_reward_or_zero)
@@ -208,19 +229,49 @@ class SampledRows(RowSource):
         for prompt, group in zip(prompts, groups, strict=True):
             assert prompt.question
             for sample in group:
+                episode = sample.episode
                 line = {
                     "step": step,
                     "row": prompt.question.row,
-                    "prompt_ids": prompt.ids[:-1].tolist(),
+                    "prompt_ids": episode.prompt_ids if episode else prompt.ids[:-1].tolist(),
                     "completion_ids": sample.ids,
+                    "completion_mask": episode.mask if episode else [1] * len(sample.ids),
                     "prompt": prompt.question.text,
                     "completion": sample.text,
                     "reward": sample.reward,
                     "rewards": sample.parts,
                     "cut_off": not sample.has_stopped,
                 }
+                if episode:
+                    line |= {"messages": episode.messages, "limit": episode.limit, "results_cut": episode.results_cut}
                 lines.append(line | ({"images": image_paths(prompt.media)} if prompt.media else {}))
         sample_log.append(self.context.folder.path, lines)
+
+
+def _check_episodes(config: Config, episodes: list[Episode]) -> Iterator[Finding]:
+    if not episodes:
+        return
+    calls = sum(episode.calls for episode in episodes)
+    results = [turn for episode in episodes for turn in episode.messages if turn["role"] == "tool"]
+    evidence = f"{count(len(episodes), 'episode')} made {count(calls, 'call')}"
+    if results:
+        evidence += f", and the first result is {_shortened(results[0]['content'])!r}"
+    if not any(episode.valid_calls for episode in episodes):
+        fix = (
+            "Warm the model up first: train it with objective=sft on a few dozen conversations that call these tools, "
+            "and give that run as model.name. docs/tools.md shows how."
+        )
+        if any(episode.limit == "max_tokens" for episode in episodes):
+            fix += f" If it needs longer to come to a call, raise rollout.max_tokens from {config.rollout.max_tokens}."
+        yield Finding(
+            "tools", "No sample made a valid call, so the model cannot learn to use the tools.", evidence, fix
+        )
+    elif calls == sum(episode.failed_calls for episode in episodes):
+        fix = "Mend the tool, or raise rollout.tool_seconds. If the arguments are at fault, warm up with objective=sft."
+        yield Finding("tools", "Every call failed.", evidence, fix)
+    elif (cut := sum(episode.results_cut for episode in episodes)) > _MOST_RESULTS_CUT * calls:
+        fix = f"Raise rollout.max_tokens from {config.rollout.max_tokens}, or let the tools return less."
+        yield Finding("tools", "Many results are cut.", f"{cut:,} of {calls:,} do not fit", fix, fatal=False)
 
 
 def _rewards_of(groups: list[list[Sample]]) -> list[list[float | None]]:

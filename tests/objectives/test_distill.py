@@ -298,11 +298,12 @@ def test_a_damaged_part_is_made_again():
 
 
 def test_a_tuned_classifier_teaches_its_labels_from_unlabelled_rows(inline):
-    steps = {"train__max_steps": 70, "train__batch_size": 8, "train__lr": 1e-2}
-    teacher = train(output="teacher", data__path=tickets_csv(), data__system="Sort it.", **steps)
+    steps = {"method": "full", "train__max_steps": 60, "train__batch_size": 8, "train__lr": 3e-3}
+    train(output="first", data__path=tickets_csv(), data__system="Sort it.", **steps)
+    teacher = train(output="teacher", model__name="first", data__path=tickets_csv(), method="qlora")  # an adapter
     assert teacher.verdict.score == 1
     path = write_csv("questions.csv", [{"text": row["text"]} for row in tickets(seed=1)])
-    steps |= {"method": "full", "train__lr": 3e-3, "model__name": tiny("qwen2")}
+    steps |= {"model__name": tiny("qwen2"), "data__eval_fraction": 0.3}
     run = train(**distill(teacher__name="teacher"), data__path=path, **steps)
     verdict = run.verdict
     assert (verdict.metric, verdict.status) == ("accuracy", "learned") and verdict.score > 0.9

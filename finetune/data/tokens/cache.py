@@ -12,7 +12,7 @@ import pickle
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -30,6 +30,7 @@ from finetune.config.schema import Config, Source
 from finetune.config.traits import RowKind
 from finetune.data.read.images import folder_of, inspect_image, is_listing, listed_images, stamp_of
 from finetune.data.read.records import Malformed
+from finetune.data.rows.blocks import Tool
 from finetune.data.rows.images import ImageSearch
 from finetune.data.rows.prompts import Question
 from finetune.data.rows.scan import Item, Leniency, Scanner, bad_row, scanner_for
@@ -89,14 +90,15 @@ class CacheEntry:
         setup: TokenizerSetup,
         amend: Callable[[Item], Item | None] | None = None,
         sight: Sight = NO_IMAGES,
+        tools: Sequence[Tool] = (),
     ) -> None:
         """`amend` may change each item, or drop it, before it is tokenized."""
         self._amend = amend
         self._scanner: Scanner | None = None
         data, skips = config.data, config.data.on_bad_row == "skip"
         self.files, self._source, self._data, self._setup, self._kind = files, source, data, setup, kind
-        has_teacher = config.traits.has_teacher
-        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, sight.search, has_teacher)
+        needs_turns = config.traits.has_teacher or bool(config.rollout.tools)
+        self._leniency = Leniency(skips, skips and "unread_fields" not in config.guards.skip, sight.search, needs_turns)
         control_tokens = (*data.control_tokens, *config.model.new_tokens)
         self._settings = Settings(
             lengths.most,
@@ -106,7 +108,8 @@ class CacheEntry:
             source.system,
             sight.vision,
             sight.why_blind,
-            has_teacher,
+            needs_turns,
+            tools,
         )
         options = source.model_dump(include=set(Source.model_fields) - {"path"})
         self.content = self._files_digest = digest(

@@ -83,7 +83,7 @@ class ChatFormat:
         marks_turns = [token for token in self._added if token in frame and "think>" not in token]
         tokens = {token for token in (*self._special, *marks_turns) if len(token) > 1} - set(allowed)
         chat = copy.copy(self)
-        chat._control = re.compile(_any_of(tokens))
+        chat._control = re.compile(any_of(tokens))
         chat._given_system = system
         return chat
 
@@ -97,7 +97,7 @@ class ChatFormat:
     def as_text(self, value: Any) -> Any:
         """A text, or all texts in a list or an object, with each control token broken."""
         if isinstance(value, str):
-            return self._control.sub(lambda found: _broken(found[0]), value) if self._control else value
+            return self._control.sub(lambda found: broken(found[0]), value) if self._control else value
         if isinstance(value, dict):
             return {self.as_text(key): self.as_text(item) for key, item in value.items()}
         return list(map(self.as_text, value)) if isinstance(value, list) else value
@@ -125,7 +125,7 @@ class ChatFormat:
         is_open = answer.lstrip().startswith("<think>") or self._cue.rstrip().endswith("<think>")
         end = re.search("</think>" if is_open else r"^</think>$", answer, re.M)
         thought, rest = (answer[: end.end()], answer[end.end() :]) if end else ("", answer)
-        return thought + re.sub("</?think>", lambda found: _broken(found[0]), rest)
+        return thought + re.sub("</?think>", lambda found: broken(found[0]), rest)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -256,11 +256,11 @@ def _in_blocks(turn: Message) -> Message:
     return {key: value for key, value in turn.items() if key != "images"} | {"content": blocks}
 
 
-def _broken(token: str) -> str:
+def broken(token: str) -> str:
     return token[0] + BREAK + token[1:]
 
 
-def _any_of(tokens: Collection[str]) -> str:
+def any_of(tokens: Collection[str]) -> str:
     """A pattern. Some tokenizers have thousands, so each is tried only where its first character stands."""
     by_first: dict[str, list[str]] = {}
     for token in sorted(tokens, key=len, reverse=True):

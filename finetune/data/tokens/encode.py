@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from finetune.data.read.images import ImageFile, ImageSource, inspect_image, stamp_of
 from finetune.data.read.records import Document, Malformed
+from finetune.data.rows.blocks import Tool
 from finetune.data.rows.conversations import Conversation, Message, as_given
 from finetune.data.rows.images import images_in, with_markers
 from finetune.data.rows.prompts import Question
@@ -61,7 +62,9 @@ class Settings(NamedTuple):
     vision: Vision | None = None
     why_blind: str | None = None
     keeps_turns: bool = False
-    """Whether each example is stored with its conversation, for a teacher to read."""
+    """Whether each example is stored with its conversation, for a teacher to read or an episode to go on from."""
+    tools: Sequence[Tool] = ()
+    """Those that every prompt offers."""
 
 
 @dataclass
@@ -159,6 +162,7 @@ class Encoder:
         self._vision = settings.vision
         self._why_blind = settings.why_blind
         self._keeps_turns = settings.keeps_turns
+        self._tools = list(settings.tools)
         self._images: dict[ImageSource, ImageFile] = {}
         """Those of the batch that is being encoded."""
         self._stop_id = tokenizer.convert_tokens_to_ids(self._format.stop)

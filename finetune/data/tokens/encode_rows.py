@@ -7,6 +7,7 @@ from array import array
 
 from finetune.data.read.records import Malformed
 from finetune.data.rows.conversations import Conversation
+from finetune.data.rows.images import with_markers
 from finetune.data.rows.preferences import Continuation, Preference
 from finetune.data.rows.prompts import Prompt
 from finetune.data.rows.scan import Item, SourceRow
@@ -122,14 +123,30 @@ class PromptEncoder(Encoder):
         ids = self._text.ids(self._format.plain_as_text(given))
         return ids if ids[:1] == self._bos else self._bos + ids
 
+    def _with_tools(self, prompt: Prompt) -> Prompt:
+        """A row that lists tools of its own is offered only those."""
+        given, question = prompt
+        if not isinstance(given, Conversation) or question.prefill or self._format.preformatted(given.messages):
+            raise Malformed(
+                "this prompt leaves no place for tools", "Give a question, or turns that end in the user's."
+            )
+        offered = {tool["function"].get("name") for tool in given.tools or self._tools}
+        tools = [tool for tool in self._tools if tool["function"]["name"] in offered]
+        if len(tools) < len(offered):
+            raise Malformed("the row offers a tool that rollout.tools lacks", "Add it, or set data.ignore=tools.")
+        return Prompt(given._replace(tools=tools), question._replace(tools=tools))
+
     def _add_prompt(self, prompt: Prompt, place: Place, out: Encoded) -> None:
+        if self._tools:
+            prompt = self._with_tools(prompt)
         (given, question), tally, limit = prompt, out.tally, self._max_length
         ids, is_chat = self.ids(given, question.prefill), isinstance(given, Conversation)
         self._find_lost_characters(question.text + (question.answer or ""), place, tally)
         if isinstance(given, Conversation) and not self._format.preformatted(given.messages):
             self._check_cells(given, place, tally)
             for kind in dict.fromkeys(left_out_of_prompt(given, self._format)):
-                record(tally.left_out_by_template, kind, place)
+                if not (self._tools and "within tools" in kind):  # many templates leave out what a function returns
+                    record(tally.left_out_by_template, kind, place)
         tally.conversations += is_chat
         tally.longest = max(tally.longest, len(ids))
         if len(ids) > limit and (is_chat or self._drop_overlong):  # without its end, a question is another one
@@ -142,8 +159,8 @@ class PromptEncoder(Encoder):
             record(tally.truncated, f"only the first data.max_length={limit} tokens are continued", place)
         mask = bytearray(len(ids)) + b"\1"
         prompts = prompts_of(given, hashed(ids)) if isinstance(given, Conversation) else Prompts.only(hashed(ids))
-        if self._keeps_turns and is_chat:
-            question = question._replace(turns=given)
+        if self._keeps_turns and isinstance(given, Conversation):
+            question = question._replace(turns=given._replace(messages=with_markers(given.messages)))
         stored = json.dumps(question).encode()
         media = []
         if self._vision and isinstance(given, Conversation):

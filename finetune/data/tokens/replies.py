@@ -259,6 +259,14 @@ class ReplyParser:
         reply = self._by_transformers(prompt, text, tools) if self._response_template and has_stopped else None
         return replace(reply or self._by_markers(prompt, text, has_stopped, tools), text=text)
 
+    def has_unread_call(self, reply: Reply) -> bool:
+        """Whether the model began a call that could not be read, and which has therefore stayed in the content."""
+        if reply.tool_calls or not self._calls:
+            return False
+        if re.fullmatch(TAG, self._calls.start):
+            return self._calls.start in reply.content
+        return reply.content.startswith(self._calls.start)  # it is no marker, and may well stand in an answer
+
     def in_text(self, text: str, tools: list[Tool] | None) -> Reply:
         """For an answer as a user wrote it."""
         return self._by_markers("", text, True, tools)

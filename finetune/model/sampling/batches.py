@@ -40,7 +40,10 @@ class Batch(ABC):
         return bool(self._waiting or self._running)
 
     def add(self, generation: Generation) -> None:
-        self._waiting.append(generation)
+        if generation.earlier_turn:
+            self._waiting.appendleft(generation)
+        else:
+            self._waiting.append(generation)
 
     @abstractmethod
     def step(self) -> tuple[list[Generation], Tensor] | None:
@@ -82,6 +85,8 @@ class PagedBatch(Batch):
     def __init__(self, network: Network, passes: Passes) -> None:
         self._passes = passes
         self._prompt_tokens: int
+        self._kept: dict[Generation, list[int]] = {}
+        """The pages of rows that have ended a turn and will go on, from the oldest."""
         super().__init__(network)
         self._page_bytes = max(token_bytes(network.facts, self._value_bytes), 1)
         self._logit_bytes = row_bytes(network.facts, self._value_bytes, 0)
@@ -90,12 +95,22 @@ class PagedBatch(Batch):
         """Take this much of the room now, which then keeps earlier prompts for as long as it can."""
         self._passes.cache.reserve(min(tokens, self._most_pages(1)))
 
+    def keep(self, row: Generation) -> None:
+        self._kept[row] = list(row.pages)
+        for page in row.pages:
+            self._passes.cache.hold(page)
+
+    def let_go(self, row: Generation) -> None:
+        self._passes.cache.release(self._kept.pop(row, ()))
+
     def step(self) -> tuple[list[Generation], Tensor] | None:
         cache = self._passes.cache
         for row in self._running:
             if row.has_ended:
                 self._release(row)
         self._running = [row for row in self._running if not row.has_ended]
+        while self._kept and cache.held + self._unread() > self._most_pages(len(self._running)):
+            self.let_go(next(iter(self._kept)))
         while len(self._running) > 1 and cache.held + self._unread() > self._most_pages(len(self._running)):
             self._release(self._running[-1])
             self._waiting.appendleft(self._running.pop())
@@ -128,6 +143,7 @@ class PagedBatch(Batch):
     def _requeue(self) -> None:
         for row in self._running:
             del row.pages[:]
+        self._kept.clear()
         self._passes.forget()
         super()._requeue()
 
@@ -155,6 +171,9 @@ class PagedBatch(Batch):
         if len(self._running) > 1 and cache.held + self._unread() + headroom > self._most_pages(len(self._running)):
             self._release(self._running.pop())
             return None
+        if row.earlier_turn:
+            self.let_go(row.earlier_turn)
+            row.earlier_turn = None
         return self._waiting.popleft()
 
     def _next_chunk(self, row: Generation, most: int) -> Chunk:

@@ -93,6 +93,8 @@ class Generation:
         """The same, but for images' tokens, which are equal only if the images are."""
         self.pages = array("q")
         """Where the cache holds each token that has been read."""
+        self.earlier_turn: Generation | None = None
+        """One whose pages are kept until this one has taken them over."""
         self.counts: Counter[int] = Counter()
         self.constraint = request.grammar() if request.grammar else None
         self.has_ended = limit <= 0

@@ -95,13 +95,26 @@ class Sampler:
 
     # One request and one pass at a time, as a server needs them. These work only inside `ready`.
 
-    def submit(self, request: Request, listen: Callable[[Completion, bool], bool | None]) -> Generation:
+    def submit(
+        self, request: Request, listen: Callable[[Completion, bool], bool | None], after: Generation | None = None
+    ) -> Generation:
+        """A request that goes on `after` a kept one comes before any that waits."""
         room = (self.network.facts.context or math.inf) - len(request.prompt)
         generation = Generation(request, int(min(request.max_tokens, room)), listen)
         batch = self._own if self._paged is None or needs_own_rope(self.network, generation) else self._paged
         assert batch
+        generation.earlier_turn = after
         batch.add(generation)
         return generation
+
+    def keep(self, generation: Generation | None) -> None:
+        """From its listener, as it ends: its pages stay, unless the rows that are under way need the room."""
+        if self._paged and generation:
+            self._paged.keep(generation)
+
+    def let_go(self, generation: Generation | None) -> None:
+        if self._paged and generation:
+            self._paged.let_go(generation)
 
     @property
     def is_busy(self) -> bool:

@@ -21,6 +21,7 @@ from finetune.run.folder import RunFolder
 from finetune.scoring.rewards import fetch_models
 from finetune.train.stages import run_rank
 from finetune.train.taught_rows import TaughtRows
+from tests.objectives.tool_user import with_tools
 from tests.reference import plain_pairs, plain_twin
 from tests.seeing import few_images_csv, seeing
 from tests.support import (
@@ -132,6 +133,7 @@ WHOLE = {
     "grpo-zero2-kl": ("zero2-qlora", grpo(rollout__kl=0.1, guards__skip="rehearsal")),
     "distill-written": ("zero3-full", distill(teacher__answers="teacher", rollout__max_tokens=6)),
     "distill-sampled": ("zero2-lora", distill(teacher__answers="student", rollout__samples=2, rollout__max_tokens=6)),
+    "grpo-tools": ("ddp-lora", with_tools(train__batch_size=3, train__max_steps=2)),
     "samples": ("zero3-qlora", {"eval.samples": 2, "guards.skip": "rehearsal", "train.lr": 1e-2}),
     "labels-search": ("ddp-lora", LABELLED | {"train.lr": "search", "train.max_steps": 12}),
     "labels-search-on-shards": ("zero3-full", LABELLED | {"train.lr": "search", "train.max_steps": 9}),
