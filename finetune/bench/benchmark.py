@@ -32,6 +32,7 @@ from finetune.plan.schema import PLAIN_KERNELS, Plan
 from finetune.prepare.model_source import random_weights_of, shape_of
 from finetune.prepare.pipeline import Prepared, prepare, topology_of
 from finetune.prepare.topology import Topology
+from finetune.scoring.tools import Toolbox
 
 # The result of `finetune bench`.
 
@@ -183,6 +184,8 @@ def benchmark(
     if baseline and first.teacher and (teacher.answers != "student" or teacher.system):
         what = "trl's DistillationTrainer learns only on the student's samples, and has no prompt for the teacher."
         raise ConfigError(what, "Set teacher.answers=student and teacher.system=null, or remove --baseline.")
+    if baseline and first.problem.config.rollout.tools and Toolbox(first.problem.config).environment:
+        raise ConfigError("The trl baseline takes only functions as tools, and no class.", "Remove --baseline.")
     if baseline and first.plan.world_size > 1:
         raise ConfigError("The trl baseline runs on one device.", "Add launch.processes=1 strategy=single.")
     settings = settings_to_time(first.job(), reporter) if baseline else {}

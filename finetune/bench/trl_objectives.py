@@ -9,9 +9,12 @@ from datasets import Dataset
 
 from finetune.config.schema import Config
 from finetune.data.examples import Example
+from finetune.data.tokens.chat import ChatFormat
+from finetune.data.tokens.prompting import Prompting, with_preamble
 from finetune.data.tokens.replies import Reply
 from finetune.objectives.kto import balancing_weight
 from finetune.scoring.functions import Answer
+from finetune.scoring.tools import Toolbox
 
 # trl's trainer for each preference objective, on examples that we have tokenized.
 
@@ -101,6 +104,7 @@ def grpo_trainer(
         max_completion_length=rollout.max_tokens,
         temperature=rollout.temperature,
         beta=rollout.kl,
+        max_tool_calling_iterations=rollout.max_turns - 1,
         shuffle_dataset=False,
         disable_dropout=True,
         **options,
@@ -110,24 +114,43 @@ def grpo_trainer(
         tokens_seen = 0
 
         def _tokenize_prompts(self, texts: list[str], *more: Any, **named: Any) -> Any:
+            if rollout.tools:  # it needs the turns, to go on from them
+                return super()._tokenize_prompts(texts, *more, **named)
             _, *rest = super()._tokenize_prompts(texts, *more, **named)
             return [prompts[int(text)].ids[:-1].tolist() for text in texts], *rest
 
-    def score(completions: list[str], completion_ids: list[list[int]], place: list[int], **_: Any) -> Any:
-        rows = list(zip((prompts[index] for index in place), completions, completion_ids, strict=True))
-        trainer.tokens_seen += sum(len(prompt.ids) - 1 + len(ids) for prompt, _, ids in rows)
-        return reward(
-            [
-                Answer(prompt.question, prompt.origin, Reply(text, text=text), ids)
-                for prompt, text, ids in rows
-                if prompt.question
-            ]
-        )
+    def score(completions: list[Any], completion_ids: list[list[int]], place: list[int], **_: Any) -> Any:
+        answers = []
+        for index, completion, ids in zip(place, completions, completion_ids, strict=True):
+            prompt = prompts[index]
+            assert prompt.question
+            trainer.tokens_seen += len(prompt.ids) - 1 + len(ids)
+            messages = completion if rollout.tools else None
+            text = messages[-1].get("content", "") if messages else completion
+            answers.append(Answer(prompt.question, prompt.origin, Reply(text, text=text), ids, messages))
+        return reward(answers)
 
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    data = Dataset.from_list([{"prompt": str(place), "place": place} for place in range(len(prompts))])
-    trainer = Trainer(model=model, reward_funcs=score, args=arguments, train_dataset=data, processing_class=tokenizer)
+    rows: list[dict[str, Any]] = [{"prompt": str(place), "place": place} for place in range(len(prompts))]
+    tools = None
+    if rollout.tools:
+        tools = list(Toolbox(config).functions.values())
+        _teach_to_read_calls(tokenizer)
+        for row, prompt in zip(rows, prompts, strict=True):
+            assert prompt.question and prompt.question.turns
+            row["prompt"] = prompt.question.turns[0]
+    data = Dataset.from_list(rows)
+    trainer = Trainer(model, score, arguments, train_dataset=data, processing_class=tokenizer, tools=tools)
     return trainer
+
+
+def _teach_to_read_calls(tokenizer: Any) -> None:
+    """trl refuses a template without tools. Those that we write into the turns look like Qwen's."""
+    from trl.chat_template_utils import qwen3_template
+
+    if not ChatFormat(tokenizer).takes_tools:
+        tokenizer.chat_template = with_preamble(tokenizer, Prompting(has_tools=True))
+        tokenizer.response_template = qwen3_template
 
 
 # trl's distillation on the student's samples. At each token it takes the whole vocabulary, and we the sampled one.

@@ -25,7 +25,7 @@ from finetune.common.lifeline import die_with_parent
 from finetune.data.examples import Example, Order
 from finetune.data.tokens.tokenizer import load_tokenizer
 from finetune.messages.job import Job
-from finetune.model.build import load_saved, make_trainable, release
+from finetune.model.build import load_saved, make_trainable, release, start_from
 from finetune.model.classifier import Classifier
 from finetune.model.weights.load import add_tokens, load_base
 from finetune.scoring.rewards import Rewards
@@ -75,6 +75,8 @@ def run(job: Job, settings: dict[str, Any], warm_up: int, steps: int) -> Trial:
     model, _ = load_base(job.files.folder, facts, precision, device, config.model.trust_remote_code, has_images)
     add_tokens(model, job.vocabulary)
     model = make_trainable(model, config, plan.facts, precision, list(job.vocabulary.trained_ids))
+    if job.files.adapter:
+        start_from(model, job.files.adapter)
     if precision.compute == "fp16":
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             parameter.data = parameter.data.float()
