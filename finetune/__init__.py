@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-# Four subpackages share a verb's name. Importing one binds that name here, once, so that must happen first.
-for _subpackage in ("bench", "data", "plan", "train"):
+# Five subpackages share a verb's name. Importing one binds that name here, once, so that must happen first.
+for _subpackage in ("bench", "data", "plan", "train", "ui"):
     importlib.import_module(f"{__name__}.{_subpackage}")
 
 from finetune.api import (
@@ -23,10 +23,12 @@ from finetune.api import (
     plan,
     predict,
     recipes,
+    runs,
     serve,
     submit,
     sweep,
     train,
+    ui,
 )
 from finetune.common.errors import ConfigError, DataError, FinetuneError, GuardError, Stopped, UsageError
 
@@ -36,8 +38,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError", "DataError", "FinetuneError", "GuardError", "Plan", "Run", "Stopped", "UsageError", "bench", "check",
-    "data", "doctor", "eval", "export", "fetch", "generate", "import_recipe", "plan", "predict", "recipes", "serve",
-    "submit", "sweep", "train",
+    "data", "doctor", "eval", "export", "fetch", "generate", "import_recipe", "plan", "predict", "recipes", "runs",
+    "serve", "submit", "sweep", "train", "ui",
 ]  # fmt: skip
 
 _HOMES = {"Plan": "finetune.plan.schema", "Run": "finetune.inference.run"}

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from finetune.launch.sweep import Sweep
     from finetune.plan.schema import Plan
     from finetune.prediction.predict import Predictions
+    from finetune.run.listing import Runs
     from finetune.serving.serve import Server
+    from finetune.ui.server import Page
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any]
@@ -230,6 +232,35 @@ def serve(
             say(f"{server}. Press Ctrl-C to stop.")
             server.wait()
     return server
+
+
+def runs(folder: Location | None = None) -> Runs:
+    """A dict for each run under `folder`, which is `runs` by default, with the settings on which they differ."""
+    from finetune.common.errors import UsageError
+    from finetune.common.files import expanded
+    from finetune.run.listing import Runs, list_runs
+
+    path = expanded("runs" if folder is None else folder)
+    if folder is not None and not path.is_dir():
+        raise UsageError(f"There is no folder {path}.", "Name the folder that holds your runs.")
+    return Runs(path, list_runs(path))
+
+
+def ui(folder: Location = "runs", *, port: int | None = None, background: bool = False) -> Page:
+    """A page on which to start, watch, compare and try the runs under `folder`, until interrupted.
+
+    With `background`, return at once. The result has `url` and `stop()`, and a notebook shows it in a frame.
+    """
+    from finetune.common.display import say
+    from finetune.common.files import expanded
+    from finetune.ui.server import Page
+
+    page = Page(expanded(folder), port)
+    if not background:
+        with page:
+            say(f"Open {page.url}\n{page.tunnel}\nPress Ctrl-C to stop the page. Its runs go on without it.")
+            page.wait()
+    return page
 
 
 def import_recipe(config: Location, *, to: Location) -> Imported:

@@ -23,6 +23,8 @@ resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
   bench     throughput and memory, beside trl if you like
   fetch     download what the job needs, to run it offline
   submit    the same run as a SLURM job
+  runs      your runs, with their scores and what differs
+  ui        a page to start, watch, compare and try runs
   eval      the scores of a run, beside its base model's
   generate  an answer from a run, or a chat with it
   predict   an answer for every row of a file
@@ -44,6 +46,8 @@ COMMANDS = (
     "bench",
     "fetch",
     "submit",
+    "runs",
+    "ui",
     "eval",
     "generate",
     "predict",
@@ -101,7 +105,7 @@ def _parser(command: str) -> _Parser:
         add("--seed", type=int, default=0 if command == "predict" else None, help="makes sampling repeatable")
     if command in ("eval", "predict", "serve"):
         add("--free", action="store_true", help="let a classifier write any text, and not only its labels")
-    if command not in ("generate", "import", "recipes", "doctor"):
+    if command not in ("generate", "import", "recipes", "doctor", "runs", "ui"):
         add("overrides", nargs="*", metavar="key=value", help="see docs/configuration.md")
     if command in ("train", "plan", "data", "bench", "eval", "predict", "export", "import", "doctor"):
         add("--json", action="store_true", help="print one JSON object, and nothing else")
@@ -141,6 +145,13 @@ def _parser(command: str) -> _Parser:
     elif command == "serve":
         add("--port", type=int, default=8000, help="(default: 8000; 0 takes a free one)")
         add("--host", default="127.0.0.1", help="any but the default needs a key in FINETUNE_API_KEY")
+    elif command == "runs":
+        add("folder", nargs="?", help="(default: runs)")
+        add("--json", action="store_true", help="print one JSON list, and nothing else")
+    elif command == "ui":
+        add("folder", nargs="?", default="runs", help="(default: runs)")
+        add("--port", type=int, help="(default: 8800, or a free one if that is taken)")
+        parser.epilog = "The address holds a token, which is random unless FINETUNE_API_KEY is set."
     elif command == "import":
         add("file", help="an axolotl or LLaMA-Factory config")
         add("--to", required=True, metavar="RECIPE", help="a new .yaml file")

@@ -25,11 +25,16 @@ def run(arguments: Namespace) -> int:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         result = _COMMANDS[arguments.command](arguments)
     if result is not None and as_json:
-        fields = result.summary if hasattr(result, "summary") else json.loads(result.model_dump_json())
-        say(json.dumps(fields))  # in ASCII, which every locale can carry
+        say(json.dumps(_as_plain(result)))  # in ASCII, which every locale can carry
     elif result is not None:
-        Terminal(width=None if sys.stdout.isatty() else 120).print(result)
+        Terminal(width=None if sys.stdout.isatty() else 120).print(result, crop=False)
     return int(getattr(result, "exit_code", 0))
+
+
+def _as_plain(result: Any) -> Any:
+    if isinstance(result, list):
+        return result
+    return result.summary if hasattr(result, "summary") else json.loads(result.model_dump_json())
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
@@ -134,6 +139,10 @@ def _serve(arguments: Namespace) -> None:
     )
 
 
+def _ui(arguments: Namespace) -> None:
+    api.ui(arguments.folder, port=arguments.port)
+
+
 def _typed_prompts() -> Iterator[str]:
     if sys.stdin.isatty():
         say("Ctrl-D ends the chat.")
@@ -186,6 +195,8 @@ _COMMANDS: dict[str, Callable[[Namespace], Any]] = {
         **_decoding(arguments),
     ),
     "serve": _serve,
+    "runs": lambda arguments: api.runs(arguments.folder),
+    "ui": _ui,
     "import": lambda arguments: api.import_recipe(arguments.file, to=arguments.to),
     "generate": _generate,
     "export": _export,

@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
-from rich.segment import Segment
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -44,7 +46,7 @@ class Displayable:
 
     def _recorded(self) -> Terminal:
         console = Terminal(file=io.StringIO(), record=True, width=110, force_jupyter=False)
-        console.print(self.__rich__())
+        console.print(self.__rich__(), crop=False)
         return console
 
 
@@ -67,6 +69,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
+def plain_table(rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> RenderableType:
+    """For hundreds of rows, which rich would take seconds to lay out. A row is one line, however wide, as for grep."""
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
+    widths = [max(map(cell_len, column)) for column in columns]
+    lines = []
+    for row in zip(*columns, strict=True):
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        lines.append("  ".join(padded).rstrip())
+    body = "".join(f"\n{line}" for line in (*lines[1:], *notes))
+    return Segments([Segment(lines[0], Style(bold=True)), Segment(f"{body}\n")])
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -75,6 +90,11 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def age(seconds: float) -> str:
+    days = seconds / 86400
+    return f"{days:.0f} days" if days >= 2 else duration(max(seconds, 0))
 
 
 # Progress of long work: a bar on a terminal, and elsewhere a plain line now and then, so that a log shows life.

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from typing import IO, Any
 from finetune.common.errors import UsageError
 
 _PACKAGE = Path(__file__).parents[1]
+_LOCK_ATTEMPTS = 10
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY|ACCESS_KEY")
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
 
@@ -30,6 +32,12 @@ def bundled(name: str) -> Path:
 def expanded(path: str | os.PathLike[str]) -> Path:
     """With `~` resolved. As in a shell, the `~name` of no user stays as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def as_shown(path: Path) -> str:
+    """From the working directory, if it lies there."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def cache_folder(name: str) -> Path:
@@ -50,6 +58,16 @@ def file_digest(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def tail(path: Path, size: int) -> bytes:
+    """Its last whole lines within that size, or nothing if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+            return file.read(size).partition(b"\n")[2] if start else file.read(size)
+    except OSError:
+        return b""
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -82,12 +100,26 @@ def exclusively(path: Path, destination: Path, elsewhere: str) -> Iterator[IO[st
     except OSError as error:
         raise UsageError(f"{destination} cannot be written.", f"{elsewhere.capitalize()}.", str(error)) from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        for _ in range(_LOCK_ATTEMPTS):  # `is_locked` holds it for an instant
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.02)
+        else:
             what = f"Another process is already writing to {destination}."
-            raise UsageError(what, f"Wait for it or stop it, or {elsewhere}.") from None
+            raise UsageError(what, f"Wait for it or stop it, or {elsewhere}.")
         yield file
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a living process holds it through `exclusively`."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def leftovers(folder: Path) -> list[Path]:

@@ -72,6 +72,10 @@ class Episode:
         return "a tool's result was too long, and was cut" if self.results_cut else ""
 
 
+Watch = Callable[[Episode, Completion], object]
+"""Hears of each token: the episode's earlier turns, and the turn that is being written."""
+
+
 class Played(NamedTuple):
     episode: Episode
     environment: Any
@@ -100,6 +104,7 @@ class _Playing:
     index: int
     start: Start
     episode: Episode
+    watch: Watch
     environment: Any = None
     called: list[list[str]] = field(default_factory=list)
     """The tools' names, for each turn."""
@@ -124,6 +129,7 @@ class Player:
         starts: Sequence[Start],
         listen: Callable[[int, Played], object] = lambda *_: None,
         heartbeat: Callable[[], object] = lambda: None,
+        watch: Watch = lambda *_: None,
     ) -> list[Played]:
         """`listen` hears of each episode's index as it ends. Raises ScoringError if an environment cannot start."""
         played: dict[int, Played] = {}
@@ -134,7 +140,7 @@ class Player:
             while len(played) < len(starts):
                 while waiting and len(starts) - len(waiting) - len(played) < _MOST_AT_ONCE:
                     index, start = waiting.popleft()
-                    self._begin(sampler, _Playing(index, start, Episode(list(start.request.prompt))), due)
+                    self._begin(sampler, _Playing(index, start, Episode(list(start.request.prompt)), watch), due)
                 if due.empty() and sampler.is_busy:
                     sampler.step()
                 else:
@@ -186,6 +192,7 @@ class Player:
         request = replace(first, prompt=episode.prompt_ids + episode.ids, max_tokens=limit, seed=seed)
 
         def hear(completion: Completion, has_ended: bool) -> None:
+            playing.watch(episode, completion)
             if has_ended:
                 sampler.keep(playing.generation)
                 due.put(partial(self._read, sampler, playing, due, completion))

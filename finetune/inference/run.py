@@ -13,7 +13,7 @@ from rich.console import RenderableType
 
 from finetune.common.display import Displayable, fields
 from finetune.common.errors import ConfigError, Damaged, UsageError
-from finetune.common.files import expanded
+from finetune.common.files import as_shown, expanded
 from finetune.config.keys import flatten
 from finetune.data.rows.conversations import Conversation
 from finetune.data.tokens.prompting import with_preamble
@@ -237,12 +237,6 @@ def describe(run: Run) -> list[tuple[str, str]]:
         others = [command for command in commands if command.split()[:2] != verdict.advice.split()[:2]]
         rows.append(("Also", "\n".join(others)))
     return rows
-
-
-def as_shown(path: Path) -> str:
-    """From the working directory, if it lies there."""
-    here = Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def _one_line(text: str) -> str:

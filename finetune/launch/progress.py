@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
@@ -14,7 +15,7 @@ from finetune.common.findings import Finding
 from finetune.messages import events
 from finetune.prepare.pipeline import Prepared
 
-_PHASES = {
+PHASES = {
     "running the teacher": "Running the teacher",
     "loading": "Loading the model",
     "rehearsing": "Rehearsing",
@@ -23,6 +24,7 @@ _PHASES = {
     "searching": "Searching for the learning rate",
     "saving": "Saving the model and reading it back",
 }
+RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -32,7 +34,7 @@ class Reporter:
         self._live = not quiet and (self.console.is_terminal or self.console.is_jupyter)
         if not self._live:
             self.console.width = 10_000  # a log is searched, so its lines must not be wrapped
-        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._bar: tuple[Progress, TaskID] | None = None
         self._notebook: Any = None
         self._teacher_comes_first = False
@@ -65,9 +67,9 @@ class Reporter:
                 self._phase = phase
                 is_before_teacher = phase == "loading" and self._teacher_comes_first
                 self._teacher_comes_first = False
-                if phase in _PHASES and not is_before_teacher:
+                if phase in PHASES and not is_before_teacher:
                     self.close()
-                    self.say(f"{_PHASES[phase]}…", "dim")
+                    self.say(f"{PHASES[phase]}…", "dim")
             case events.Stopping():
                 self.say("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
             case events.Metrics(line) if "eval_reward" in line:
@@ -95,11 +97,8 @@ class Reporter:
 
     def _advance(self, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
-        step, seconds = metrics["step"], sum(line["seconds"] for line in self._recent)
-        speed = sum(line["tokens"] for line in self._recent) / seconds
-        left = duration((self._steps - step) * seconds / len(self._recent))
-        learned = _reward(metrics) if "reward" in metrics else _loss(metrics)
-        status = f"{learned}  {speed:,.0f} tokens/s  {left} left"
+        step = metrics["step"]
+        status = step_status(self._recent, self._steps)
         if self.console.is_jupyter and self._live:
             self._update_cell(
                 f"<progress value={step} max={self._steps}></progress> step {step}/{self._steps} {status}"
@@ -122,6 +121,16 @@ class Reporter:
 
         self._notebook = self._notebook or display(HTML(html), display_id=True)
         self._notebook.update(HTML(html))
+
+
+def step_status(recent: Sequence[dict[str, Any]], steps: int) -> str:
+    """From the metrics of the last few steps: what the run has learned, its speed, and the time left."""
+    last = recent[-1]
+    seconds = sum(line["seconds"] for line in recent)
+    speed = sum(line["tokens"] for line in recent) / seconds
+    left = duration((steps - last["step"]) * seconds / len(recent))
+    learned = _reward(last) if "reward" in last else _loss(last)
+    return f"{learned}  {speed:,.0f} tokens/s  {left} left"
 
 
 def _number(value: float | None) -> str:

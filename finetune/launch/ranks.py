@@ -25,6 +25,7 @@ from finetune.messages import events
 from finetune.messages.events import STOP_SIGNALS, Crashed, Event, Exited, Failure, Mailbox, Refused
 from finetune.messages.job import Job
 from finetune.prepare.topology import Topology
+from finetune.run.folder import RunFolder
 
 # Start this machine's ranks as fresh processes, relay what they report, and leave none behind.
 
@@ -84,6 +85,7 @@ def _watch(
 ) -> Ending:
     ending, ranks = Ending(), dict[str, int]()
     heard, deadline = time.monotonic(), float("inf")
+    stop_file = RunFolder(job.output).stop_file
     while True:
         ending.code = process.poll()
         gone = {name for name, pid in ranks.items() if not psutil.pid_exists(pid)}
@@ -101,6 +103,8 @@ def _watch(
             _signal(ranks.values(), signal.SIGKILL)
             ranks.clear()
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if job.mode == "train" and stop_file.exists():
+            mailbox.request_stop(signal.SIGINT)  # which no batch script takes as a reason to requeue
         if (requested := mailbox.stop_requested()) and not ending.signal:
             ending.signal = requested
             listen(events.Stopping())

@@ -78,7 +78,7 @@ def submit(config: Config, dry_run: bool) -> Submission:
         what = f"slurm.signal_seconds={signal_seconds} may end the job before its checkpoint is written"
         size = f"a step and {job.plan.memory.checkpoint_gib:.0f} GiB take about {needed} s"
         Reporter(stderr=True).say(f"Warning: {what}; {size}. Set slurm.signal_seconds=auto.", "yellow")
-    script, path = batch_script(job, config, signal_seconds), job.output / "launch" / "job.sbatch"
+    script, path = batch_script(job, config, signal_seconds), folder.batch_script
     if dry_run:
         return Submission(job_id=None, script=script, output=job.output)
     Reporter().introduce(prepared, job.output)

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from finetune.common.errors import FinetuneError, GuardError, Stopped, UsageError
-from finetune.common.files import redact, remove
+from finetune.common.files import as_shown, redact, remove
 from finetune.common.findings import Finding, enforce
 from finetune.common.stored import DESCRIPTION, REBUILD, read_record
 from finetune.config.schema import Config
 from finetune.guards.preflight import check_disk, versions
-from finetune.inference.run import Run, as_shown, describe
+from finetune.inference.run import Run, describe
 from finetune.launch.progress import Reporter
 from finetune.launch.session import Callback, Session
 from finetune.messages import events
@@ -47,6 +47,7 @@ def train(config: Config, quiet: bool = False, callback: Callback | None = None)
         session.launch(job)
         return Run(job.output)
     with folder.locked():
+        remove(folder.stop_file)  # it was meant for an earlier attempt
         folder.refuse_if_foreign(job.identity)  # again, now that nobody else can claim it
         reporter.introduce(prepared, job.output)
         job = _begin(folder, session, job)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from finetune.report.curves import Points
+
 WIDTH, HEIGHT = 480, 220
 LEFT, RIGHT, TOP, BOTTOM = 56, 464, 12, 192
-_MAX_POINTS = 400
-
-Points = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, series: dict[str, Points], from_zero: bool = False) -> Chart | None:
-    series = {name: _thinned(points) for name, points in series.items() if points}
-    if not series:
-        return None
+def chart(title: str, series: dict[str, Points], from_zero: bool = False) -> Chart:
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
     x_marks, y_marks = _marks(0, max(*xs, 1), least_step=1), _marks(min(0, *ys) if from_zero else min(ys), max(ys))
 
@@ -48,10 +44,3 @@ def _marks(low: float, high: float, least_step: float = 0) -> list[float]:
     step = next(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= rough)
     first = math.floor(low / step)
     return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
-
-
-def _thinned(points: Points) -> Points:
-    """Means of neighbouring points, so that a long run makes a small file."""
-    size = math.ceil(len(points) / _MAX_POINTS)
-    groups = [points[start : start + size] for start in range(0, len(points), size)]
-    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 import io
 import json
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -20,8 +22,10 @@ from finetune.data.read.images import load_image
 from finetune.data.read.records import Malformed
 from finetune.data.report import ImageReport
 from finetune.report import charts
+from finetune.report.curves import plots_of, series_of
 from finetune.run import sample_log
 from finetune.run.folder import RunFolder
+from finetune.run.metrics import Line
 from finetune.scoring.classification import LabelReport
 from finetune.scoring.verdict import Verdict
 
@@ -63,79 +67,57 @@ def read_scored(folder: Path, job: str | None) -> list[Scored]:
 # The page.
 
 _THUMBNAIL = 320
-
-# Any other metric gets a plot under its own name.
-_DRAWN_BELOW = frozenset((
-    *("step", "loss", "grad_norm", "lr", "tokens", "seconds", "samples"),
-    *("reward", "reward_std", "equal_groups", "length", "kl", "margin", "accuracy", "chosen_logp", "rejected_logp"),
-))  # fmt: skip
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     metrics = folder.metrics()
+    template = environment(_as_data_uri).get_template("report.html.jinja")
+    plots = [charts.chart(*plot) for plot in plots_of(metrics)]
+    return template.render(name=folder.path.name, plots=plots, frame=charts, **report_values(folder, summary, metrics))
 
-    def series(name: str) -> charts.Points:
-        return [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
 
-    speed = [(line["step"], line["tokens"] / line["seconds"]) for line in metrics if "tokens" in line]
-    rewards = series("reward")
+def report_values(folder: RunFolder, summary: dict[str, Any], metrics: Sequence[Line]) -> dict[str, Any]:
+    """What the templates of a run's outcome and details show. `metrics` may be a sample of its steps."""
+    rewards = series_of(metrics, "reward")
     shown_steps = {int(rewards[(len(rewards) - 1) * fifth // 4][0]) for fifth in range(5) if rewards}
-    logged = dict.fromkeys(name for line in metrics for name in line)
-    own_metrics = [name for name in logged if name not in _DRAWN_BELOW and not name.startswith("eval_")]
-    plots = [
-        charts.chart("Reward", {"training": series("reward"), "held out": series("eval_reward")}),
-        charts.chart(
-            "Spread of the reward",
-            {"standard deviation": series("reward_std"), "share of groups with none": series("equal_groups")},
-        ),
-        charts.chart("Tokens a sample", {"training": series("length"), "held out": series("eval_length")}),
-        charts.chart("Loss", {} if rewards else {"training": series("loss"), "held out": series("eval_loss")}),
-        charts.chart("KL from the start", {"estimate": series("kl")}),
-        charts.chart("Margin", {"training": series("margin"), "held out": series("eval_margin")}),
-        charts.chart("Accuracy", {"training": series("accuracy"), "held out": series("eval_accuracy")}),
-        charts.chart("Log-probability a token", {"chosen": series("chosen_logp"), "rejected": series("rejected_logp")}),
-        *(
-            charts.chart(
-                name.replace("_", " ").capitalize(), {"training": series(name), "held out": series(f"eval_{name}")}
-            )
-            for name in own_metrics
-        ),
-        charts.chart("Gradient norm", {"before clipping": series("grad_norm")}),
-        charts.chart("Learning rate", {"rate": series("lr")}, from_zero=True),
-        charts.chart("Throughput", {"tokens a second": speed}, from_zero=True),
-    ]
-    return _template().render(
-        name=folder.path.name,
-        summary=summary,
-        verdict=Verdict.model_validate(summary["verdict"]) if summary.get("verdict") else None,
-        plan=folder.plan(),
-        images=ImageReport.model_validate(images) if (images := summary["data"].get("images")) else None,
-        plots=[plot for plot in plots if plot],
-        frame=charts,
-        rewards=[reward for _, reward in series("eval_reward") or rewards],
-        rollouts=list(sample_log.extremes(folder.path, shown_steps)),
-        evaluations=read_scored(folder.path, folder.record().job),
-        command=summary.get("command") or as_command({"recipe": folder.path / "config.yaml", "output": folder.path}),
-        first_eval=next((loss for _, loss in series("eval_loss")), None),
-        time=duration(sum(seconds for _, seconds in series("seconds"))),
-    )
+    seconds = series_of(metrics, "seconds")
+    images = summary["data"].get("images")
+    return {
+        "summary": summary,
+        "verdict": Verdict.model_validate(summary["verdict"]) if summary.get("verdict") else None,
+        "plan": folder.plan(),
+        "images": ImageReport.model_validate(images) if images else None,
+        "rewards": [reward for _, reward in series_of(metrics, "eval_reward") or rewards],
+        "rollouts": list(sample_log.extremes(folder.path, shown_steps)),
+        "evaluations": read_scored(folder.path, folder.record().job),
+        "command": summary.get("command") or as_command({"recipe": folder.path / "config.yaml", "output": folder.path}),
+        "first_eval": next((loss for _, loss in series_of(metrics, "eval_loss")), None),
+        "time": duration(fmean(each for _, each in seconds) * seconds[-1][0] if seconds else 0),
+    }
 
 
-def _thumbnail(path: str) -> str:
-    """As a data: URI, so that the page stays one file. It is empty if the image is gone."""
-    try:
-        image = load_image(path)
-    except Malformed:
-        return ""
+def environment(image_url: Callable[[str], str], *more_templates: Path) -> jinja2.Environment:
+    """`image_url` takes an image's path, and gives an empty text if it cannot be shown."""
+    loader = jinja2.FileSystemLoader([_TEMPLATES, *more_templates])
+    made = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    made.filters["thumbnail"] = image_url
+    made.filters["json"] = partial(json.dumps, ensure_ascii=False)
+    return made
+
+
+def thumbnail(path: str) -> bytes:
+    """As a JPEG without the image's metadata. Raises Malformed."""
+    image = load_image(path)
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     content = io.BytesIO()
-    Image.frombytes("RGB", image.size, image.tobytes()).save(content, "JPEG", quality=80)  # without its metadata
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    Image.frombytes("RGB", image.size, image.tobytes()).save(content, "JPEG", quality=80)
+    return content.getvalue()
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["thumbnail"] = _thumbnail
-    environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
-    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
+def _as_data_uri(path: str) -> str:
+    """So that the page stays one file."""
+    try:
+        return f"data:image/jpeg;base64,{base64.b64encode(thumbnail(path)).decode()}"
+    except Malformed:
+        return ""

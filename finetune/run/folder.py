@@ -20,7 +20,17 @@ import yaml
 from pydantic import BaseModel
 
 from finetune.common.errors import Damaged, UsageError
-from finetune.common.files import atomic, cache_folder, digest, exclusively, expanded, file_digest, leftovers, remove
+from finetune.common.files import (
+    atomic,
+    cache_folder,
+    digest,
+    exclusively,
+    expanded,
+    file_digest,
+    is_locked,
+    leftovers,
+    remove,
+)
 from finetune.common.hub import ModelFiles, check_digests
 from finetune.common.stored import REBUILD, Digests, check_files, read_record, set_aside, write_record
 from finetune.config.compose import compose
@@ -77,6 +87,11 @@ class RunFolder:
         self.path = path
         self.model, self.checkpoints, self.logs = path / "model", path / "checkpoints", path / "logs"
         self.metrics_file, self.summary_file = path / "metrics.jsonl", path / "summary.json"
+        self.batch_script = path / "launch" / "job.sbatch"
+        self.command_log = self.logs / "command.log"
+        """The output of a run that `finetune ui` has started. It is locked for as long as that command runs."""
+        self.stop_file = path / ".stop"
+        """Whoever makes this file asks the run to save and stop."""
         self.checkpoint: Path | None = None
         """Set if `model` has been pointed at that checkpoint's weights."""
 
@@ -236,6 +251,9 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[object]:
         return exclusively(self.path / ".lock", self.path, "set output to another folder")
+
+    def is_running(self) -> bool:
+        return is_locked(self.path / ".lock")
 
     def _ids_found(self) -> Iterator[str | None]:
         with suppress(Damaged):

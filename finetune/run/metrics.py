@@ -18,6 +18,17 @@ def read(path: Path) -> tuple[list[Line], list[int]]:
     return [line for line in lines.values() if line], [number for number, line in lines.items() if not line]
 
 
+def sample(path: Path, most: int, latest: int) -> list[Line]:
+    """For drawing a long run at once: every evaluation, the `latest` lines, and about `most` others, evenly spread."""
+    texts = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    stride = len(texts) // most + 1
+    first_latest = len(texts) - latest
+    chosen = (
+        text for index, text in enumerate(texts) if index % stride == 0 or index >= first_latest or b"eval_" in text
+    )
+    return [line for line in map(_parsed, chosen) if line]
+
+
 def as_of(path: Path, checkpoint: Path | None) -> tuple[list[Line], list[str]]:
     """The lines up to a sound checkpoint, and a note if any are lost."""
     if checkpoint is None:

@@ -66,6 +66,8 @@ class Verdict(Stored):
     sentence: str
     metric: str | None = None
     rows: int = 0
+    held_out: str | None = None
+    """A mark that runs share if they were scored on the same rows, in the same way."""
     score: float | None = None
     interval: tuple[float, float] | None = None
     """The 95% interval of `score`."""
@@ -132,9 +134,7 @@ class Verdict(Stored):
 
     def _score_in_words(self, metric: str) -> str:
         def shown(value: float | None) -> str:
-            if value is None:
-                return "not finite"
-            return f"{value:.1%}" if metric in _SHARES else f"{value:.3f}"
+            return score_as_text(value, metric)
 
         text = f"Held-out {metric.replace('_', ' ')}: {shown(self.score)} on {count(self.rows, 'row')}"
         if self.interval:
@@ -143,6 +143,20 @@ class Verdict(Stored):
         if self.commonest_score is not None:
             text += f", and the commonest label {shown(self.commonest_score)}"
         return f"{text}."
+
+
+def score_as_text(value: float | None, metric: str) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if is_share(metric) else f"{value:.3f}"
+
+
+def is_share(metric: str) -> bool:
+    return metric in _SHARES
+
+
+def is_lower_better(metric: str) -> bool:
+    return metric in _LOSSES
 
 
 def give_verdict(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest: ByRow | None = None) -> Verdict:
@@ -222,17 +236,17 @@ def _judge(base: Scores, tuned: Scores, curve: Sequence[float] | None, commonest
     if commonest and mean_of(commonest) >= mean_of(base.by_row):
         rival, rival_rows = "always giving the commonest label", commonest
         gain = _Gain.of(commonest, tuned.by_row, lower_is_better=False)
-    is_share = tuned.metric in _SHARES
-    has_room = not (is_share and mean_of(tuned.by_row) >= _NEARLY_PERFECT)
+    has_ceiling = is_share(tuned.metric)
+    has_room = not (has_ceiling and mean_of(tuned.by_row) >= _NEARLY_PERFECT)
     if has_room and curve is not None and _is_still_falling(curve, mean_of(base.loss_by_row), loss_gain):
         return "undertrained", "The model is undertrained: it was still improving fast when the run ended."
     if gain.is_gain:
         return "learned", f"The model has learned: on rows that it has not seen, it does better than {rival}."
 
     perfect = [(weight, weight) for _, weight in rival_rows]
-    if is_share and not _Gain.of(rival_rows, perfect, lower_is_better=False).is_gain:
+    if has_ceiling and not _Gain.of(rival_rows, perfect, lower_is_better=False).is_gain:
         return "unmeasured", f"The held-out rows are too few or too easy for even a perfect model to beat {rival}."
-    scale = 1 if is_share else abs(mean_of(base.by_row))
+    scale = 1 if has_ceiling else abs(mean_of(base.by_row))
     if rows < _FEW_ROWS and abs(gain.mean) > _LARGE_GAIN * scale:
         return "unmeasured", too_few
     return "no_gain", f"On rows that it has not seen, the model does not do measurably better than {rival}."
@@ -276,6 +290,34 @@ class _Gain(NamedTuple):
     @property
     def is_loss(self) -> bool:
         return -self.mean > max(_WIDER * self.half_width, self.negligible)
+
+
+class Difference(NamedTuple):
+    """Between two models that were scored on the same rows."""
+
+    gain: float
+    """How much better the second is."""
+    is_more_than_chance: bool
+    evidence: str
+
+    @classmethod
+    def of(cls, first: ByRow, second: ByRow, metric: str) -> Difference:
+        if len(first) < 2:
+            return cls(0, False, "one row shows nothing")
+        gain = _Gain.of(first, second, is_lower_better(metric))
+        if not (is_share(metric) and {*first, *second} <= {(0, 1), (1, 1)}):
+            low, high = (score_as_text(gain.mean + sign * gain.half_width, metric) for sign in (-1, 1))
+            evidence = f"the 95% interval of the second's gain is {low} to {high}"
+            return cls(gain.mean, abs(gain.mean) > gain.half_width, evidence)
+        # McNemar's exact test: by chance, a row that only one model gets right is as likely to be either's.
+        wins = sum(one < other for one, other in zip(first, second, strict=True))
+        losses = sum(one > other for one, other in zip(first, second, strict=True))
+        tail = sum(math.comb(wins + losses, fewer) for fewer in range(min(wins, losses) + 1))
+        chance = min(2 * tail / 2 ** (wins + losses), 1)
+        evidence = (
+            f"only the first is right on {count(losses, 'row')}, and only the second on {wins:,}; p = {chance:.2g}"
+        )
+        return cls(gain.mean, chance < 0.05, evidence)
 
 
 def mean_of(by_row: ByRow) -> float:

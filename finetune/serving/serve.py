@@ -27,8 +27,7 @@ class Server:
     ) -> None:
         """With `free`, a classifier writes any text, as other models do."""
         self._free = free
-        if not (find_spec("fastapi") and find_spec("uvicorn")):
-            raise missing_extra("finetune serve", "serve")
+        require_server("finetune serve")
         key = os.environ.get(KEY) or None
         if host not in LOOPBACK and not key:
             what = f"On {host}, other machines could use the model, so a key is needed."
@@ -38,7 +37,7 @@ class Server:
         self.models: list[str] = []
         """The names that a request's `model` chooses from."""
         with ExitStack() as stack:
-            listener = stack.enter_context(_bound(host, port))  # first, since a model takes long to load
+            listener = stack.enter_context(listen_on(host, port))  # first, since a model takes long to load
             self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
             self._start(stack, runs, overrides, key, listener)
             self._stack = stack.pop_all()
@@ -66,8 +65,6 @@ class Server:
         key: str | None,
         listener: socket.socket,
     ) -> None:
-        import uvicorn
-
         from finetune.inference.tuned import Tuned
         from finetune.serving.batcher import Batcher
         from finetune.serving.models import serving
@@ -77,24 +74,31 @@ class Server:
         models = stack.enter_context(serving(tuned, self._free))
         self.models = list(models)
         batcher = Batcher(list(models.values()))
-        settings: dict[str, Any] = {
-            "log_config": None,
-            "log_level": "critical",
-            "access_log": False,
-            "timeout_graceful_shutdown": 1,
-        }
-        server = uvicorn.Server(
-            uvicorn.Config(make_app(models, batcher, key), limit_concurrency=_MOST_CONNECTIONS, **settings)
-        )
-        self._thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        self._thread.start()
-        stack.callback(self._thread.join)
-        stack.callback(setattr, server, "should_exit", True)
-        stack.callback(batcher.stop)
-        while not server.started:
-            if not self._thread.is_alive():
-                raise FinetuneError("The server did not start.", "Run finetune doctor.")
-            time.sleep(0.01)
+        self._thread = run_app(stack, make_app(models, batcher, key), listener)
+        stack.callback(batcher.stop)  # first of all, so that no answer keeps the server waiting
+
+
+def run_app(stack: ExitStack, app: Any, listener: socket.socket) -> threading.Thread:
+    """Answer on a thread of its own, from now until the stack is closed."""
+    import uvicorn
+
+    quiet: dict[str, Any] = {"log_config": None, "log_level": "critical", "access_log": False}
+    config = uvicorn.Config(app, limit_concurrency=_MOST_CONNECTIONS, timeout_graceful_shutdown=1, **quiet)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    stack.callback(thread.join)
+    stack.callback(setattr, server, "should_exit", True)
+    while not server.started:
+        if not thread.is_alive():
+            raise FinetuneError("The server did not start.", "Run finetune doctor.")
+        time.sleep(0.01)
+    return thread
+
+
+def require_server(feature: str) -> None:
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise missing_extra(feature, "serve")
 
 
 def _by_name(folders: Sequence[RunFolder]) -> dict[str, RunFolder]:
@@ -111,7 +115,7 @@ def _by_name(folders: Sequence[RunFolder]) -> dict[str, RunFolder]:
     raise UsageError("A run is given twice.", "Name each once.")
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def listen_on(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:

@@ -28,10 +28,13 @@ from finetune.model.sampling.sampler import Sampler
 from finetune.model.sampling.scores import Classified, LabelTree, Prompt, classify, classify_on_shards
 from finetune.model.save import stop_ids_of
 from finetune.plan.defaults import settings_to_try
-from finetune.run import metrics
+from finetune.run import metrics, row_scores
+from finetune.run.identity import REWARDS, TEACHER, TOOLS
+from finetune.run.row_scores import RowScores, ScoredRow
 from finetune.scoring.checks import exact_fields, valid_json
 from finetune.scoring.classification import Calibration, Doubted, LabelReport, Outcome
 from finetune.scoring.verdict import Scores, Verdict, finite, give_verdict, mean_of, with_image_check
+from finetune.train.context import Context
 from finetune.train.rows import LabelledRows, RowSource, logprobs_of
 from finetune.train.samples import room_to_sample
 
@@ -46,6 +49,7 @@ _TRAINED_ROWS_PER_ANSWER = 20
 _FEWEST_ANSWERS = 60
 _REASONING_TOKENS = 256
 _DOUBTED_SHOWN = 10
+_CHARACTERS_KEPT = 600
 
 
 class Assessed(NamedTuple):
@@ -63,6 +67,8 @@ class Assessment:
         answers = max(context.plan.steps * context.config.batch_size // _TRAINED_ROWS_PER_ANSWER, _FEWEST_ANSWERS)
         self._asked = list(context.held_out.sample(answers).with_references())
         self._classified: list[Classified] = []
+        self._answers: list[str] = []
+        """To the asked rows, by the model that was scored last."""
         self._base = self._stored_or_scored_base()
 
     def finish(self, step: int) -> Assessed:
@@ -80,6 +86,10 @@ class Assessment:
         verdict = give_verdict(self._base, tuned, self._curve(step), commonest)
         verdict = verdict.replace(teacher_wrote=context.config.teacher.answers == "teacher")
         verdict = self._with_swapped_images(verdict)
+        if verdict.metric and context.group.is_main:
+            by_row = self._by_row(tuned if verdict.metric == tuned.metric else tuned.by_loss(), calibration)
+            row_scores.write(context.folder.path, by_row)
+            verdict = verdict.replace(held_out=by_row.mark)
         if context.config.miniature:
             verdict = Verdict(status="unmeasured", sentence="A miniature has random weights, so it is not judged.")
         verdict = verdict.replace(settings=settings_to_try(verdict, context.config, context.plan))
@@ -88,6 +98,29 @@ class Assessment:
             doubted = self._doubted()
         context.tell(events.Assessed(verdict, report, doubted))
         return Assessed(verdict, calibration)
+
+    def _by_row(self, scores: Scores, calibration: Calibration) -> RowScores:
+        context = self._context
+        has_answers = scores.metric in ("accuracy", "exact_fields")
+        examples = self._asked if has_answers else context.held_out.with_references()
+        measure = _measure(scores.metric, context)
+        rows = []
+        for place, (example, (total, weight)) in enumerate(zip(examples, scores.by_row, strict=True)):
+            prompt, expected, content = _texts_of(example, context.tokenizer)
+            is_label = scores.metric == "accuracy"
+            row = ScoredRow(
+                key=digest(measure, content, [image.digest for image in example.media], example.label, weight)[:16],
+                origin=example.origin,
+                prompt=prompt[-_CHARACTERS_KEPT:],
+                expected=expected[:_CHARACTERS_KEPT],
+                prediction=self._answers[place][:_CHARACTERS_KEPT] if has_answers else None,
+                confidence=calibration.confidence(self._classified[place].log_odds) if is_label else None,
+                images=tuple(image_paths(example.media)),
+                total=finite(total),
+                weight=weight,
+            )
+            rows.append(row)
+        return RowScores(metric=scores.metric, rows=tuple(rows))
 
     def _with_swapped_images(self, verdict: Verdict) -> Verdict:
         """A loss can fall a long way on the form of the answers alone."""
@@ -210,7 +243,7 @@ class Assessment:
             completions = sampler.sample(requests)
             return [replies.read(asked.prompt, each).content for asked, each in zip(requests, completions, strict=True)]
 
-        texts = self._shared_out(answer, self._asked)
+        texts = self._answers = self._shared_out(answer, self._asked)
         shares = [exact_fields(text, right_answer(example)) for text, example in zip(texts, self._asked, strict=True)]
         return {
             "metric": "exact_fields",
@@ -228,6 +261,7 @@ class Assessment:
         tree = LabelTree(self._context.job.labels)
         asked = [(Request.for_answer(example, tree.depth), tree) for example in self._asked]
         self._classified = self._classify(asked, greedily=is_base)
+        self._answers = [found.label.name for found in self._classified]
         pairs = zip(self._classified, self._asked, strict=True)
         return {
             "metric": "accuracy",
@@ -271,6 +305,28 @@ class Assessment:
 
 class _CannotAnswer(Exception):
     """Raised on every rank, if answering has failed on any."""
+
+
+def _measure(metric: str, context: Context) -> tuple[object, ...]:
+    """All that a score depends on, besides the row and the model."""
+    config, identity = context.config, context.job.identity
+    if metric == "reward":
+        return metric, identity.get(REWARDS), identity.get(TOOLS), config.reward.weights, config.rollout.temperature
+    if metric == "divergence":
+        return metric, identity.get(TEACHER), config.teacher.answers, config.teacher.top_k
+    if metric == "loss":  # it is a mean over tokens, so another vocabulary gives another figure
+        return metric, config.objective, len(context.tokenizer)
+    return metric, config.objective if metric == "preference_accuracy" else None
+
+
+def _texts_of(example: Example, tokenizer: Any) -> tuple[str, str, object]:
+    """Its last question, its answer, and all that tells it from other rows, whatever the system prompt."""
+    row = example.reference or example.question
+    if row is None:
+        prompt, answer = (tokenizer.decode(ids, skip_special_tokens=True) for ids in example.last_answer())
+        return prompt, answer, [each.key for each in example.sequences]
+    turns = row.prompt if isinstance(row.prompt, str) else [turn for turn in row.prompt if turn["role"] != "system"]
+    return row.text, row.answer or "", (turns, row.answer)
 
 
 def _calibrated(right: list[str], classified: list[Classified]) -> tuple[Calibration, LabelReport]:
