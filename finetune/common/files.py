@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from finetune.common.errors import UsageError
+from finetune.common.errors import FinetuneError, UsageError
 
 _PACKAGE = Path(__file__).parents[1]
 _LOCK_ATTEMPTS = 10
@@ -151,6 +151,11 @@ def redact(text: str) -> str:
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return _SECRET_TEXT.sub("***", text)
+
+
+def as_fields(error: FinetuneError) -> dict[str, str]:
+    """For another process, without any secret."""
+    return {"what": redact(error.what), "fix": redact(error.fix), "evidence": redact(error.evidence)}
 
 
 def _sync(path: Path) -> None:

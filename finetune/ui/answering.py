@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from finetune.common.errors import FinetuneError, UsageError
-from finetune.common.files import redact
+from finetune.common.files import as_fields
 from finetune.data.rows.conversations import Conversation
 from finetune.inference.episodes import Episode
 from finetune.inference.options import Decoding, as_conversation
@@ -46,21 +46,26 @@ class Pair:
             }
 
     def answer(self, histories: dict[str, Any], tell: Tell, is_unwanted: Callable[[], bool]) -> None:
-        tuned = self._tuned
-        for side, sampler in self._samplers.items():
-            # Neither a classifier nor a model of plain text was trained on earlier turns.
-            is_forgetful = tuned.labels or not tuned.saved.uses_template
-            conversation = as_conversation(histories[side][-1:] if is_forgetful else histories[side])
-            tell_side = partial(tell, side=side)
-            if tuned.player:
-                self._play(sampler, conversation, tell_side)
-            elif tuned.labels and side == TUNED:
-                self._classify(sampler, conversation, tell_side)
-            else:
-                self._begin(sampler, conversation, tell_side, is_unwanted)
+        for side in self._samplers:
+            try:
+                self._ask(side, histories[side], partial(tell, side=side), is_unwanted)
+            except UsageError as error:  # such as a chat that has grown too long for one of them
+                tell(side=side, error=as_fields(error))
         while any(sampler.is_busy for sampler in self._samplers.values()):
             for sampler in self._samplers.values():  # they take turns, a token each
                 sampler.step()
+
+    def _ask(self, side: str, history: list[Any], tell: Tell, is_unwanted: Callable[[], bool]) -> None:
+        tuned, sampler = self._tuned, self._samplers[side]
+        # Neither a classifier nor a model of plain text was trained on earlier turns.
+        is_forgetful = tuned.labels or not tuned.saved.uses_template
+        conversation = as_conversation(history[-1:] if is_forgetful else history)
+        if tuned.player:
+            self._play(sampler, conversation, tell)
+        elif tuned.labels and side == TUNED:
+            self._classify(sampler, conversation, tell)
+        else:
+            self._begin(sampler, conversation, tell, is_unwanted)
 
     def _begin(self, sampler: Sampler, conversation: Conversation, tell: Tell, is_unwanted: Callable[[], bool]) -> None:
         request = self._tuned.request(conversation, _DECODING)
@@ -126,7 +131,7 @@ def main() -> None:
         except Exception as error:  # such as running out of memory
             if not isinstance(error, FinetuneError):
                 error = UsageError("The models could not answer.", "Try finetune generate in a terminal.", repr(error))
-            tell_page(error={name: redact(getattr(error, name)) for name in ("what", "fix", "evidence")})
+            tell_page(error=as_fields(error))
         tell_page()
 
 

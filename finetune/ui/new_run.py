@@ -14,7 +14,7 @@ from typing import Any
 
 from finetune.common.errors import ConfigError, FinetuneError, UsageError
 from finetune.common.files import redact
-from finetune.config.keys import parse_overrides
+from finetune.config.keys import all_keys, parse_overrides
 from finetune.config.schema import Config
 from finetune.ui.access import Roots, check_keys
 
@@ -92,12 +92,15 @@ def _preview(roots: Roots, overrides: dict[str, Any], name: str) -> dict[str, An
 
 
 def _field_for(error: FinetuneError, stage: str | None) -> str:
-    """That of the first key that the cause names, or else the fix."""
+    """That of the first key that the cause names, or else the fix, or else that of the stage which failed."""
     fields = {key: key for key in KEYS} | {"output": "name"}
-    key = r"\b(?:output|method|(?:data|model|train|lora|eval|teacher|reward|rollout|preference|launch)\.[a-z_]+)\b"
-    named_in_cause = re.match(key, error.what) or re.search(rf"{key}(?= folder\.$)", error.what)
-    if named_in_cause:
-        return fields.get(named_in_cause[0], "more")
-    named_in_fix = [fields[each] for each in re.findall(key, error.fix) if each in fields]
+
+    def keys_in(text: str) -> list[str]:
+        return [word for word in re.findall(r"\w+(?:\.\w+)*", text) if word in all_keys()]
+
+    if named := keys_in(error.what):
+        return fields.get(named[0], "more")
+    if stage is None:
+        return "more"
     by_stage = {"model": "model.name", "data": "data.path", "plan": "model.name", "folder": "name"}
-    return next(iter(named_in_fix), by_stage.get(stage or "", "more"))
+    return next((fields[key] for key in keys_in(error.fix) if key in fields), by_stage[stage])

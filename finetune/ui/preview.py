@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.common.errors import FinetuneError
-from finetune.common.files import redact
+from finetune.common.files import as_fields
 from finetune.config.compose import compose
 from finetune.data.tokens.vision import image_paths
 from finetune.prepare.model_source import shape_of
@@ -64,7 +64,7 @@ def main() -> None:
         with redirect_stdout(sys.stderr):
             _prepare(Roots(*map(Path, request["roots"])), request["overrides"], request["name"], found)
     except FinetuneError as error:
-        found["error"] = {name: redact(getattr(error, name)) for name in ("what", "fix", "evidence")}
+        found["error"] = as_fields(error)
     json.dump(found, sys.stdout)
 
 

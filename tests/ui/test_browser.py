@@ -22,7 +22,8 @@ from tests.trained import memorised, train
 pytestmark = pytest.mark.slow
 
 ATTACK = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=180_000)
+PATIENCE_MILLISECONDS = int(os.environ.get('PAT', 180_000))
+expect.set_options(timeout=PATIENCE_MILLISECONDS)
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def tab():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page()
-        tab.set_default_timeout(180_000)
+        tab.set_default_timeout(PATIENCE_MILLISECONDS)
         tab.on("pageerror", faults.append)
         tab.on("dialog", faults.append)
         tab.on(
@@ -72,7 +73,7 @@ def ask(tab, text):
     tab.keyboard.press("Enter")
     expect(tab.locator(".question").last).to_have_text(text)
     expect(tab.get_by_role("button", name="Send")).to_be_enabled()
-    expect(tab.locator(".problem")).to_have_count(0, timeout=1)
+    assert not tab.locator(".grid > .problem, [data-side=tuned] .problem").all_inner_texts()
     return (tab.locator(f"[data-side={side}]").last for side in ("tuned", "base"))
 
 

@@ -23,8 +23,9 @@ async function ask() {
     if (!response.ok) problem = await problemOf(response);
     for await (const update of response.ok ? linesOf(response) : []) {
       if (update.status) setAnswering(true, update.status);
-      if (update.error) problem = update.error;
-      if (update.side) {
+      if (update.error && update.side) showProblem(cardOf(exchange, update).querySelector(".answer"), update.error);
+      else if (update.error) problem = update.error;
+      else if (update.side) {
         answers[update.side] = update.messages;
         showAnswer(exchange, update);
       }
@@ -35,8 +36,8 @@ async function ask() {
 
   if (problem) {
     showProblem(exchange.querySelector(".grid"), problem);
-  } else if (answers.tuned && answers.base && exchange.isConnected) {
-    for (const side in histories) histories[side].push(question, ...answers[side]);
+  } else if (exchange.isConnected) {
+    for (const side in answers) histories[side].push(question, ...answers[side]);
   }
   setAnswering(false, "");
 }
@@ -70,8 +71,12 @@ function showQuestion(text, images) {
   return exchange;
 }
 
+function cardOf(exchange, update) {
+  return exchange.querySelector(`[data-side=${update.side}]`);
+}
+
 function showAnswer(exchange, update) {
-  const card = exchange.querySelector(`[data-side=${update.side}]`);
+  const card = cardOf(exchange, update);
   card.querySelector(".answer").innerHTML = update.html; // the server's template has escaped the model's text
   card.querySelector("h3 small").textContent = update.note;
 }
