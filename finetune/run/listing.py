@@ -90,8 +90,9 @@ class Listed:
         }
 
     def shown_settings(self) -> list[str]:
-        """As `key=value`, without those that have a column of their own."""
+        """As `key=value`, without those that are not set or have a column of their own."""
         settings = {key: value for key, value in self.settings.items() if key not in ("model.name", "data.path")}
+        settings = {key: value for key, value in settings.items() if value not in (None, [], "")}
         if len(settings) > _FEW_SETTINGS:
             settings = {key: value for key, value in settings.items() if value != _defaults().get(key)}
         texts = {key: setting_as_text(value) for key, value in settings.items()}

@@ -111,7 +111,7 @@ class Roots(NamedTuple):
         return str(path.relative_to(self.work) if path.is_relative_to(self.work) else path)
 
 
-# A list of what is allowed, so that a new key is refused until someone has thought about it.
+# A list of what is allowed, so that a new section is refused until someone has thought about it.
 _SAFE_KEYS = re.compile(
     r"description|method|objective|precision|strategy|miniature|launch\.processes|model\.(name|revision|new_tokens)"
     r"|(lora|train|preference|teacher|eval|reward|guards)\.\w+|data\.(?!mix)\w+"
