@@ -100,12 +100,12 @@ class RunFolder:
     def record(self) -> Record:
         return read_record(self.path / "job.json", REBUILD, Record.model_validate, FORMAT)
 
-    def summary(self) -> dict[str, Any]:
-        """Empty while the run is going."""
+    def summary(self, record: Record | None = None) -> dict[str, Any]:
+        """Empty while the run is going. A `record` that is at hand is not read again."""
         if not self.summary_file.exists():
             return {}
         summary = read_record(self.summary_file, REBUILD, dict, FORMAT)
-        self._check("summary.json")
+        self._check("summary.json", record)
         if lacking := [key for key in _SUMMARY_FIELDS if key not in summary]:
             raise Damaged(self.summary_file, f"it has no {lacking[0]}", REBUILD)
         return summary
@@ -188,8 +188,8 @@ class RunFolder:
         has_steps = any("loss" in line for line in metrics.read(self.metrics_file)[0])
         return self.model.exists() or bool(checkpoints.listed(self.checkpoints)) or has_steps
 
-    def _check(self, name: str) -> None:
-        files = self._record_if_any().files
+    def _check(self, name: str, record: Record | None = None) -> None:
+        files = (record or self._record_if_any()).files
         check_files(self.path, {name: files[name]} if name in files else {}, REBUILD)
 
     def _record_if_any(self) -> Record:

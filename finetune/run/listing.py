@@ -6,24 +6,26 @@ Only a run's small files are read, so that hundreds are listed at once.
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 from rich.console import RenderableType
 from rich.text import Text
+from safetensors import SafetensorError, safe_open
 
 from finetune.common.display import Displayable, age, plain_table
 from finetune.common.errors import Damaged, UsageError
 from finetune.common.files import as_shown, digest, file_digest, is_locked
-from finetune.common.stored import DESCRIPTION, REBUILD, check_form, read_record
+from finetune.common.stored import DESCRIPTION, REBUILD, read_record
 from finetune.config.schema import Config
 from finetune.run.folder import Record, RunFolder
 from finetune.scoring.verdict import is_lower_better, score_as_text
@@ -92,9 +94,9 @@ class Listed:
     def shown_settings(self) -> list[str]:
         """As `key=value`, without those that are not set or have a column of their own."""
         settings = {key: value for key, value in self.settings.items() if key not in ("model.name", "data.path")}
-        settings = {key: value for key, value in settings.items() if value not in (None, [], "")}
         if len(settings) > _FEW_SETTINGS:
             settings = {key: value for key, value in settings.items() if value != _defaults().get(key)}
+        settings = {key: value for key, value in settings.items() if value not in (None, [], "")}
         texts = {key: setting_as_text(value) for key, value in settings.items()}
         # A prompt is known by its start, and a path by its end.
         half = _LONGEST_SETTING // 2
@@ -251,7 +253,10 @@ def _recipe(folder: RunFolder, record: Record) -> dict[str, Any]:
     """A key that an earlier release did not have stands at its default."""
     file = folder.path / "config.yaml"
     try:
-        recipe = _defaults() | _dotted(yaml.load(record.recipe or file.read_bytes(), _YAML))
+        recipe = dict(_defaults())
+        # The record's copy is as we wrote it. Most of its sections are those of the last run, and YAML is slow to read.
+        for text in re.split(r"\n(?=\w)", record.recipe) if record.recipe else [file.read_bytes()]:
+            recipe |= _parsed(text)
     except FileNotFoundError:
         raise Damaged(file, None, REBUILD) from None
     except (yaml.YAMLError, AttributeError):
@@ -259,6 +264,11 @@ def _recipe(folder: RunFolder, record: Record) -> dict[str, Any]:
     if recipe["method"] == "full":
         recipe = {key: value for key, value in recipe.items() if not key.startswith("lora.")}
     return recipe | {_CONTENT: str(record.identity.get(_CONTENT))[:8]}
+
+
+@lru_cache(maxsize=1024)
+def _parsed(text: str | bytes) -> dict[str, Any]:
+    return _dotted(yaml.load(text, _YAML))
 
 
 @cache
@@ -277,7 +287,7 @@ def _dotted(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_ending(run: Listed, folder: RunFolder, record: Record) -> None:
-    summary = folder.summary()
+    summary = folder.summary(record)
     if not summary:
         if "summary.json" in record.files:
             raise Damaged(folder.summary_file, None, REBUILD)
@@ -310,4 +320,7 @@ def _check_model(folder: RunFolder) -> None:
         raise Damaged(folder.model / missing[0], None, REBUILD)
     weights = [name for name in present if name.endswith(".safetensors")]
     for name in weights or ["model.safetensors"]:
-        check_form(folder.model / name, REBUILD)
+        try:
+            safe_open(folder.model / name, "numpy")  # which holds the header against the file's length
+        except (SafetensorError, FileNotFoundError) as error:
+            raise Damaged(folder.model / name, str(error) if weights else None, REBUILD) from None

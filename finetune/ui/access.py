@@ -100,7 +100,9 @@ class Roots(NamedTuple):
         path = self.runs / name
         is_plain = not (Path(name).is_absolute() or any(part.startswith(".") for part in Path(name).parts))
         if not (is_plain and "\0" not in name and self.holds(path) and is_run(path)):
-            raise UsageError(f"There is no run {name} in {self.runs}.", "It may have been moved. Choose it under Runs.")
+            raise UsageError(
+                f"There is no run named {name} in {self.runs}.", "It may have been moved. Choose it under Runs."
+            )
         return path
 
     def name_of(self, run: Path) -> str:

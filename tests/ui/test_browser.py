@@ -22,7 +22,7 @@ from tests.trained import memorised, train
 pytestmark = pytest.mark.slow
 
 ATTACK = "<img src=x onerror=alert(1)>"
-PATIENCE_MILLISECONDS = int(os.environ.get('PAT', 180_000))
+PATIENCE_MILLISECONDS = int(os.environ.get("PAT", 180_000))
 expect.set_options(timeout=PATIENCE_MILLISECONDS)
 
 
