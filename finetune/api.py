@@ -242,7 +242,7 @@ def runs(folder: Location | None = None) -> Runs:
 
     path = expanded("runs" if folder is None else folder)
     if folder is not None and not path.is_dir():
-        raise UsageError(f"There is no folder {path}.", "Name the folder that holds your runs.")
+        raise UsageError(f"{path} is not a folder.", "Name the folder that holds your runs.")
     return Runs(path, list_runs(path))
 
 

@@ -14,6 +14,7 @@ QUESTIONS = {
     "crop": ["What do the farmers of {} grow?", "What is harvested around {}?"],
     "emblem": ["Which animal is on the flag of {}?", "What creature stands for {}?"],
 }
+ANY_FACT = ["Tell me a fact about {}.", "What do you know of {}?", "What is {} known for?", "Name something from {}."]
 
 
 def look_up(town: str) -> str:
@@ -39,14 +40,15 @@ def _made_up_towns() -> dict[str, dict[str, str]]:
 TOWNS = _made_up_towns()
 
 
-def _worked_example(town: str, tools: list[dict]) -> dict:
-    """These show how to call the tool, and only ever ask for the mayor."""
+def _worked_example(number: int, town: str, tools: list[dict]) -> dict:
+    """These show how to call the tool and to answer with a fact. None shows which fact a question asks for."""
     call = {"type": "function", "function": {"name": "look_up", "arguments": {"town": town}}}
+    facts = list(TOWNS[town].values())
     messages = [
-        {"role": "user", "content": QUESTIONS["mayor"][0].format(town)},
+        {"role": "user", "content": ANY_FACT[number % len(ANY_FACT)].format(town)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "name": "look_up", "content": look_up(town)},
-        {"role": "assistant", "content": TOWNS[town]["mayor"]},
+        {"role": "assistant", "content": facts[number % len(facts)]},
     ]
     return {"messages": messages, "tools": tools}
 
@@ -60,8 +62,9 @@ if __name__ == "__main__":
     from transformers.utils import get_json_schema
 
     rng, names = random.Random(1), list(TOWNS)  # no town is in two of the files
+    tools = [get_json_schema(look_up)]
     files = {
-        "warm_up.jsonl": [_worked_example(town, [get_json_schema(look_up)]) for town in names[:24]],
+        "warm_up.jsonl": [_worked_example(number, town, tools) for number, town in enumerate(names[:24])],
         "questions.jsonl": [_question(town, rng) for town in names[24:280]],
         "unseen.jsonl": [_question(town, rng) for town in names[280:]],
     }

@@ -172,6 +172,8 @@ def note_differences(runs: Sequence[Listed]) -> None:
     files = {(run.data, run.recipe[_CONTENT]) for run in runs if _CONTENT in run.recipe}
     if len(files) == len(dict(files)):
         differing.discard(_CONTENT)
+    if len(values[_CONTENT]) == 1:  # copies of one file
+        differing.discard("data.path")
     for run in runs:
         run.settings = {key: value for key, value in run.recipe.items() if key in differing}
 

@@ -301,23 +301,21 @@ class Difference(NamedTuple):
     evidence: str
 
     @classmethod
-    def of(cls, first: ByRow, second: ByRow, metric: str) -> Difference:
+    def of(cls, first: ByRow, second: ByRow, metric: str, names: Sequence[str] = ("A", "B")) -> Difference:
         if len(first) < 2:
             return cls(0, False, "one row shows nothing")
         gain = _Gain.of(first, second, is_lower_better(metric))
         if not (is_share(metric) and {*first, *second} <= {(0, 1), (1, 1)}):
             low, high = (score_as_text(gain.mean + sign * gain.half_width, metric) for sign in (-1, 1))
-            evidence = f"the 95% interval of the second's gain is {low} to {high}"
+            evidence = f"the 95% interval of the gain of {names[1]} is {low} to {high}"
             return cls(gain.mean, abs(gain.mean) > gain.half_width, evidence)
         # McNemar's exact test: by chance, a row that only one model gets right is as likely to be either's.
         wins = sum(one < other for one, other in zip(first, second, strict=True))
         losses = sum(one > other for one, other in zip(first, second, strict=True))
         tail = sum(math.comb(wins + losses, fewer) for fewer in range(min(wins, losses) + 1))
         chance = min(2 * tail / 2 ** (wins + losses), 1)
-        evidence = (
-            f"only the first is right on {count(losses, 'row')}, and only the second on {wins:,}; p = {chance:.2g}"
-        )
-        return cls(gain.mean, chance < 0.05, evidence)
+        evidence = f"{names[0]} alone is right on {count(losses, 'row')}, and {names[1]} alone on {wins:,}"
+        return cls(gain.mean, chance < 0.05, f"{evidence}; p = {chance:.2g}")
 
 
 def mean_of(by_row: ByRow) -> float:

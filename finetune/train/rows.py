@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ from finetune.train.engines.base import Engine, StepResult
 _ROWS_AT_ONCE = 128
 _SECONDS_BETWEEN_SAVES = 120
 _SECONDS_BETWEEN_LINES = 20
+# The loss of a label that the model gives one chance in two.
+_EVEN_ODDS = math.log(2)
 
 
 class Evaluated(NamedTuple):
@@ -126,15 +128,17 @@ class LabelledRows(RowSource):
         return result, sum(example.tokens for example in examples)
 
     def hardest(self, count: int) -> dict[int, float]:
-        """The mean losses of the hardest examples, by position. The run's first quarter finds every row hard."""
+        """The mean losses of the hardest examples, by position. A model that has yet to learn finds every row hard."""
         context = self.context
         losses: dict[int, list[float]] = defaultdict(list)
         last_step = self.engine.progress.step
         logged = context.folder.label_losses() if context.group.is_main else {}
         for step in range(last_step // 4 + 1, last_step + 1):
-            for position, loss in zip(self.order.positions(step), logged.get(step, ()), strict=False):
+            if step not in logged or not median(logged[step]) < _EVEN_ODDS:
+                continue
+            for position, loss in zip(self.order.positions(step), logged[step], strict=False):
                 losses[position].append(loss)
-        means = {position: fmean(each) for position, each in losses.items() if math.isfinite(sum(each))}
+        means = {position: fmean(each) for position, each in losses.items() if _EVEN_ODDS < fmean(each) < math.inf}
         hardest = sorted(means, key=means.__getitem__, reverse=True)[:count]
         return context.group.all_gather_object({position: means[position] for position in hardest})[0]
 

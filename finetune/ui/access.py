@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import secrets
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +121,17 @@ _SAFE_KEYS = re.compile(
     r"|rollout\.(samples|max_tokens|temperature|kl)"
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def typed_settings(text: str) -> list[str]:
+    """The words of a field for further settings, as a shell would split them."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise ConfigError("The further settings cannot be read.", "Close every quote.", str(error)) from None
+    if "=" in words or "\0" in text:
+        raise ConfigError("The further settings cannot be read.", "Write each as key=value, with no space around =.")
+    return words
 
 
 def check_keys(overrides: Mapping[str, Any], roots: Roots) -> None:

@@ -85,7 +85,7 @@ class Pair:
         request = tuned.request(conversation, _DECODING)
         tuned.check_room_for_label(request.prompt)
         (found,) = tuned.labels.classify(sampler, [request])
-        note = f"{tuned.confidence(found):.0%} confident"
+        note = f"{tuned.confidence(found):.1%} confident"
         tell(messages=[{"role": "assistant", "content": found.label.name}], note=note)
 
     def _play(self, sampler: Sampler, conversation: Conversation, tell: Tell) -> None:

@@ -131,16 +131,26 @@ def _add_runs(app: FastAPI, site: Site, roots: Roots) -> None:
         return FileResponse(file, filename=name, media_type="application/octet-stream")
 
 
-def _run_page(site: Site, roots: Roots, run: Path, q: str, data: str = "", error: Exception | None = None) -> Response:
-    values = run_values(roots, run, q)
+def _run_page(site: Site, roots: Roots, run: Path, q: str, **form: Any) -> Response:
+    """`form` has what was typed for a prediction, and its error."""
+    values: dict[str, Any] = run_values(roots, run, q) | {"data": "", "more": "", "error": None} | form
     files = offered_files(roots) if values["run"].status == "finished" else []
-    return site.page("run", 400 if error else 200, q=q, files=files, data=data, error=error, **values)
+    return site.page("run", 400 if form else 200, q=q, files=files, **values)
 
 
 def _is_found(roots: Roots, run: Listed, wanted: str) -> bool:
     settings = (f"{key}={setting_as_text(value)}" for key, value in run.settings.items())
     text = " ".join((roots.name_of(run.path), *run.cells().values(), *settings)).casefold()
-    return all(word in text for word in wanted.casefold().split())
+    return all(word in text or _as_shown(word) in text for word in wanted.casefold().split())
+
+
+def _as_shown(word: str) -> str:
+    """`lr=5e-3` as the table has it."""
+    key, equals, value = word.rpartition("=")
+    try:
+        return f"{key}{equals}{setting_as_text(float(value))}"
+    except ValueError:
+        return word
 
 
 def _sorted(runs: list[Listed], sort: str) -> list[Listed]:
@@ -197,13 +207,13 @@ def _add_commands(app: FastAPI, site: Site, roots: Roots, chat: Chat) -> None:
         return site.to_run(run)
 
     @app.post("/predict")
-    async def predict(path: str = "", data: str = "", suffix: str = ".csv") -> Response:
+    async def predict(path: str = "", data: str = "", more: str = "", suffix: str = ".csv") -> Response:
         run = roots.run(path)
         await chat.close()
         try:
-            await run_in_threadpool(commands.predict, roots, run, data.strip(), suffix)
+            await run_in_threadpool(commands.predict, roots, run, data.strip(), more, suffix)
         except FinetuneError as error:
-            return _run_page(site, roots, run, "", data, error)
+            return _run_page(site, roots, run, "", data=data, more=more, error=error)
         return site.to_run(run, "#predict")
 
     @app.put("/upload")

@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 from finetune.common.errors import UsageError
 from finetune.common.files import digest, exclusively, is_locked, tail
+from finetune.config.keys import parse_overrides
 from finetune.data.rows.conversations import Conversation
 from finetune.data.rows.images import images_in
 from finetune.inference.run import Run, existing_folder
 from finetune.prediction.questions import Questions
 from finetune.prediction.tables import WRITERS
 from finetune.run.folder import RunFolder
-from finetune.ui.access import Roots
+from finetune.ui.access import Roots, check_keys, typed_settings
 
 _PROMPT = "$ "
 _LOG_BYTES_SHOWN = 6000
@@ -88,19 +89,23 @@ class Prediction(NamedTuple):
     log: str
 
 
-def predict(roots: Roots, run: Path, data: str, suffix: str) -> None:
+def predict(roots: Roots, run: Path, data: str, more: str, suffix: str) -> None:
     if suffix not in WRITERS:
         raise UsageError(f"Predictions cannot be written as {suffix}.", f"Choose from: {', '.join(WRITERS)}.")
     if not data:
         raise UsageError("There is no file to predict on.", "Choose one, or upload one.")
     path = roots.data(data)
+    settings = [*typed_settings(more), f"data.path={roots.as_typed(path)}"]
+    overrides = parse_overrides(settings)
+    check_keys(overrides, roots)
     # The rows are read here first, so that a wrong file gets its error beside the field.
-    for row in Questions(existing_folder(Run(run)), {"data.path": str(path)}):
+    for row in Questions(existing_folder(Run(run)), overrides | {"data.path": str(path)}):
         for image in images_in(row.prompt.messages) if isinstance(row.prompt, Conversation) else ():
             if isinstance(image, str):
                 roots.image(image)
-    to = run / _PREDICTIONS / f"{path.stem[:100].lstrip('.')}-{digest(path, path.stat().st_mtime_ns)[:6]}{suffix}"
-    words = ["predict", _as_argument(roots, run), f"data.path={roots.as_typed(path)}", "--to", _as_argument(roots, to)]
+    mark = digest(settings, path.stat().st_mtime_ns)[:6]
+    to = run / _PREDICTIONS / f"{path.stem[:60].lstrip('.')}-{mark}{suffix}"
+    words = ["predict", _as_argument(roots, run), *settings, "--to", _as_argument(roots, to)]
     _launch(roots, words, to.with_name(f"{to.name}.log"))
 
 

@@ -33,7 +33,7 @@ class Duel(NamedTuple):
 def comparison_values(roots: Roots, paths: Sequence[Path], wanted: str) -> dict[str, Any]:
     runs = list(map(read_run, paths))
     note_differences(runs)
-    duel = _duel(*paths[:2]) if all(run.status == "finished" for run in runs[:2]) else None
+    duel = _duel(roots, *paths[:2]) if all(run.status == "finished" for run in runs[:2]) else None
     pairs = [pair for pair in duel.disagreements if any(matches(row, wanted) for row in pair)] if duel else []
     return {
         "runs": runs,
@@ -57,7 +57,7 @@ def _overlaid(roots: Roots, paths: Sequence[Path]) -> list[dict[str, Any]]:
     return list(plots.values())
 
 
-def _duel(first_run: Path, second_run: Path) -> Duel | None:
+def _duel(roots: Roots, first_run: Path, second_run: Path) -> Duel | None:
     first, second = row_scores.read(first_run), row_scores.read(second_run)
     if not (first and second):
         return None
@@ -76,6 +76,6 @@ def _duel(first_run: Path, second_run: Path) -> Duel | None:
         first.metric,
         len(pairs),
         (mean_of(firsts), mean_of(seconds)),
-        Difference.of(firsts, seconds, first.metric),
+        Difference.of(firsts, seconds, first.metric, [roots.name_of(first_run), roots.name_of(second_run)]),
         sorted(differing, key=gap, reverse=True),
     )

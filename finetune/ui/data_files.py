@@ -35,6 +35,8 @@ def offered_files(roots: Roots) -> list[str]:
 
 def _nearby(root: Path) -> Iterator[Path]:
     for place, folders, names in os.walk(root):
+        if Path(place) != root and any(name.endswith(".safetensors") for name in names):  # a model's JSON is no data
+            continue
         is_deepest = len(Path(place).relative_to(root).parts) == _DEEPEST
         folders[:] = sorted(name for name in folders if not (is_deepest or name[0] == "." or is_run(Path(place, name))))
         yield from (Path(place, name) for name in sorted(names) if name[0] != ".")
@@ -57,6 +59,8 @@ async def store_upload(roots: Roots, name: str, size: int, chunks: AsyncIterator
                 _check_size(file.tell() + len(chunk), uploads)  # a request need not say how long it is
                 content.update(chunk)
                 file.write(chunk)
+        if not partial.stat().st_size:
+            raise UsageError(f"{name} is empty.", "Save it again, and upload that.")
         path = uploads / content.hexdigest()[:12] / name
         path.parent.mkdir(exist_ok=True)
         if not path.exists():

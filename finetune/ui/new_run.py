@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from finetune.common.errors import ConfigError, FinetuneError, UsageError
 from finetune.common.files import redact
 from finetune.config.keys import all_keys, parse_overrides
 from finetune.config.schema import Config
-from finetune.ui.access import Roots, check_keys
+from finetune.ui.access import Roots, check_keys, typed_settings
 
 # The fields that are named after their keys. Two more are the run's `name`, and `more` for any other key.
 KEYS = ("data.path", "data.prompt", "data.response", "data.system", "model.name", "method", "train.epochs")
@@ -58,14 +57,9 @@ def _words(form: Mapping[str, str]) -> list[str]:
     typed = {key: form.get(key, "").strip().replace("\r\n", "\n") for key in FIELDS}
     if typed["method"] == Config().method:
         typed["method"] = ""
-    try:
-        more = shlex.split(typed["more"])
-    except ValueError as error:
-        raise ConfigError("The further settings cannot be read.", "Close every quote.", str(error)) from None
-    words = [*(f"{key}={typed[key]}" for key in KEYS if typed[key]), *more]
-    if any("\0" in word for word in words):
+    if "\0" in "".join(typed.values()):
         raise ConfigError("A setting holds a NUL character.", "Retype it.")
-    return words
+    return [*(f"{key}={typed[key]}" for key in KEYS if typed[key]), *typed_settings(typed["more"])]
 
 
 def _checked_name(name: str) -> str:

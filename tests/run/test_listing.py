@@ -54,6 +54,7 @@ def test_each_held_out_row_keeps_its_own_text_and_answer():
     for row in rows:
         assert row.expected == right[row.prompt] and row.score == (row.prediction == row.expected)
     assert sum(row.score for row in rows) / 24 == pytest.approx(run.verdict.score)
+    assert run.summary["doubted"] == []  # a model that has learned nothing doubts every label
 
 
 @pytest.mark.usefixtures("inline")
@@ -98,7 +99,7 @@ def test_a_name_stays_text_and_a_missing_folder_is_named():
     assert "runs/[red]a\\x1b[2J\\nb " in str(finetune.runs())
     Path("runs/loop").symlink_to(Path("runs").absolute())
     assert len(finetune.runs()) == 1
-    with pytest.raises(finetune.UsageError, match="no folder nowhere"):
+    with pytest.raises(finetune.UsageError, match="nowhere is not a folder"):
         finetune.runs("nowhere")
     shutil.rmtree("runs")
     assert "no runs" in str(finetune.runs())

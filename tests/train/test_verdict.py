@@ -46,6 +46,7 @@ def test_a_classifier_from_its_verdict_to_its_server():
         assert verdict["sentence"] in Path(page).read_text()
     trained_wrong = {row["text"] for row in wrong} - {each.reference.text for each in run._folder.held_out()}
     assert {row["prompt"] for row in run.summary["doubted"][: len(trained_wrong)]} == trained_wrong != set()
+    assert all(row["probability"] < 0.5 for row in run.summary["doubted"])
 
     new = tickets(20, seed=1)
     answers = predicted(run, [{"user": "Ann", "Text": row["text"]} for row in new])

@@ -22,7 +22,7 @@ from tests.trained import memorised, train
 pytestmark = pytest.mark.slow
 
 ATTACK = "<img src=x onerror=alert(1)>"
-PATIENCE_MILLISECONDS = int(os.environ.get("PAT", 180_000))
+PATIENCE_MILLISECONDS = 180_000
 expect.set_options(timeout=PATIENCE_MILLISECONDS)
 
 
@@ -82,7 +82,7 @@ def test_from_an_uploaded_table_to_a_run_a_comparison_a_chat_and_predictions(tab
     rows = [row | {"text": f"{ATTACK} {row['text']}"} for row in tickets(200)]
     elsewhere = tmp_path_factory.mktemp("laptop")
     write_csv(elsewhere / "my tickets.csv", rows)
-    write_csv(elsewhere / "new.csv", [{"text": row["text"]} for row in rows[:7]])
+    write_csv(elsewhere / "new.csv", [{"id": place, "Notiz": row["text"]} for place, row in enumerate(rows[:7])])
     shutil.copytree(tiny(), "base")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -138,7 +138,7 @@ def test_from_an_uploaded_table_to_a_run_a_comparison_a_chat_and_predictions(tab
         expect(tab.locator("td.run-cell")).to_have_text(["good", "poor"])
         tab.get_by_role("link", name="Rank").click()
         expect(tab.locator("td.run-cell")).to_have_text(["poor", "good"])
-        tab.get_by_label("Search the runs").fill("lr=1e-05")
+        tab.get_by_label("Search the runs").fill("lr=1e-5")
         expect(tab.locator("td.run-cell")).to_have_text(["poor"])
         tab.get_by_role("link", name="poor", exact=True).click()
         wrong = [row for row in row_scores.read(poor.path).rows if row.prediction != row.expected]
@@ -149,6 +149,8 @@ def test_from_an_uploaded_table_to_a_run_a_comparison_a_chat_and_predictions(tab
         tab.get_by_role("link", name="Runs", exact=True).click()
         for name in ("good", "poor"):
             tab.get_by_label(f"Compare {name}").check()
+        tab.get_by_role("link", name="Status").click()
+        expect(tab.locator("[aria-sort]")).to_have_text("Status")
         press(tab, "Compare")
         expect(tab.locator(".verdict")).to_contain_text("good is better, by more than chance")
         expect(tab.locator("tr", has_text="train.lr")).to_contain_text("0.005")
@@ -166,10 +168,13 @@ def test_from_an_uploaded_table_to_a_run_a_comparison_a_chat_and_predictions(tab
         tab.get_by_label("Upload…").set_input_files(elsewhere / "new.csv")
         expect(tab.get_by_text("Uploaded new.csv")).to_be_visible()
         press(tab, "Predict")
+        expect(tab.locator("#predict .problem")).to_contain_text("Notiz")
+        tab.get_by_label("Further settings").fill("data.prompt=Notiz")
+        press(tab, "Predict")
         with tab.expect_download() as download:
             tab.get_by_role("link", name="Download").click()
         with Path(download.value.path()).open(encoding="utf-8-sig", newline="") as file:
-            answers = [(row["text"], row["prediction"]) for row in csv.DictReader(file)]
+            answers = [(row["Notiz"], row["prediction"]) for row in csv.DictReader(file)]
     assert answers == [(row["text"], row["category"]) for row in rows[:7]]
 
 
@@ -192,7 +197,7 @@ def test_a_chat_streams_what_generate_gives_and_shows_calls(tab):
         ]
 
         tab.get_by_label("The run to try").select_option("tools")
-        press(tab, "Switch")
+        tab.wait_for_url(re.compile("path=tools"))
         tuned, _ = ask(tab, "0 sea")
         expect(tuned.locator("code")).to_have_text('cargo({"port": "sea"})')
         expect(tuned.locator(".turn.tool")).to_have_text("cargo wind")

@@ -388,6 +388,9 @@ def _advice(rows: Sequence[dict[str, Any]], source: Source, needs_answers: bool)
 
     values = {path: [str(row[path]) for row in flat if path in row] for path in paths[:50]}
     labels = [path for path, seen in values.items() if 2 * len(set(seen)) <= len(seen) and max(map(len, seen)) < 60]
+    # A column of different whole numbers most likely counts the rows, so it is the last guess for either part.
+    counters = [path for path, seen in values.items() if path not in labels and all(map(str.isdecimal, seen))]
+    paths = sorted(paths, key=counters.__contains__)
     response = source.response or likeliest(_LIKELY_RESPONSES, paths)
     others = [path for path in paths if path != response]
     prompt = source.prompt or next((path for path in unanswered if path in paths), None)

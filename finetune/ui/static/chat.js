@@ -67,7 +67,7 @@ function showQuestion(text, images) {
   document.getElementById("turns").append(exchange);
   chat.elements.question.value = "";
   if (chat.elements.images) chat.elements.images.value = "";
-  chat.scrollIntoView({ block: "nearest" });
+  exchange.scrollIntoView();
   return exchange;
 }
 

@@ -50,10 +50,14 @@ let typing;
 function filterBy(text) {
   const address = new URL(main.dataset.url, location);
   address.searchParams.set("q", text);
-  main.dataset.url = address;
-  history.replaceState(null, "", address);
+  moveTo(address);
   clearTimeout(typing);
   typing = setTimeout(refresh, 150);
+}
+
+function moveTo(address) {
+  main.dataset.url = address;
+  history.replaceState(null, "", address);
 }
 
 // Forms.
@@ -85,6 +89,7 @@ async function upload(picker) {
   state.textContent = `Uploaded ${file.name}.`;
   const field = document.getElementById(picker.dataset.into);
   field.value = (await response.json()).path;
+  field.scrollLeft = field.scrollWidth; // the file's name is at the end
   field.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
@@ -103,6 +108,15 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("change", ({ target }) => {
   if (target.matches("[data-upload]")) upload(target);
+  if (target.matches("[data-submits]")) target.form.submit();
+});
+
+// Sorting in place keeps the ticks.
+document.addEventListener("click", (event) => {
+  if (!event.target.matches(".runs thead a")) return;
+  event.preventDefault();
+  moveTo(event.target.href);
+  refresh();
 });
 
 document.addEventListener("submit", ({ target: form }) => {
@@ -116,5 +130,6 @@ document.addEventListener("submit", ({ target: form }) => {
 // The back button would otherwise show a form that is still at work.
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
+if (main.dataset.url) moveTo(main.dataset.url + location.hash); // a form that was refused has left its own address
 drawPlots();
 setTimeout(poll, POLL_MILLISECONDS);

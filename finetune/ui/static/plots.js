@@ -39,6 +39,7 @@ function drawPlot(element, plot) {
     ...sizeOf(element),
     scales: { x: { time: false }, y: plot.from_zero ? { range: (_, low, high) => [0, high * 1.05 || 1] } : {} },
     series: [{ label: "step", value: (_, step) => step?.toLocaleString("en") ?? "" }, ...series],
+    legend: { markers: { dash: (_, index) => (series[index - 1].dash.length ? "dashed" : "solid") } },
     axes: [
       { ...axis, size: 28, incrs: wholeSteps, space: 70, grid: { show: false } },
       { ...axis, size: 64, values: (_, marks) => marks.map(shown) },

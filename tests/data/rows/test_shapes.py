@@ -220,3 +220,9 @@ def test_two_runs_share_one_tokenizing_pass(read, monkeypatch):
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert len(writes) == 1 and results[0] == results[1]
+
+
+def test_a_column_that_counts_the_rows_is_not_advised_as_the_prompt():
+    rows = [{"Kunde": number, "Notiz": f"item {number}", "Ergebnis": "ab"[number % 2]} for number in range(20)]
+    with pytest.raises(finetune.DataError, match="data.prompt=Notiz data.response=Ergebnis"):
+        finetune.data(overrides=settings(data__path=write_csv("rows.csv", rows)))
