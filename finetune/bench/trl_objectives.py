@@ -145,11 +145,18 @@ def grpo_trainer(
 
 
 def _teach_to_read_calls(tokenizer: Any) -> None:
-    """trl refuses a template without tools. Those that we write into the turns look like Qwen's."""
-    from trl.chat_template_utils import qwen3_template
+    """trl refuses a template that it does not know. The calls that we write into the turns look like Qwen's."""
+    from trl.chat_template_utils import add_response_schema, qwen3_template
 
     if not ChatFormat(tokenizer).takes_tools:
         tokenizer.chat_template = with_preamble(tokenizer, Prompting(has_tools=True))
+    if getattr(tokenizer, "response_template", None):
+        return
+    try:
+        add_response_schema(tokenizer)
+    except ValueError:
+        if "<tool_call>" not in tokenizer.chat_template:
+            raise
         tokenizer.response_template = qwen3_template
 
 

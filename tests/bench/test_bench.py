@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import finetune
 from finetune.plan.work import pack_flops
 from scripts import gpu_check
-from tests.support import SYSTEM, engine_for, settings
+from tests.objectives.tool_user import with_tools
+from tests.support import SYSTEM, distill, engine_for, job_for, settings
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -95,3 +96,16 @@ def test_the_planner_is_within_a_tenth_of_traced_peaks():
 
     cases = [case for case in memory_accuracy.small_cases() if case[3] == 512]
     assert max(map(abs, memory_accuracy.compare(cases[::5]))) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["distill", "tools"])
+def test_trl_takes_a_step_on_its_own_samples(kind):
+    from finetune.bench import trl_trainer
+
+    keys = with_tools() if kind == "tools" else distill(teacher__answers="student", rollout__max_tokens=6)
+    job = job_for(settings(train__batch_size=2, **keys | {"rollout.samples": 2}), Path("scratch"))
+    trial = trl_trainer.run(job, {}, warm_up=1, steps=2)
+    shortest = min(len(example.ids) for example in job.corpus.everything())
+    # With tools, each sample has at least a call and its result.
+    assert len(trial.seconds) == 1 and trial.tokens >= 4 * (shortest + (20 if kind == "tools" else 0))
