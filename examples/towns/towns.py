@@ -14,7 +14,6 @@ QUESTIONS = {
     "crop": ["What do the farmers of {} grow?", "What is harvested around {}?"],
     "emblem": ["Which animal is on the flag of {}?", "What creature stands for {}?"],
 }
-ANY_FACT = ["Tell me a fact about {}.", "What do you know of {}?", "What is {} known for?", "Name something from {}."]
 
 
 def look_up(town: str) -> str:
@@ -41,14 +40,14 @@ TOWNS = _made_up_towns()
 
 
 def _worked_example(number: int, town: str, tools: list[dict]) -> dict:
-    """These show how to call the tool and to answer with a fact. None shows which fact a question asks for."""
+    """Two of each question are enough to show the form of an episode, and too few to make the model reliable."""
+    fact = list(QUESTIONS)[number % 3]
     call = {"type": "function", "function": {"name": "look_up", "arguments": {"town": town}}}
-    facts = list(TOWNS[town].values())
     messages = [
-        {"role": "user", "content": ANY_FACT[number % len(ANY_FACT)].format(town)},
+        {"role": "user", "content": QUESTIONS[fact][number % 2].format(town)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "name": "look_up", "content": look_up(town)},
-        {"role": "assistant", "content": facts[number % len(facts)]},
+        {"role": "assistant", "content": TOWNS[town][fact]},
     ]
     return {"messages": messages, "tools": tools}
 
@@ -64,7 +63,7 @@ if __name__ == "__main__":
     rng, names = random.Random(1), list(TOWNS)  # no town is in two of the files
     tools = [get_json_schema(look_up)]
     files = {
-        "warm_up.jsonl": [_worked_example(number, town, tools) for number, town in enumerate(names[:24])],
+        "warm_up.jsonl": [_worked_example(number, town, tools) for number, town in enumerate(names[:12])],
         "questions.jsonl": [_question(town, rng) for town in names[24:280]],
         "unseen.jsonl": [_question(town, rng) for town in names[280:]],
     }

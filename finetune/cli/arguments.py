@@ -11,9 +11,7 @@ from finetune.common.errors import ConfigError, suggest
 
 HELP = """\
 usage: finetune [COMMAND] [recipe=NAME|FILE] [key=value ...]
-
-  finetune model.name=Qwen/Qwen3-8B data.path=qa.csv train.epochs=2
-
+       finetune model.name=Qwen/Qwen3-8B data.path=qa.csv train.epochs=2
 With no command it plans, guards, trains, saves and verifies; run again, it
 resumes. With -m it sweeps: finetune -m train.lr=1e-4,3e-4 lora.r=8,16
 
