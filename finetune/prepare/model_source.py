@@ -171,6 +171,8 @@ def shrink(config: Config, here: Hardware) -> tuple[Config, str]:
         "launch.hostfile": None,
         "guards.skip": (*config.guards.skip, "answers_cut"),
     }
+    if not config.model.chat_template:  # the stand-in tokenizer's template has no options
+        changes["data.template_options"] = None
     if config.reads == "prompts" or config.traits.has_teacher:
         changes["rollout.max_tokens"] = min(config.rollout.max_tokens, _MAX_SAMPLED)
         changes["guards.skip"] += ("rewards", "tools", "teacher")

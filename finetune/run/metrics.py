@@ -13,14 +13,14 @@ Line = dict[str, Any]
 
 def read(path: Path) -> tuple[list[Line], list[int]]:
     """The sound lines, and the numbers of the others. A kill can leave half a line at the end, which is neither."""
-    texts = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    texts = _whole_lines(path)
     lines = {number: _parsed(text) for number, text in enumerate(texts, 1) if text.strip()}
     return [line for line in lines.values() if line], [number for number, line in lines.items() if not line]
 
 
 def sample(path: Path, most: int, latest: int) -> list[Line]:
     """For drawing a long run at once: every evaluation, the `latest` lines, and about `most` others, evenly spread."""
-    texts = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+    texts = _whole_lines(path)
     stride = len(texts) // most + 1
     first_latest = len(texts) - latest
     chosen = (
@@ -45,6 +45,13 @@ def as_of(path: Path, checkpoint: Path | None) -> tuple[list[Line], list[str]]:
 
 def as_bytes(lines: list[Line]) -> bytes:
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
+
+
+def _whole_lines(path: Path) -> list[bytes]:
+    try:
+        return path.read_bytes().split(b"\n")[:-1]
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):  # a run that resumes removes it for an instant
+        return []
 
 
 def _parsed(text: bytes) -> Line | None:

@@ -16,6 +16,7 @@ from finetune.config.sweep import combinations, split_sweep
 from finetune.config.values import Frozen
 from finetune.prepare.topology import find_topology
 from tests import support
+from tests.objectives.tool_user import with_tools
 
 READ_ANOTHER_WAY = {
     "description",  # from the recipe's file
@@ -167,9 +168,12 @@ def test_every_key_is_read_by_the_code_that_runs_a_job(inline, monkeypatch, tmp_
         return object.__getattribute__(section, name)
 
     rows = [{"q": f"{tmp_path} {n}", "a": "Aye."} for n in range(3)]  # in no cache yet
+    tools = with_tools(train__batch_size=1, guards__skip="rehearsal")
     monkeypatch.setattr(Frozen, "__getattribute__", spy)
     job = support.settings(data__eval_fraction=0.2, train__max_steps=None, train__epochs=0.5, train__batch_size=2)
     finetune.train(overrides=job, quiet=True)
+    for name, keys in (("distill", support.distill()), ("tools", tools)):
+        finetune.train(overrides=support.settings(output=name, train__max_steps=1, **keys), quiet=True)
     for objective in ("simpo", "kto"):
         keys = {"data__path": support.judged_csv(objective), "train__max_steps": 1, "guards__skip": "rehearsal"}
         finetune.train(overrides=support.settings(objective=objective, **keys), quiet=True)

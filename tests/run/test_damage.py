@@ -85,9 +85,12 @@ def test_another_jobs_checkpoint_is_set_aside():
 def test_keeping_the_best_may_begin_on_resume_and_a_damaged_best_is_never_the_model(monkeypatch):
     keys = {"train__max_steps": 8, "eval__every": 1, "data__eval_fraction": 0.2}
     losses = iter([9, 8, 7, 1, 5, 4, 3, 6, 6, 3])  # the last is for the verdict on step 6
-    monkeypatch.setattr(
-        rows, "evaluate_on", lambda *_: rows.Evaluated({"loss": (loss := next(losses))}, {"loss": [(loss, 1)]})
-    )
+
+    def evaluate_on(_engine, _objective, batches):
+        loss = next(losses)
+        return rows.Evaluated({"loss": loss}, {"loss": [(loss, 1)] * sum(map(len, batches))})
+
+    monkeypatch.setattr(rows, "evaluate_on", evaluate_on)
     stop_after(6, eval__keep_best=False, **keys)
     stop_after(7, eval__keep_best=True, **keys)
     assert "Step 3 was the best so far, but was not kept" in finetune.Run("run").summary["notes"][0]
