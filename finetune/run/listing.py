@@ -33,7 +33,7 @@ from finetune.scoring.verdict import is_lower_better, score_as_text
 Status = Literal["starting", "running", "submitted", "finished", "stopped", "failed", "killed", "damaged"]
 
 _CONTENT = "data.path (content)"
-_OWN_FILES = frozenset(("job.json", "plan.json", "trained.npz", "held_out.npz", ".lock"))
+_OWN_FILES = ("job.json", "plan.json", "trained.npz", "held_out.npz")
 _NOT_SETTINGS = ("output", "model.shape", "cards")
 # With more differing settings than this, a run shows only those that are not at their defaults.
 _FEW_SETTINGS = 6
@@ -207,9 +207,15 @@ def _find(folder: Path, may_read: Callable[[Path], bool], seen: set[str]) -> Ite
 
 def is_run(path: Path) -> bool:
     """Also one that has yet to begin, or has lost its record."""
-    folder = RunFolder(path)
-    markers = (*(path / name for name in _OWN_FILES), folder.command_log, folder.batch_script)
-    return any(map(os.path.lexists, markers))
+    return _has_begun(path) or os.path.lexists(path / ".lock") or _was_asked_for(RunFolder(path))
+
+
+def _has_begun(path: Path) -> bool:
+    return any(os.path.lexists(path / name) for name in _OWN_FILES)
+
+
+def _was_asked_for(folder: RunFolder) -> bool:
+    return os.path.lexists(folder.batch_script) or os.path.lexists(folder.command_log)
 
 
 # One run.
@@ -224,7 +230,7 @@ def read_run(path: Path) -> Listed:
     elif is_locked(folder.command_log):
         run.status = "starting"
     try:
-        if not run.is_live and _has_not_begun(folder):
+        if not (run.is_live or _has_begun(path)) and _was_asked_for(folder):
             run.status = "submitted" if folder.batch_script.exists() else "failed"
             return run
         record = folder.record()
@@ -236,11 +242,6 @@ def read_run(path: Path) -> Listed:
             run.status = "damaged"
             run.error = f"{error.what} {error.fix}" if isinstance(error, UsageError) else str(error)
     return run
-
-
-def _has_not_begun(folder: RunFolder) -> bool:
-    was_asked_for = folder.batch_script.exists() or folder.command_log.exists()
-    return was_asked_for and not any((folder.path / name).exists() for name in _OWN_FILES - {".lock"})
 
 
 def _modified(folder: RunFolder) -> float:
