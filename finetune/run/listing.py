@@ -20,12 +20,11 @@ from typing import Any, Literal
 import yaml
 from rich.console import RenderableType
 from rich.text import Text
-from safetensors import SafetensorError, safe_open
 
 from finetune.common.display import Displayable, age, plain_table
 from finetune.common.errors import Damaged, UsageError
 from finetune.common.files import as_shown, digest, file_digest, is_locked
-from finetune.common.stored import DESCRIPTION, REBUILD, read_record
+from finetune.common.stored import DESCRIPTION, REBUILD, check_form, read_record
 from finetune.config.schema import Config
 from finetune.run.folder import Record, RunFolder
 from finetune.scoring.verdict import is_lower_better, score_as_text
@@ -318,12 +317,21 @@ def _read_ending(run: Listed, folder: RunFolder, record: Record) -> None:
 def _check_model(folder: RunFolder) -> None:
     """As far as can be told without reading the weights."""
     names = read_record(folder.model / DESCRIPTION, REBUILD, lambda record: list(record.get("files") or ()))
-    present = {path.name for path in folder.model.iterdir()}
+    present = os.listdir(folder.model)  # noqa: PTH208 (a Path for each would take a tenth of the listing's time)
     if missing := [name for name in names if name not in present and name != "README.md"]:
         raise Damaged(folder.model / missing[0], None, REBUILD)
-    weights = [name for name in present if name.endswith(".safetensors")]
-    for name in weights or ["model.safetensors"]:
-        try:
-            safe_open(folder.model / name, "numpy")  # which holds the header against the file's length
-        except (SafetensorError, FileNotFoundError) as error:
-            raise Damaged(folder.model / name, str(error) if weights else None, REBUILD) from None
+    for name in [name for name in present if name.endswith(".safetensors")] or ["model.safetensors"]:
+        with suppress(PermissionError):  # a colleague's weights may be closed to us
+            if not _ends_with_last_tensor(folder.model / name):
+                check_form(folder.model / name, REBUILD)
+
+
+def _ends_with_last_tensor(path: Path) -> bool:
+    """That holds for a whole file as safetensors writes it, and is far quicker than parsing its header."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        size = os.fstat(file.fileno()).st_size
+        if start < size:
+            file.seek(max(start - 64, 0))
+            return f",{size - start}]}}}}".encode() in file.read(64)
+    return False
