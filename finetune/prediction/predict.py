@@ -143,7 +143,11 @@ def predict(
             if results and not quiet:
                 say(f"Going on after {count(len(results), 'row')}.", stderr=True)
             if len(results) < rows.rows:
-                answer = _classify if gives_labels else _play if tuned.player else partial(_generate, schema)
+                answer: Callable[..., None] = partial(_generate, schema)
+                if gives_labels:
+                    answer = _classify
+                elif tuned.player:
+                    answer = _play
                 with tuned.sampling() as sampler, counting("Predicting", rows.rows, len(results), quiet) as advance:
                     _answer(partial(answer, tuned, decoding, sampler), rows, journal, results, advance)
             notes = _write(rows, results, to, origin)

@@ -183,7 +183,9 @@ def _rank(group: list[Listed], letters: str) -> None:
     scores = [run.score for run in group]
     for run in group:
         run.rank = scores.index(run.score) + 1  # equal scores share a rank
-        run.place = f"{letters}: " * bool(letters) + f"{run.rank} of {len(group)}"
+        run.place = f"{run.rank} of {len(group)}"
+        if letters:
+            run.place = f"{letters}: {run.place}"
 
 
 def _letters(number: int) -> str:

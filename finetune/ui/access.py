@@ -88,8 +88,10 @@ class Roots(NamedTuple):
         path = self.confined(self.work / expanded(name))
         if not os.path.exists(path):  # noqa: PTH110 (which takes a name that is too long)
             raise UsageError(f"There is no file or folder {name}.", "Choose one from the list, or upload one.")
-        for file in listed_files(str(path), lambda _: None)[1] if path.is_dir() else ():
-            self.confined(file)
+        if path.is_dir():
+            _, files = listed_files(str(path), lambda _: None)
+            for file in files:
+                self.confined(file)
         return path
 
     def image(self, name: str) -> Path:

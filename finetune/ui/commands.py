@@ -100,7 +100,9 @@ def predict(roots: Roots, run: Path, data: str, more: str, suffix: str) -> None:
     check_keys(overrides, roots)
     # The rows are read here first, so that a wrong file gets its error beside the field.
     for row in Questions(existing_folder(Run(run)), overrides | {"data.path": str(path)}):
-        for image in images_in(row.prompt.messages) if isinstance(row.prompt, Conversation) else ():
+        if not isinstance(row.prompt, Conversation):
+            continue
+        for image in images_in(row.prompt.messages):
             if isinstance(image, str):
                 roots.image(image)
     mark = digest(settings, path.stat().st_mtime_ns)[:6]
