@@ -19,9 +19,26 @@ KEY = "FINETUNE_API_KEY"
 _MOST_CONNECTIONS = 256
 
 
-class Server:
+class Listening:
     """It answers from the moment that it is made, until `stop` or the end of a `with` block."""
 
+    _thread: threading.Thread
+    _stack: ExitStack
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def stop(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+class Server(Listening):
     def __init__(
         self, folders: Sequence[RunFolder], overrides: Mapping[str, Any], host: str, port: int, free: bool
     ) -> None:
@@ -41,18 +58,6 @@ class Server:
             self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
             self._start(stack, runs, overrides, key, listener)
             self._stack = stack.pop_all()
-
-    def wait(self) -> None:
-        self._thread.join()
-
-    def stop(self) -> None:
-        self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def __repr__(self) -> str:
         return f"Serving {', '.join(self.models)} at {self.url}"

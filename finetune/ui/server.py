@@ -8,19 +8,16 @@ import secrets
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
 from urllib.parse import urlencode
 
 from finetune.common.errors import UsageError
-from finetune.serving.serve import KEY, listen_on, require_server, run_app
+from finetune.serving.serve import KEY, Listening, listen_on, require_server, run_app
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 8800
 
 
-class Page:
-    """It answers from the moment that it is made, until `stop` or the end of a `with` block."""
-
+class Page(Listening):
     def __init__(self, folder: Path, port: int | None) -> None:
         require_server("finetune ui")
         if folder.exists() and not folder.is_dir():
@@ -37,18 +34,6 @@ class Page:
             app = make_app(Roots(folder.absolute(), Path.cwd()), token)
             self._thread = run_app(stack, Gate(app, token), listener)
             self._stack = stack.pop_all()
-
-    def wait(self) -> None:
-        self._thread.join()
-
-    def stop(self) -> None:
-        self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def __repr__(self) -> str:
         return f"The page is at {self.url}"
